@@ -1,0 +1,35 @@
+"""Makes Hugging Face's DETR-family detectors fast, without changing their results."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from accel_detr.errors import AccelDetrError, BackendUnavailableError, Notice, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from accel_detr.api import explain, optimize, restore
+    from accel_detr.backend import Backend
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccelDetrError",
+    "Backend",
+    "BackendUnavailableError",
+    "Notice",
+    "UnsupportedModelError",
+    "explain",
+    "optimize",
+    "restore",
+]
+
+# Importing torch takes seconds and fixes settings that a program may still want to choose, so it waits for first use.
+_LAZY = {"Backend": "backend", "explain": "api", "optimize": "api", "restore": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from accel_detr.cli.main import main
+
+raise SystemExit(main())

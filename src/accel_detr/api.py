@@ -1,0 +1,81 @@
+"""`optimize`, `restore` and `explain`."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from accel_detr import registry
+from accel_detr.errors import InputError, UnsupportedOptionError
+from accel_detr.models.override import remove_all
+from accel_detr.models.rewrite import check_rewritable, find_detector, rewrite
+from accel_detr.models.runtime import PRECISIONS, Runtime
+from accel_detr.report import Explanation, describe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def optimize(
+    model: Model, backend: str = "auto", precision: str = "fp32", graphs: bool = False, compile: bool = False
+) -> Model:
+    """Make a Hugging Face detector fast, in place, and return it.
+
+    Its parameters, `state_dict` and outputs stay as they were. Convolutions are fused in eval mode with gradients
+    off. A second call replaces the first one's settings; it is also needed after editing weights through `.data`.
+
+    Args:
+        model: A supported transformers model, or a wrapper around one (PEFT, DDP).
+        backend: "auto" for the best that can run, or a name from `accel-detr doctor`. The model moves to its device.
+        precision: "fp32", "bf16" or "fp16". Weights keep their type; coordinates, boxes and losses stay in fp32.
+        graphs: Record the inference forward once per input shape and replay it.
+        compile: Run the forward through `torch.compile`.
+
+    An option that the backend or hardware lacks is left off, with one `Notice`.
+    """
+    if precision not in PRECISIONS:
+        raise InputError(f"Unknown precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
+    detector, family = find_detector(model)
+    check_rewritable(detector, family)
+    current = next(detector.parameters()).device
+    selection = registry.select(backend, current)
+    device = selection.backend.device_for(current)
+
+    runtime = Runtime(selection.backend, selection.reason, compile=compile)
+    _choose_precision(runtime, precision, next(detector.parameters()).dtype, device)
+    if graphs:
+        try:
+            runtime.backend.capture(detector.forward)
+            runtime.graphs = True
+        except UnsupportedOptionError as reason:
+            runtime.decline("graphs", str(reason))
+
+    remove_all(detector)
+    if device != current:
+        model.to(device)
+    rewrite(detector, family, runtime)
+    return model
+
+
+def _choose_precision(runtime: Runtime, precision: str, stored: torch.dtype, device: torch.device) -> None:
+    def lacks(name: str) -> str:
+        return f"this {device.type.upper()} has no {name} hardware"
+
+    stored_as = next((name for name, dtype in PRECISIONS.items() if dtype == stored), None)
+    if stored_as in ("bf16", "fp16") and not runtime.backend.supports(stored, device):
+        fix = f"the weights are stored in {stored_as} and {lacks(stored_as)}; call model.float() first"
+        runtime.decline("full speed", fix, stacklevel=3)
+    elif precision != "fp32" and not runtime.backend.supports(PRECISIONS[precision], device):
+        runtime.decline(precision, f"{lacks(precision)}, so the model runs in fp32", stacklevel=3)
+    else:
+        runtime.precision = precision
+
+
+def restore(model: Model) -> Model:
+    """Undo `optimize`, in place, and return the model. It stays on its device."""
+    remove_all(model)
+    return model
+
+
+def explain(model: nn.Module) -> Explanation:
+    """The backend, mode and precision in use; what was replaced, what was not, and why."""
+    return describe(*find_detector(model))

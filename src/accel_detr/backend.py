@@ -1,0 +1,75 @@
+"""The interface between models and devices. Its defaults are the `reference` backend."""
+
+import os
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from accel_detr.errors import UnsupportedOptionError
+from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.hardware import computes_natively
+
+Forward = Callable[..., Any]
+
+
+class FusedConv(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
+        """`activation(conv(x) + residual)`. With `overwrite_residual`, the result may reuse the residual's memory."""
+
+
+class Backend:
+    """Plain PyTorch on any device. A backend subclasses this and overrides what its device does better.
+
+    Instances are made without arguments, and are copied and pickled with the model.
+    """
+
+    name: ClassVar[str] = "reference"
+    #: `auto` takes the usable backend with the highest priority.
+    priority: ClassVar[int] = 0
+    #: The torch device type that models are moved to; None leaves them where they are.
+    device_type: ClassVar[str | None] = None
+
+    def unavailable_reasons(self) -> list[str]:
+        """Why this backend cannot run here, each reason with its fix. Empty if it can."""
+        return []
+
+    def limitations(self) -> list[str]:
+        """The fast paths that are missing here, each with its fix. The backend runs without them."""
+        return []
+
+    def device_for(self, current: torch.device) -> torch.device:
+        """Where a model that is now on `current` should run."""
+        if self.device_type in (None, current.type):
+            return current
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        return torch.device(f"{self.device_type}:{os.environ.get('LOCAL_RANK', '0')}")
+
+    def supports(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether the device has hardware for a half-precision type."""
+        return computes_natively(device, dtype)
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
+    ) -> Tensor:
+        """[B,H,Q,D], [B,H,K,D], [B,H,K,E] and an additive mask that broadcasts to [B,H,Q,K] -> [B,H,Q,E]."""
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
+
+    def fuse_conv(self, conv: FoldedConv) -> FusedConv:
+        """Prepare a convolution for inference at any input size."""
+        return conv
+
+    def capture(self, forward: Forward) -> Forward:
+        """Wrap an inference forward so that it is recorded once per input shape and then replayed."""
+        raise UnsupportedOptionError(f"the {self.name} backend has no graphs")
+
+    def compile(self, forward: Forward) -> Forward:
+        return torch.compile(forward)
+
+    def synchronize(self, device: torch.device) -> None:
+        """Wait until the device has finished its queued work."""
+        if device.type != "cpu":
+            torch.get_device_module(device).synchronize()

@@ -1,0 +1,1 @@
+"""Times stock and optimized code side by side, and checks that they agree."""

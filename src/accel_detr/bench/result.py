@@ -1,0 +1,40 @@
+"""What every benchmark returns."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from accel_detr.bench.timing import Timing
+
+
+@dataclass(frozen=True)
+class Difference:
+    largest: float
+    allowed: float
+
+    @classmethod
+    def between(cls, expected: Tensor, actual: Tensor, allowed: float) -> "Difference":
+        expected, actual = expected.detach().float().cpu(), actual.detach().float().cpu()
+        # Equal infinities agree; any other non-finite value does not.
+        gaps = torch.where(expected == actual, 0, (expected - actual).abs()).nan_to_num(nan=torch.inf, posinf=torch.inf)
+        return cls(gaps.max().item(), allowed)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    work: str
+    setup: str
+    stock: Timing
+    optimized: Timing
+    differences: dict[str, Difference]
+    #: Evidence that the fast paths ran.
+    fast_paths: str
+
+    @property
+    def speedup(self) -> float:
+        return self.stock.median_ms / self.optimized.median_ms
+
+    @property
+    def agrees(self) -> bool:
+        return all(difference.largest <= difference.allowed for difference in self.differences.values())

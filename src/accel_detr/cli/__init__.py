@@ -1,0 +1,1 @@
+"""The `accel-detr` command: argument parsing and printing only."""

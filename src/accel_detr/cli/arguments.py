@@ -1,0 +1,27 @@
+"""Argument types that the commands and examples share."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not re.fullmatch(r"\d+", text.strip()) or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {minimum} or more")
+        return int(text)
+
+    return count
+
+
+def probability(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def image_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:\s*[xX\u00d7,]\s*([1-9]\d*))?", text.strip())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 800x1066 (height x width) or 640")
+    return int(match[1]), int(match[2] or match[1])

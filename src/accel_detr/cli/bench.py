@@ -1,0 +1,80 @@
+"""`accel-detr bench`."""
+
+import argparse
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from accel_detr.cli.arguments import at_least, image_size
+from accel_detr.errors import AccelDetrError
+
+if TYPE_CHECKING:
+    from accel_detr.bench.result import Comparison
+
+
+def register(commands: Any) -> None:
+    summary = "time stock and optimized side by side, and check that they agree"
+    parser = commands.add_parser("bench", help=summary, description=summary)
+    work = parser.add_mutually_exclusive_group()
+    work.add_argument("--model", default="facebook/detr-resnet-50", help="hub name or folder (default: %(default)s)")
+    work.add_argument("--family", help="a model type such as conditional_detr, with random weights")
+    parser.add_argument("--size", type=image_size, default="800x1066", help="height x width (default: %(default)s)")
+    parser.add_argument("--batch-size", type=at_least(1), default=1, help="default: %(default)s")
+    parser.add_argument("--backend", default="auto", help="default: %(default)s")
+    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="stock stays in fp32")
+    parser.add_argument("--graphs", action="store_true", help="replay recorded graphs, where the backend has them")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile on the optimized model")
+    parser.add_argument("--runs", type=at_least(1), default=10, help="timed calls of each (default: %(default)s)")
+    parser.add_argument("--threads", type=at_least(1), help="CPU threads (default: torch's choice)")
+    parser.add_argument("--allow-pickle", "--allow_pickle", action="store_true", help="accept pytorch_model.bin")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    comparisons = _measure(arguments)
+    if arguments.json:
+        rows = [dataclasses.asdict(c) | {"speedup": c.speedup, "agrees": c.agrees} for c in comparisons]
+        print(json.dumps(rows, indent=2))
+    else:
+        print("\n\n".join(map(_table, comparisons)))
+    if not all(comparison.agrees for comparison in comparisons):
+        raise AccelDetrError("The optimized outputs differ from stock's by more than is allowed.")
+    return 0
+
+
+def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
+    import torch
+
+    from accel_detr.bench.inference import bench_inference
+    from accel_detr.models.loading import load_model
+    from accel_detr.models.synthetic import family_config, random_model
+
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    if arguments.family:
+        model = random_model(family_config(arguments.family))
+    else:
+        model = load_model(arguments.model, arguments.allow_pickle)
+    options = {name: getattr(arguments, name) for name in ("backend", "precision", "graphs", "compile")}
+    return [bench_inference(model, arguments.size, arguments.batch_size, arguments.runs, **options)]
+
+
+def _table(comparison: "Comparison") -> str:
+    lines = [
+        comparison.work,
+        comparison.setup,
+        "",
+        f"{'ms':<11}{'median':>10}{'fastest':>10}{'slowest':>10}{'first':>10}",
+    ]
+    for name, timing in (("stock", comparison.stock), ("optimized", comparison.optimized)):
+        times = (timing.median_ms, timing.fastest_ms, timing.slowest_ms, timing.first_ms)
+        lines.append(f"{name:<11}" + "".join(f"{time:>10.1f}" for time in times))
+    gaps = (f"{name} {gap.largest:.1e} (limit {gap.allowed:g})" for name, gap in comparison.differences.items())
+    lines += [
+        "",
+        f"Speed-up: {comparison.speedup:.2f}x",
+        f"Outputs {'agree' if comparison.agrees else 'DIFFER'}: {', '.join(gaps)}",
+        f"Ran: {comparison.fast_paths}",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,38 @@
+"""Dispatches to a subcommand. Each one imports torch only when it runs, so that --help is instant."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import accel_detr
+from accel_detr.cli import bench, doctor
+from accel_detr.errors import AccelDetrError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="accel-detr", description=accel_detr.__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {accel_detr.__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (bench, doctor):
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+    return run_plainly(lambda: arguments.run(arguments))
+
+
+def run_plainly(job: Callable[[], int]) -> int:
+    """Runs a program, printing warnings and the errors that a user can fix as single lines."""
+
+    def show(message: Any, *details: Any, **more: Any) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            return job()
+        except AccelDetrError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130

@@ -1,0 +1,105 @@
+"""Channels-last convolutions on oneDNN, with packed weights and the residual and activation fused in."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import FusedConv
+from accel_detr.errors import one_line
+from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
+
+# oneDNN's name and algorithm for each activation.
+_POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
+# Without a size to pack for, oneDNN picks a layout that it has to redo on every call at real image sizes.
+_TYPICAL_SIDE = 64
+
+
+def fuse(conv: FoldedConv) -> FusedConv:
+    conv = replace(conv, weight=conv.weight.contiguous(memory_format=torch.channels_last))
+    if not conv.weight.is_cpu or onednn_problem(conv.weight.dtype):
+        return conv
+    # oneDNN's ReLU turns NaN into 0, which would make a diverged model look healthy.
+    diverged = not (conv.weight.sum(dtype=torch.float32) + conv.bias.sum(dtype=torch.float32)).isfinite()
+    return conv if diverged else PackedConv(conv)
+
+
+class PackedConv:
+    """Stands on the private operators that Inductor uses; `onednn_problem` checks them first."""
+
+    def __init__(self, conv: FoldedConv) -> None:
+        self._geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
+        self._weight_shape = conv.weight.shape
+        self._bias = conv.bias
+        self._activation = conv.activation
+        typical = [1, conv.weight.shape[1] * conv.groups, _TYPICAL_SIDE, _TYPICAL_SIDE]
+        self._weight = torch.ops.mkldnn._reorder_convolution_weight(conv.weight, *self._geometry, typical)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
+        onednn = torch.ops.mkldnn
+        shape = self._output_shape(x)
+        operands = (self._weight, self._bias, *self._geometry)
+        x = x.to(self._bias.dtype).contiguous(memory_format=torch.channels_last)
+        if residual is None:
+            name, algorithm = _POST_OPS[self._activation]
+            return onednn._convolution_pointwise(x, *operands, name, [], algorithm)
+
+        if residual.shape != shape or residual.dtype != x.dtype:
+            return self._activate(onednn._convolution_pointwise(x, *operands, "none", [], "") + residual)
+        residual = residual.contiguous(memory_format=torch.channels_last)
+        fused = "relu" if self._activation == "relu" else None  # the only one that oneDNN's in-place sum takes
+        epilogue = ("add", 1.0, fused, [], "")  # type: ignore[var-annotated]
+        if overwrite_residual:
+            y = onednn._convolution_pointwise_.binary(residual, x, *operands, *epilogue)
+        else:
+            y = onednn._convolution_pointwise.binary(x, residual, *operands, *epilogue)
+        return y if fused else self._activate(y)
+
+    def _activate(self, y: Tensor) -> Tensor:
+        return y if self._activation is None else ACTIVATIONS[self._activation](y)
+
+    def _output_shape(self, x: Tensor) -> tuple[int, ...]:
+        """Also checks the input, since oneDNN's own errors do not say what is wrong."""
+        padding, stride, dilation, groups = self._geometry
+        outputs, inputs, *kernel = self._weight_shape
+        sides = [
+            (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
+            for side, pad, gap, taps, step in zip(x.shape[2:], padding, dilation, kernel, stride, strict=True)
+        ]
+        if x.shape[1] != inputs * groups or min(sides) < 1:
+            raise RuntimeError(
+                f"A convolution with {inputs * groups} input channels and a {kernel[0]}x{kernel[1]} kernel "
+                f"cannot take an input of shape {list(x.shape)}."
+            )
+        return (x.shape[0], outputs, *sides)
+
+
+def onednn_problem(dtype: torch.dtype) -> str | None:
+    """Why `PackedConv` cannot be used for this type, if it cannot."""
+    if not torch.backends.mkldnn.is_available():
+        return "this torch was built without oneDNN"
+    if not torch.backends.mkldnn.enabled:
+        return "torch.backends.mkldnn.enabled is off"
+    return _self_check(dtype)
+
+
+@cache
+def _self_check(dtype: torch.dtype) -> str | None:
+    def wave(*shape: int) -> Tensor:  # not random: the user's generator stays untouched
+        return torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu").sin().view(shape)
+
+    x, residual = wave(1, 4, 5, 6), wave(1, 8, 5, 6)
+    tolerance = 1e-3 if dtype == torch.float32 else 0.1
+    try:
+        with torch.autocast("cpu", enabled=False):
+            for activation in (None, *ACTIVATIONS):
+                conv = FoldedConv(wave(8, 4, 3, 3) / 4, wave(8), (1, 1), (1, 1), (1, 1), 1, activation)
+                packed = PackedConv(conv.to(dtype))
+                for other, overwrite in ((None, False), (residual, False), (residual, True)):
+                    actual = packed(x, other if other is None else other.to(dtype, copy=True), overwrite)
+                    if not torch.allclose(actual.float(), conv(x, other), atol=tolerance, rtol=tolerance):
+                        return "torch's fused oneDNN convolution gave a wrong result"
+    except Exception as error:  # private operators may change in any way
+        return f"torch's fused oneDNN convolution failed ({one_line(error)})"
+    return None

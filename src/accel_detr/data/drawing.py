@@ -1,0 +1,39 @@
+"""Draws labelled boxes on a picture."""
+
+import colorsys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+
+class Detection(NamedTuple):
+    label: str
+    label_id: int
+    score: float
+    box: Sequence[float]  # left, top, right, bottom, in pixels
+
+
+def draw_detections(image: Image.Image, detections: Iterable[Detection]) -> Image.Image:
+    """A copy of `image` with the boxes on it, the most confident on top."""
+    picture = image.convert("RGB")
+    canvas = ImageDraw.Draw(picture)
+    stroke = max(2, round(max(picture.size) / 320))
+    font = ImageFont.load_default(7 * stroke)
+    for label, label_id, score, box in sorted(detections, key=lambda detection: detection.score):
+        left, right = sorted(min(max(x, 0), picture.width - 1) for x in box[0::2])
+        top, bottom = sorted(min(max(y, 0), picture.height - 1) for y in box[1::2])
+        colour = _colour(label_id)
+        canvas.rectangle((left, top, right, bottom), outline=colour, width=stroke)
+
+        caption = f"{label} {score:.2f}"
+        width, height = (extent + 2 * stroke for extent in canvas.textbbox((0, 0), caption, font)[2:])
+        x, y = max(0, min(left, picture.width - width)), top - height if top >= height else top
+        canvas.rectangle((x, y, x + width, y + height), fill=colour)
+        canvas.text((x + stroke, y + stroke / 2), caption, fill="black", font=font)
+    return picture
+
+
+def _colour(label_id: int) -> tuple[int, ...]:
+    hue = label_id * 0.618034 % 1  # the golden ratio keeps neighbouring ids far apart
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 0.6, 1.0))

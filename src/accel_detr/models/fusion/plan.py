@@ -1,0 +1,65 @@
+"""A fused graph, bound to one backend's convolutions and ready to run."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import Backend
+from accel_detr.models.fusion import layers, patterns
+from accel_detr.models.fusion.trace import Graph, Node
+from accel_detr.models.precision import compute_dtype
+from accel_detr.reference.convolution import FoldedConv
+
+
+class NotATensorError(Exception):
+    """A step returned something that the trace took for a tensor."""
+
+
+class _Step(NamedTuple):
+    run: Callable[..., Any]
+    inputs: list[int]
+    last_used: list[int]
+
+
+class Plan:
+    def __init__(self, graph: Graph, backend: Backend, device: torch.device) -> None:
+        slot = {node: index for index, node in enumerate(graph.nodes)}
+        last_reader = {source: node for node in graph.nodes for source in node.inputs if source not in graph.outputs}
+        self._steps = [
+            _Step(
+                _bind(node, graph, backend, device),
+                [slot[source] for source in node.inputs],
+                [slot[source] for source in node.inputs if last_reader.get(source) is node],
+            )
+            for node in graph.nodes[1:]
+        ]
+        self._outputs = [slot[node] for node in graph.outputs]
+        self._container = graph.container
+        self.convolutions = sum(len(node.branches) for node in graph.nodes)
+
+    def __call__(self, x: Tensor) -> Any:
+        values: list[Any] = [x]
+        for step in self._steps:
+            values.append(step.run(*[values[index] for index in step.inputs]))
+            if not isinstance(values[-1], Tensor):
+                raise NotATensorError
+            for index in step.last_used:
+                values[index] = None
+        outputs = [values[index] for index in self._outputs]
+        return outputs[0] if self._container is None else self._container(outputs)
+
+
+def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device) -> Callable[..., Any]:
+    if node.kind == "add":
+        return operator.add
+    if node.kind != "conv":
+        return node.module
+    folded = reduce(FoldedConv.plus, (layers.fold(conv, norm) for conv, norm in node.branches))
+    dtype = compute_dtype(device, node.branches[0][0].weight.dtype)
+    fused = backend.fuse_conv(replace(folded, activation=node.activation).to(dtype))
+    return partial(fused, overwrite_residual=True) if patterns.may_overwrite_residual(graph, node) else fused

@@ -1,0 +1,102 @@
+"""Modules that run a fused plan for inference, and their stock forward for everything else."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel_detr.models.fusion import patterns
+from accel_detr.models.fusion.plan import NotATensorError, Plan
+from accel_detr.models.fusion.trace import Graph, trace
+from accel_detr.models.override import Override, WatchesWeights, install
+from accel_detr.models.precision import compute_dtype
+from accel_detr.models.runtime import Runtime
+
+
+class Region(WatchesWeights):
+    """Regions nest. The outermost one that runs covers those inside it, except any that has to be called, such as a
+    block with a hook; that one then makes a plan of its own.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        plan = self._plan_for(args[0]) if len(args) == 1 and not kwargs else None
+        if plan is not None:
+            try:
+                return plan(args[0])
+            except NotATensorError:
+                pass
+        return super().forward(*args, **kwargs)
+
+    def _plan_for(self, x: Any) -> Plan | None:
+        # Compilers and exporters must see the real parameters.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return None
+        cache = self._runtime.cache
+        if torch.is_grad_enabled():
+            cache.drop()
+            return None
+        plain_image = type(x) is Tensor and x.ndim == 4 and x.is_floating_point() and x.numel() > 0
+        if self.training or not plain_image or _has_global_hooks() or getattr(self, "_is_replica", False):
+            return None
+        return cache.get(self, compute_dtype(x.device, torch.float32), lambda: self._make_plan(x.device))
+
+    def _make_plan(self, device: torch.device) -> Plan | None:
+        graph = _fused_graph(self)
+        return None if graph is None else Plan(graph, self._runtime.backend, device)
+
+
+def _has_global_hooks() -> bool:
+    tables = ("_global_forward_hooks", "_global_forward_pre_hooks")
+    return any(getattr(nn.modules.module, table, None) for table in tables)
+
+
+def _fused_graph(module: nn.Module, assume_eval: bool = False) -> Graph | None:
+    graph = trace(module, lambda child: isinstance(child, Region), assume_eval)
+    return None if graph is None else patterns.fuse(graph)
+
+
+def install_regions(module: nn.Module, runtime: Runtime) -> bool:
+    """Makes a region of every traceable module that holds a convolution. Returns whether `module` holds one."""
+    holds_conv = [install_regions(child, runtime) for child in module.children()]
+    if any(holds_conv) and not isinstance(module, Override) and len(inspect.signature(module.forward).parameters) == 1:
+        graph = trace(module, enter=lambda child: False, assume_eval=True)
+        if graph is not None:
+            install(module, Region, runtime)
+    return any(holds_conv) or isinstance(module, nn.Conv2d)
+
+
+@dataclass(frozen=True)
+class Census:
+    convolutions: int  # in the whole model
+    fused: int
+    folded_norms: int
+    residuals: int
+    activations: int
+    merged_branches: int
+    prepared: int  # fused convolutions whose weights are in the cache right now
+
+
+def census(model: nn.Module, runtime: Runtime) -> Census:
+    """What inference would fuse in the model as it is now."""
+    nodes = [node for graph in _graphs(model) for node in graph.nodes if node.kind == "conv"]
+    return Census(
+        convolutions=sum(isinstance(module, nn.Conv2d) for module in model.modules()),
+        fused=len({conv for node in nodes for conv, _ in node.branches}),
+        folded_norms=sum(norm is not None for node in nodes for _, norm in node.branches),
+        residuals=sum(len(node.inputs) > 1 for node in nodes),
+        activations=sum(node.activation is not None for node in nodes),
+        merged_branches=sum(len(node.branches) - 1 for node in nodes),
+        prepared=sum(plan.convolutions for plan in runtime.cache.values() if isinstance(plan, Plan)),
+    )
+
+
+def _graphs(module: nn.Module) -> Iterator[Graph]:
+    graph = _fused_graph(module, assume_eval=True) if isinstance(module, Region) else None
+    if graph is not None:
+        yield graph
+    called = module.children() if graph is None else (node.module for node in graph.nodes if node.kind == "opaque")
+    for child in called:
+        yield from _graphs(child)

@@ -1,0 +1,99 @@
+"""Loads checkpoints without running their code or unpickling their files."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from accel_detr.errors import AccelDetrError, InputError, UnsupportedModelError, one_line
+from accel_detr.models.families import FAMILIES
+from accel_detr.models.rewrite import supported_models
+
+Source = str | os.PathLike[str]
+
+
+def load_model(source: Source, allow_pickle: bool = False) -> Any:
+    """The stock fp32 model from a hub name or a folder, in eval mode."""
+    name = _resolve(source, "config.json")
+    with _explained(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type not in FAMILIES:
+            raise UnsupportedModelError(f"{name} is a {config.model_type!r} model. {supported_models()}")
+        if getattr(config, "use_pretrained_backbone", False):
+            config.use_pretrained_backbone = False  # 4.55 would download weights that the checkpoint then overwrites
+        model, report = _model_class(config).from_pretrained(
+            name,
+            config=config,
+            use_safetensors=None if allow_pickle else True,
+            use_kernels=False,  # 5.x would fetch and run code from the hub
+            output_loading_info=True,
+        )
+    missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
+    if missing:
+        warnings.warn(
+            f"{name} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. They are random, "
+            "so the results may mean nothing.",
+            stacklevel=2,
+        )
+    return model.float().eval()
+
+
+def load_processor(source: Source) -> Any:
+    name = _resolve(source, "preprocessor_config.json", "processor_config.json")
+    with _explained(name):
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def _model_class(config: Any) -> Any:
+    saved_as = getattr(transformers, (config.architectures or [""])[0] or "_", None)
+    if getattr(saved_as, "config_class", None) is type(config):
+        return saved_as
+    return getattr(transformers, FAMILIES[config.model_type].model_class)
+
+
+def _resolve(source: Source, *needed: str) -> str:
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not any((path / file).is_file() for file in needed):
+            raise InputError(f"Model folder {name} has no {needed[0]}. Write it there with save_pretrained.")
+        return str(path)
+    if path.is_file():
+        raise InputError(f"Model {name} is a file. Give the folder that holds config.json and the weights.")
+    if not name or name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
+        raise InputError(f"Model folder {name!r} does not exist. Check the path.")
+    return name
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Replaces transformers' pages of logs and advice by one error."""
+    log = transformers.utils.logging
+    verbosity = log.get_verbosity()
+    log.set_verbosity_error()
+    try:
+        yield
+    except AccelDetrError:
+        raise
+    except Exception as error:  # each of the hub, JSON, safetensors and torch has errors of its own
+        raise InputError(_load_failure(name, error)) from error
+    finally:
+        log.set_verbosity(verbosity)
+
+
+def _load_failure(name: str, error: Exception) -> str:
+    if "safetensors" in str(error) and isinstance(error, OSError):
+        return (
+            f"Model {name} has no model.safetensors. If it has pickled weights (pytorch_model.bin) that you trust, "
+            "pass --allow_pickle (allow_pickle=True in Python)."
+        )
+    if Path(name).is_dir():
+        return f"Cannot load the model in {name} ({one_line(error)}). Check that its files are whole."
+    return (
+        f"Cannot load model {name} ({one_line(error)}). Check the name and the connection to the Hugging Face hub, "
+        "or give a local folder."
+    )

@@ -1,0 +1,108 @@
+"""Replaces the behaviour of single module instances, and puts it back.
+
+An instance is moved to a subclass of its own class that has an `Override` mixed in. It keeps its identity, children,
+parameters and hooks, `isinstance` still holds, and the stock class is never touched.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import nn
+
+from accel_detr.errors import UnsupportedModelError
+from accel_detr.models.runtime import Runtime
+
+
+class Override(nn.Module):
+    """Base of the mixins. In a subclass, `super().forward` is the stock forward."""
+
+    #: What `explain` calls the modules with this override. None keeps them out of the report.
+    summary: ClassVar[str | None] = None
+    #: Whether `forward(*args, **kwargs)` should show the stock signature, which Trainer reads.
+    shows_stock_signature: ClassVar[bool] = False
+
+    _stock_class: ClassVar[type[nn.Module]]
+    _override_class: ClassVar[type["Override"]]
+    _runtime: Runtime
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # `type(model)(config)` and slices of a Sequential make new modules, which nobody has optimized.
+        stock = self._stock_class
+        self.__class__ = stock  # type: ignore[assignment]
+        stock.__init__(self, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._override_class, self._stock_class), self.__getstate__()
+
+    def _on_install(self) -> None:
+        pass
+
+    def _on_remove(self) -> None:
+        pass
+
+
+@functools.cache
+def _subclass(override: type[Override], stock: type[nn.Module]) -> type[Override]:
+    # transformers looks classes up by name and module: for saved configs, output recorders and weight conversion.
+    namespace: dict[str, Any] = {
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+        "__doc__": stock.__doc__,
+        "_stock_class": stock,
+        "_override_class": override,
+    }
+    if override.shows_stock_signature:
+
+        def forward(self: Override, *args: Any, **kwargs: Any) -> Any:
+            return override.forward(self, *args, **kwargs)
+
+        namespace["forward"] = functools.wraps(stock.forward, updated=())(forward)
+    return type(stock.__name__, (override, stock), namespace)
+
+
+def _blank(override: type[Override], stock: type[nn.Module]) -> Override:
+    return object.__new__(_subclass(override, stock))
+
+
+def install(module: nn.Module, override: type[Override], runtime: Runtime) -> None:
+    module.__dict__["_runtime"] = runtime
+    module.__class__ = _subclass(override, type(module))
+    assert isinstance(module, Override)
+    module._on_install()
+
+
+def remove_all(model: nn.Module) -> None:
+    overridden = {name: module for name, module in model.named_modules() if isinstance(module, Override)}
+    for name, module in overridden.items():
+        if "_stock_class" not in vars(type(module)):
+            raise UnsupportedModelError(
+                f"Another library changed the class of {name or 'the model'} to {type(module).__name__} after "
+                "optimize. Undo that first."
+            )
+    for module in overridden.values():
+        module._on_remove()
+        module.__dict__.pop("_runtime").cache.drop()
+        module.__class__ = module._stock_class  # type: ignore[assignment]
+
+
+class WatchesWeights(Override):
+    """Drops everything derived from the weights whenever they may be about to change."""
+
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            self._runtime.cache.drop()
+        return super().train(mode)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._runtime.cache.drop()
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._runtime.cache.drop()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PEFT merges an adapter through `.data`, and then puts the original module back.
+        if isinstance(value, nn.Module):
+            self._runtime.cache.drop()
+        super().__setattr__(name, value)

@@ -1,0 +1,43 @@
+"""Position embeddings: worked out in fp32, and only for the feature maps that use them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.models.override import Override
+from accel_detr.models.precision import compute_dtype, widened, without_autocast
+
+
+class SinePositions(Override):
+    """Stock accumulates pixel positions in the activations' type. This rounds to that type once, at the end."""
+
+    summary = "position embeddings computed in fp32"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if args and isinstance(args[0], Tensor):  # (features, mask): only the features' shape and type are read
+            features, *rest = args
+            device, dtype = features.device, features.dtype
+            args = (features.new_zeros((), dtype=widened(dtype)).expand(features.shape), *rest)
+        elif "dtype" in kwargs:
+            device, dtype = torch.device(kwargs["device"]), kwargs["dtype"]
+            kwargs["dtype"] = widened(dtype)
+        else:
+            return super().forward(*args, **kwargs)
+        with without_autocast(device):
+            embedding = super().forward(*args, **kwargs)
+        return embedding.to(compute_dtype(device, dtype))
+
+
+class LastStagePositions(Override):
+    """A backbone wrapper for models that attend to the last stage only. Stock embeds all four."""
+
+    summary = "backbones that embed positions for the last stage only"
+
+    conv_encoder: torch.nn.Module
+    position_embedding: torch.nn.Module
+
+    def forward(self, pixel_values: Tensor, pixel_mask: Tensor) -> tuple[list[Any], list[Tensor | None]]:
+        stages = self.conv_encoder(pixel_values, pixel_mask)
+        features, mask = stages[-1]
+        return stages, [*[None] * (len(stages) - 1), self.position_embedding(features, mask).to(features.dtype)]

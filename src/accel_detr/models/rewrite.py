@@ -1,0 +1,74 @@
+"""Applies a family's row of the table to one model."""
+
+from collections.abc import Iterator
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from accel_detr.errors import UnsupportedModelError
+from accel_detr.models import fusion
+from accel_detr.models.families import FAMILIES, Family, installed_families
+from accel_detr.models.override import Override, install
+from accel_detr.models.precision import Float32Head
+from accel_detr.models.root import Root
+from accel_detr.models.runtime import Runtime
+
+
+def find_detector(model: nn.Module) -> tuple[nn.Module, Family]:
+    """The Hugging Face model in `model`, which may be wrapped by PEFT, DDP or a module of the user's."""
+    found = list(_outermost_supported(model)) if isinstance(model, nn.Module) else []
+    if not found:
+        model_type = getattr(getattr(model, "config", None), "model_type", None)
+        what = type(model).__name__ + (f" (model type {model_type!r})" if model_type else "")
+        raise UnsupportedModelError(f"Cannot optimize a {what}. {supported_models()}")
+    if len(set(found)) > 1:
+        raise UnsupportedModelError(f"This {type(model).__name__} holds {len(found)} models. Pass each one by itself.")
+    return found[0], FAMILIES[found[0].config.model_type]  # type: ignore[union-attr, index]
+
+
+def supported_models() -> str:
+    return f"Supported transformers models: {', '.join(family.title for family in installed_families().values())}."
+
+
+def _outermost_supported(module: nn.Module) -> Iterator[nn.Module]:
+    if not isinstance(module, PreTrainedModel):
+        for child in module.children():
+            yield from _outermost_supported(child)
+    elif module.config.model_type in FAMILIES:
+        yield module
+
+
+def check_rewritable(detector: nn.Module, family: Family) -> None:
+    if _override_for(detector, family) is not None and not hasattr(detector, "encoder"):
+        raise UnsupportedModelError(f"{type(detector).__name__} is part of a model. Pass the whole model.")
+    if any(hasattr(module, "_hf_hook") for module in detector.modules()):
+        raise UnsupportedModelError(
+            "This model is spread over devices or offloaded by Accelerate. Load it without device_map."
+        )
+
+
+def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
+    for module in detector.modules():
+        override = _override_for(module, family)
+        if module is detector:
+            install(module, Root, runtime)
+        elif override is not None:
+            install(module, override, runtime)
+    for head in _float32_heads(detector, family):
+        if not isinstance(head, Override):  # heads are often shared
+            install(head, Float32Head, runtime)
+    fusion.install_regions(detector, runtime)
+
+
+def _override_for(module: nn.Module, family: Family) -> type[Override] | None:
+    kind = type(module)
+    if not kind.__module__.startswith("transformers.models."):  # a user's subclass may compute something else
+        return None
+    return family.overrides.get(kind.__name__.removeprefix(family.prefix))
+
+
+def _float32_heads(detector: nn.Module, family: Family) -> Iterator[nn.Module]:
+    for parent in detector.modules():
+        for name, child in parent.named_children():
+            if name in family.float32_heads:
+                yield from child if isinstance(child, nn.ModuleList) else [child]

@@ -1,0 +1,18 @@
+"""Walks the nested arguments of a forward."""
+
+from collections import UserDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it. The caller's containers are left as they are."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, item) for item in value)
+    if type(value) is dict or isinstance(value, UserDict):  # processors return labels as UserDicts
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value

@@ -1,0 +1,1 @@
+"""The maths in plain PyTorch: the oracle for every backend."""

@@ -1,0 +1,46 @@
+"""A convolution with its norm folded in, followed by an optional residual and activation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Activation = Literal["relu", "silu", "gelu"]
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {"relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+
+
+@dataclass(frozen=True, eq=False)
+class FoldedConv:
+    """`activation(conv2d(x) + residual)`."""
+
+    weight: Tensor  # [out, in / groups, kh, kw]
+    bias: Tensor  # [out]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    activation: Activation | None = None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
+        y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        if residual is not None:
+            y = y + residual
+        return y if self.activation is None else ACTIVATIONS[self.activation](y)
+
+    def normalised(self, mean: Tensor, variance: Tensor, eps: float, gain: Tensor, shift: Tensor) -> "FoldedConv":
+        """This convolution followed by a batch norm with fixed statistics."""
+        mean, variance, gain, shift = (t.to(self.weight.dtype) for t in (mean, variance, gain, shift))
+        scale = gain * torch.rsqrt(variance + eps)
+        return replace(self, weight=self.weight * scale[:, None, None, None], bias=(self.bias - mean) * scale + shift)
+
+    def plus(self, smaller: "FoldedConv") -> "FoldedConv":
+        """The sum of two branches whose kernels are centred on the same input pixels."""
+        rows, columns = ((a - b) // 2 for a, b in zip(self.weight.shape[2:], smaller.weight.shape[2:], strict=True))
+        padded = F.pad(smaller.weight, (columns, columns, rows, rows))
+        return replace(self, weight=self.weight + padded, bias=self.bias + smaller.bias)
+
+    def to(self, dtype: torch.dtype) -> "FoldedConv":
+        return replace(self, weight=self.weight.to(dtype), bias=self.bias.to(dtype))

@@ -1,0 +1,110 @@
+"""What `explain` returns."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from accel_detr.models import fusion
+from accel_detr.models.families import Family
+from accel_detr.models.override import Override
+from accel_detr.models.root import Root
+from accel_detr.models.runtime import PRECISIONS
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it, or read its fields."""
+
+    model: str
+    family: str
+    device: str
+    #: None for a model that is not optimized.
+    backend: str | None = None
+    backend_reason: str = ""
+    mode: str = "eager"
+    precision: str = "fp32"
+    convolutions: fusion.Census | None = None
+    #: Kind of module -> how many were replaced.
+    replaced: dict[str, int] = field(default_factory=dict)
+    #: Part of the model -> why it is still stock.
+    not_replaced: dict[str, str] = field(default_factory=dict)
+    #: Option -> why it was not applied.
+    declined: dict[str, str] = field(default_factory=dict)
+    #: Fast paths that the backend lacks on this machine.
+    limitations: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        title = f"{self.model} ({self.family}) on {self.device}"
+        if self.backend is None:
+            return f"{title}: not optimized"
+        sections = {
+            "backend": [f"{self.backend} ({self.backend_reason})"],
+            "mode": [self.mode],
+            "precision": [self.precision],
+            "replaced": [*self._convolution_lines(), *(f"{kind}: {count}" for kind, count in self.replaced.items())],
+            "not replaced": [f"{part}: {reason}" for part, reason in self.not_replaced.items()],
+            "not applied": [f"{option}: {reason}" for option, reason in self.declined.items()],
+            "limitations": self.limitations,
+        }
+        rows = (
+            f"  {heading if index == 0 else '':<14}{line}"
+            for heading, lines in sections.items()
+            for index, line in enumerate(lines)
+        )
+        return "\n".join([title, *rows])
+
+    def _convolution_lines(self) -> list[str]:
+        count = self.convolutions
+        if count is None or not count.fused:
+            return []
+        return [
+            f"fused convolutions, in eval mode with gradients off: {count.fused} ({count.folded_norms} norms, "
+            f"{count.residuals} residuals, {count.activations} activations, {count.merged_branches} merged branches)"
+        ]
+
+
+def describe(detector: nn.Module, family: Family) -> Explanation:
+    weight = next(detector.parameters())
+    identity = (type(detector).__name__, family.title, str(weight.device))
+    if not isinstance(detector, Root):
+        return Explanation(*identity)
+    runtime = detector._runtime
+    census = fusion.census(detector, runtime)
+    stored = next((name for name, dtype in PRECISIONS.items() if dtype == weight.dtype), str(weight.dtype))
+    modes = [name for name, enabled in (("graphs", runtime.graphs), ("compiled", runtime.compile)) if enabled]
+    return Explanation(
+        *identity,
+        backend=runtime.backend.name,
+        backend_reason=runtime.backend_reason,
+        mode=", ".join(modes) or "eager",
+        precision=runtime.precision if weight.dtype == torch.float32 or runtime.precision != "fp32" else stored,
+        convolutions=census,
+        replaced=dict(Counter(m.summary for m in detector.modules() if isinstance(m, Override) and m.summary)),
+        not_replaced=_not_replaced(detector, census),
+        declined=dict(runtime.declined),
+        limitations=runtime.backend.limitations(),
+    )
+
+
+def _not_replaced(detector: nn.Module, census: fusion.Census) -> dict[str, str]:
+    parts = {}
+    if census.fused < census.convolutions:
+        parts[f"{census.convolutions - census.fused} of {census.convolutions} convolutions"] = (
+            "not a plain Conv2d inside a block of layer calls and additions, or hooked"
+        )
+    stock_attention = Counter(
+        type(module).__name__
+        for module in detector.modules()
+        if type(module).__name__.endswith("Attention")
+        and not any(isinstance(inner, Override) or "Attention" in type(inner).__name__ for inner in _below(module))
+        and not isinstance(module, Override)
+    )
+    parts |= {f"{name} ({count})": "no fused form for this class" for name, count in stock_attention.items()}
+    parts["loss"] = "transformers' own"
+    return parts
+
+
+def _below(module: nn.Module) -> list[nn.Module]:
+    return list(module.modules())[1:]

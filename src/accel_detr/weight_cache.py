@@ -1,0 +1,102 @@
+"""Keeps what was derived from a model's weights, for exactly as long as it is true."""
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+T = TypeVar("T")
+
+_in_use: "WeakSet[WeightCache]" = WeakSet()
+_in_use_lock = threading.Lock()
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its class's forward."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
+
+
+@dataclass
+class _Entry:
+    fingerprint: list[Hashable]
+    tensors: dict[int, Tensor]  # held so that their ids cannot be reused
+    variants: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class WeightCache:
+    """Values derived from a module's weights and structure, such as packed convolutions.
+
+    Every look-up checks a fingerprint, which catches replaced modules, new hooks and ordinary in-place edits. Fused
+    optimizers and inference tensors leave no such trace, so optimizer steps and the model's own methods call `drop`.
+    """
+
+    def __init__(self) -> None:
+        self._entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type["WeightCache"], tuple[()]]:
+        return WeightCache, ()  # a copy of the model has weights of its own
+
+    def get(self, module: nn.Module, variant: Hashable, derive: Callable[[], T]) -> T:
+        fingerprint: list[Hashable] = []
+        tensors: dict[int, Tensor] = {}
+        _take_fingerprint(module, fingerprint, tensors)
+        with self._lock:
+            entry = self._entries.get(module)
+            if entry is None or entry.fingerprint != fingerprint:
+                entry = self._entries[module] = _Entry(fingerprint, tensors)
+                _watch_optimizers(self)
+            if variant not in entry.variants:
+                entry.variants[variant] = derive()
+            return entry.variants[variant]
+
+    def values(self) -> list[Any]:
+        with self._lock:
+            return [value for entry in self._entries.values() for value in entry.variants.values()]
+
+    def drop(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
+    def _drop_if_stepped_by(self, optimizer: Optimizer) -> None:
+        with self._lock:
+            if self._entries:
+                stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+                if any(not stepped.isdisjoint(entry.tensors) for entry in self._entries.values()):
+                    self._entries.clear()
+
+
+def _take_fingerprint(module: nn.Module, fingerprint: list[Hashable], tensors: dict[int, Tensor]) -> None:
+    fingerprint.append((id(module), module.training, is_intercepted(module)))
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if tensor is not None:
+            tensors[id(tensor)] = tensor
+            version = None if tensor.is_inference() else getattr(tensor, "_version", None)
+            fingerprint.append((id(tensor), version, tensor.data_ptr() if tensor.is_cpu or tensor.is_cuda else None))
+    for child in module._modules.values():
+        if child is not None:
+            _take_fingerprint(child, fingerprint, tensors)
+
+
+def _watch_optimizers(weight_cache: WeightCache) -> None:
+    with _in_use_lock:
+        _install_step_hook()
+        _in_use.add(weight_cache)
+
+
+@cache
+def _install_step_hook() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    with _in_use_lock:
+        caches = list(_in_use)
+    for weight_cache in caches:
+        weight_cache._drop_if_stepped_by(optimizer)
