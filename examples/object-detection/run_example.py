@@ -75,8 +75,10 @@ def main(args: argparse.Namespace) -> int:
     # These take seconds to import, so a wrong path is reported first.
     import torch
 
+    from accel_detr import registry
     from accel_detr.models.loading import load_model, load_processor
 
+    registry.select(args.backend, torch.device("cpu"))  # refuse a wrong backend before any download
     model = load_model(args.model_name_or_path, args.allow_pickle)
     processor = load_processor(args.model_name_or_path)
     if not hasattr(processor, "post_process_object_detection") or type(model).__name__.endswith("Model"):

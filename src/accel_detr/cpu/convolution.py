@@ -1,5 +1,6 @@
 """Channels-last convolutions on oneDNN, with packed weights and the residual and activation fused in."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
 
@@ -12,8 +13,6 @@ from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
 
 # oneDNN's name and algorithm for each activation.
 _POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
-# Without a size to pack for, oneDNN picks a layout that it has to redo on every call at real image sizes.
-_TYPICAL_SIDE = 64
 
 
 def fuse(conv: FoldedConv) -> FusedConv:
@@ -30,16 +29,16 @@ class PackedConv:
 
     def __init__(self, conv: FoldedConv) -> None:
         self._geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
-        self._weight_shape = conv.weight.shape
+        self._weight = conv.weight
         self._bias = conv.bias
         self._activation = conv.activation
-        typical = [1, conv.weight.shape[1] * conv.groups, _TYPICAL_SIDE, _TYPICAL_SIDE]
-        self._weight = torch.ops.mkldnn._reorder_convolution_weight(conv.weight, *self._geometry, typical)
+        self._packed: tuple[Hashable, Tensor] | None = None
+        self._previous_call: Hashable = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         onednn = torch.ops.mkldnn
         shape = self._output_shape(x)
-        operands = (self._weight, self._bias, *self._geometry)
+        operands = (self._weight_for(x), self._bias, *self._geometry)
         x = x.to(self._bias.dtype).contiguous(memory_format=torch.channels_last)
         if residual is None:
             name, algorithm = _POST_OPS[self._activation]
@@ -56,13 +55,25 @@ class PackedConv:
             y = onednn._convolution_pointwise.binary(x, residual, *operands, *epilogue)
         return y if fused else self._activate(y)
 
+    def _weight_for(self, x: Tensor) -> Tensor:
+        """Weights packed for the first size, or the last one that came twice in a row; plain ones for other sizes.
+
+        oneDNN's layout depends on the size, and it converts between layouts 30 times as slowly as from plain weights.
+        """
+        call, packed = (x.shape, torch.get_num_threads()), self._packed
+        if packed is None or packed[0] != call == self._previous_call:
+            weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, list(x.shape))
+            packed = self._packed = (call, weight)
+        self._previous_call = call
+        return packed[1] if packed[0] == call else self._weight
+
     def _activate(self, y: Tensor) -> Tensor:
         return y if self._activation is None else ACTIVATIONS[self._activation](y)
 
     def _output_shape(self, x: Tensor) -> tuple[int, ...]:
         """Also checks the input, since oneDNN's own errors do not say what is wrong."""
         padding, stride, dilation, groups = self._geometry
-        outputs, inputs, *kernel = self._weight_shape
+        outputs, inputs, *kernel = self._weight.shape
         sides = [
             (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
             for side, pad, gap, taps, step in zip(x.shape[2:], padding, dilation, kernel, stride, strict=True)

@@ -1,5 +1,6 @@
 """Loads checkpoints without running their code or unpickling their files."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -72,9 +73,9 @@ def _resolve(source: Source, *needed: str) -> str:
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     """Replaces transformers' pages of logs and advice by one error."""
-    log = transformers.utils.logging
-    verbosity = log.get_verbosity()
-    log.set_verbosity_error()
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "huggingface_hub"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         yield
     except AccelDetrError:
@@ -82,7 +83,8 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:  # each of the hub, JSON, safetensors and torch has errors of its own
         raise InputError(_load_failure(name, error)) from error
     finally:
-        log.set_verbosity(verbosity)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _load_failure(name: str, error: Exception) -> str:

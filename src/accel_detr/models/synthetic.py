@@ -66,6 +66,6 @@ def _keep_activations_in_range(model: Any) -> None:
 
     hooks = [norm.register_forward_pre_hook(calibrate) for norm in model.modules() if is_foldable_norm(norm)]
     if hooks:
-        model(**random_inputs(model.config, 1, 256, 256))
+        model(**random_inputs(model.config, 1, 192, 192))
     for hook in hooks:
         hook.remove()

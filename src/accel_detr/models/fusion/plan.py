@@ -40,7 +40,7 @@ class Plan:
         ]
         self._outputs = [slot[node] for node in graph.outputs]
         self._container = graph.container
-        self.convolutions = sum(len(node.branches) for node in graph.nodes)
+        self.convolution_ids = {id(conv) for node in graph.nodes for conv, _ in node.branches}
 
     def __call__(self, x: Tensor) -> Any:
         values: list[Any] = [x]

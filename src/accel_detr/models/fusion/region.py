@@ -82,6 +82,7 @@ class Census:
 def census(model: nn.Module, runtime: Runtime) -> Census:
     """What inference would fuse in the model as it is now."""
     nodes = [node for graph in _graphs(model) for node in graph.nodes if node.kind == "conv"]
+    plans = [plan for plan in runtime.cache.values() if isinstance(plan, Plan)]
     return Census(
         convolutions=sum(isinstance(module, nn.Conv2d) for module in model.modules()),
         fused=len({conv for node in nodes for conv, _ in node.branches}),
@@ -89,7 +90,7 @@ def census(model: nn.Module, runtime: Runtime) -> Census:
         residuals=sum(len(node.inputs) > 1 for node in nodes),
         activations=sum(node.activation is not None for node in nodes),
         merged_branches=sum(len(node.branches) - 1 for node in nodes),
-        prepared=sum(plan.convolutions for plan in runtime.cache.values() if isinstance(plan, Plan)),
+        prepared=len({conv for plan in plans for conv in plan.convolution_ids}),
     )
 
 

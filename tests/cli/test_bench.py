@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from accel_detr.bench.timing import time_side_by_side
+from accel_detr.cli.main import main
+from accel_detr.cpu import CpuBackend
+from accel_detr.models.fusion.region import Region
+from tests.support.tiny import stock_model
+
+
+@pytest.fixture
+def bench(tmp_path):
+    stock_model("detr-native").save_pretrained(tmp_path)
+    return ["bench", "--model", str(tmp_path), "--backend", "cpu", "--size", "64x96", "--runs", "2"]
+
+
+def test_table(bench, capsys):
+    assert main([*bench, "--batch-size", "2"]) == 0
+    table = capsys.readouterr().out
+    assert "DetrForObjectDetection, batch 2, 64x96" in table
+    assert "Outputs agree" in table
+    assert "fused convolutions: 23" in table
+
+
+def test_json(bench, capsys):
+    assert main([*bench, "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["speedup"] == row["stock"]["median_ms"] / row["optimized"]["median_ms"]
+    assert row["agrees"] is True
+    assert row["differences"]["pred_boxes"]["allowed"] == 1e-4
+
+
+@pytest.mark.parametrize("factor", [1.1, float("nan")])
+def test_wrong_outputs_fail(bench, capsys, monkeypatch, factor):
+    attention = CpuBackend.attention
+    monkeypatch.setattr(CpuBackend, "attention", lambda *args: attention(*args) * factor)
+    assert main(bench) == 1
+    assert "Outputs DIFFER" in capsys.readouterr().out
+
+
+def test_a_fast_path_that_did_not_run_fails(bench, capsys, monkeypatch):
+    monkeypatch.setattr(Region, "_plan_for", lambda *_: None)
+    assert main(bench) == 1
+    assert "Only 0 of 23 convolutions" in capsys.readouterr().err
+
+
+def test_an_unknown_family_lists_the_known_ones(capsys):
+    assert main(["bench", "--family", "yolo"]) == 1
+    assert "detr, table_transformer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["--size", "0x5"], ["--size", "big"], ["--runs", "0"], ["--batch-size", "-1"]])
+def test_bad_arguments_are_named(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert repr(arguments[1]) in capsys.readouterr().err
+
+
+def test_peers_take_turns_and_warm_up_is_left_out(monkeypatch):
+    clock, order = [0.0], []
+    monkeypatch.setattr("accel_detr.bench.timing.time.perf_counter", lambda: clock[0])
+
+    def peer(name, seconds):
+        def call():
+            order.append(name)
+            clock[0] += seconds.pop(0)
+
+        return call
+
+    timings = time_side_by_side({"a": peer("a", [9, 8, 1, 2, 6]), "b": peer("b", [1] * 5)}, runs=3)
+    assert order == ["a", "b"] * 5
+    assert (timings["a"].first_ms, timings["a"].median_ms, timings["a"].slowest_ms) == (9000, 2000, 6000)

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from accel_detr.backend import Backend
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _clean_start(monkeypatch):
+    monkeypatch.delenv("ACCEL_DETR_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("ACCEL_DETR_TEST_DATA")
+    if not folder:
+        pytest.skip("set ACCEL_DETR_TEST_DATA to a folder of real photos (docs/development.md)")
+    return Path(folder)
+
+
+@pytest.fixture
+def half_hardware(monkeypatch):
+    """Lets half precision run on any CPU, which emulates it: slowly, but with the same rounding."""
+    monkeypatch.setattr(Backend, "supports", lambda *_: True)
+
+
+@pytest.fixture
+def no_half_hardware(monkeypatch):
+    monkeypatch.setattr("accel_detr.reference.hardware.cpu_flags", lambda: frozenset({"avx2", "avx512f"}))

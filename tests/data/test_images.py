@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from accel_detr.data import images
+from accel_detr.data.drawing import Detection, draw_detections
+from accel_detr.data.images import load_image
+from accel_detr.errors import InputError
+from tests.support.server import serving
+
+GREYS = np.arange(48 * 32).reshape(32, 48) // 6
+PICTURE = Image.fromarray(GREYS.astype(np.uint8)).convert("RGB")
+
+
+def distance(first, second):
+    assert first.size == second.size
+    assert first.mode == "RGB"
+    return np.abs(np.asarray(first, float) - np.asarray(second, float)).mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "image"),
+    [
+        ("grey.png", PICTURE.convert("L")),
+        ("palette.gif", PICTURE.quantize()),
+        ("opaque.png", PICTURE.convert("RGBA")),
+        ("cmyk.jpg", PICTURE.convert("CMYK")),
+        ("16-bit.png", Image.fromarray((GREYS * 257).astype(np.uint16))),
+        ("32-bit.tif", Image.fromarray((GREYS * 257).astype(np.int32))),
+        ("float.tif", Image.fromarray((GREYS / 255).astype(np.float32))),
+        ("my photo 猫.WEBP", PICTURE),
+    ],
+)
+def test_ordinary_files_give_the_same_picture(tmp_path, name, image):
+    image.save(tmp_path / name)
+    assert distance(load_image(tmp_path / name), PICTURE) < 1.5
+    assert distance(load_image((tmp_path / name).rename(tmp_path / "wrong.bmp")), PICTURE) < 1.5
+
+
+def test_transparent_pixels_are_white(tmp_path):
+    Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "clear.png")
+    assert load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PICTURE.rotate(90, expand=True).save(tmp_path / "phone.jpg", exif=exif)
+    assert distance(load_image(tmp_path / "phone.jpg"), PICTURE) < 1.5
+
+
+def test_real_files(real_data):
+    upright = load_image(real_data / "exif/Landscape_1.jpg")
+    for orientation in (3, 6, 8):
+        assert distance(load_image(real_data / f"exif/Landscape_{orientation}.jpg"), upright) < 5
+    formats = real_data / "formats"
+    assert distance(load_image(formats / "pil_sample_cmyk.jpg"), load_image(formats / "pil_sample_rgb.jpg")) < 15
+    assert 64 < np.asarray(load_image(formats / "basn0g16.png")).mean() < 192
+    assert {load_image(file).mode for file in formats.iterdir() if "LICENSE" not in file.name} == {"RGB"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("none.jpg", "does not exist"), (".", "is a folder"), ("text.jpg", "is not an image"), ("cut.png", "is whole")],
+)
+def test_a_bad_file_is_named(tmp_path, name, message):
+    (tmp_path / "text.jpg").write_text("<html>")
+    Image.effect_noise((64, 64), 50).save(tmp_path / "cut.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:900])
+    with pytest.raises(InputError, match=message) as error:
+        load_image(tmp_path / name)
+    assert str(tmp_path / name) in str(error.value)
+
+
+def test_urls(tmp_path, monkeypatch):
+    PICTURE.save(tmp_path / "a 猫.png")
+    with serving(tmp_path) as url:
+        assert distance(load_image(f"{url}/a 猫.png"), PICTURE) == 0
+        assert distance(load_image(f"{url}/a%20%E7%8C%AB.png"), PICTURE) == 0
+        with pytest.raises(InputError, match=r"none\.png \(HTTP Error 404"):
+            load_image(f"{url}/none.png")
+        monkeypatch.setattr(images, "DOWNLOAD_LIMIT_BYTES", 10)
+        with pytest.raises(InputError, match="larger than"):
+            load_image(f"{url}/a 猫.png")
+    with pytest.raises(InputError, match="Cannot download"):
+        load_image(f"{url}/a 猫.png")
+
+
+def test_boxes_are_drawn_where_they_are_even_past_the_edge():
+    black = Image.new("RGB", (200, 200))
+    picture = draw_detections(black, [Detection("猫", 1, 0.9, (50, 60, 250, 150))])
+    assert picture.getpixel((50, 100)) == picture.getpixel((199, 100)) == picture.getpixel((120, 150)) != (0, 0, 0)
+    assert picture.getpixel((120, 100)) == picture.getpixel((20, 100)) == (0, 0, 0)
+    assert black.getbbox() is None

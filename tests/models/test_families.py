@@ -1,0 +1,138 @@
+"""Every family against transformers' own code."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import accel_detr
+from accel_detr.models.families import FAMILIES
+from accel_detr.models.synthetic import family_config, random_inputs, random_model
+from tests.support import tiny
+from tests.support.checks import assert_same_gradients, assert_same_outputs
+from tests.support.ops import RecordedOps, needs_onednn
+from tests.support.tiny import cases, model_pair, padded_batch, random_labels
+
+DETR_LINE = ("detr", "table-transformer", "conditional", "dab")
+
+
+def test_every_family_has_a_case():
+    assert {model_type for model_type, *_ in tiny.CASES.values()} == FAMILIES.keys()
+
+
+@cases()
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_outputs_equal_stock(case, backend):
+    stock, optimized = model_pair(case, backend)
+    assert_same_outputs(stock, optimized)
+    unmasked = random_inputs(stock.config, 1, 128, 96)
+    unmasked.pop("pixel_mask", None)
+    assert_same_outputs(stock, optimized, unmasked)
+
+
+@cases(*DETR_LINE)
+def test_the_comparison_notices_a_lost_mask(case):
+    stock, optimized = model_pair(case)
+    with pytest.raises(AssertionError):
+        assert_same_outputs(stock, lambda pixel_values, pixel_mask: optimized(pixel_values), padded_batch(stock))
+
+
+@cases()
+def test_loss_and_gradients_equal_stock(case):
+    stock, optimized = model_pair(case)
+    expected, actual = (model.train()(**padded_batch(stock), labels=random_labels()) for model in (stock, optimized))
+    assert_close(actual.loss_dict, expected.loss_dict, rtol=1e-4, atol=1e-5)
+    expected.loss.backward()
+    actual.loss.backward()
+    assert_same_gradients(stock, optimized)
+
+
+@needs_onednn
+@cases()
+def test_convolutions_are_fused(case):
+    _, optimized = model_pair(case)
+    with torch.no_grad(), RecordedOps() as ops:
+        optimized(**padded_batch(optimized))
+    census = accel_detr.explain(optimized).convolutions
+    assert ops.count("_convolution_pointwise") == census.fused - census.merged_branches > 0
+    assert census.prepared == census.fused
+    assert ops.count("batch_norm") == 0
+    assert census.folded_norms == sum("BatchNorm" in type(module).__name__ for module in optimized.modules())
+
+
+@cases(*DETR_LINE)
+def test_attention_is_fused_and_positions_are_embedded_once(case):
+    _, optimized = model_pair(case)
+    with torch.no_grad(), RecordedOps() as ops:
+        optimized(**padded_batch(optimized))
+    assert ops.count("_scaled_dot_product_flash_attention") == 6
+    assert ops.count("softmax") == 0
+    assert ops.count("cumsum") == 2  # rows and columns of one feature map
+
+
+@cases()
+def test_attentions_and_hidden_states_equal_stock(case):
+    stock, optimized = model_pair(case)
+    if tiny.V5:
+        stock.set_attn_implementation("eager")  # stock's default returns no weights
+    with torch.no_grad():
+        expected, actual = (
+            model(**padded_batch(stock), output_attentions=True, output_hidden_states=True)
+            for model in (stock, optimized)
+        )
+    assert any("attentions" in key for key in expected)
+    assert_close(dict(actual), dict(expected), rtol=1e-3, atol=1e-3)
+
+
+@cases("detr", "conditional", "table-transformer")
+def test_tuples_equal_stock(case):
+    stock, optimized = model_pair(case)
+    with torch.no_grad():
+        expected, actual = (model(**padded_batch(stock), return_dict=False) for model in (stock, optimized))
+    assert isinstance(actual, tuple)
+    assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@cases()
+def test_gradient_checkpointing_where_stock_has_it(case):
+    stock, optimized = model_pair(case)
+    if not stock.supports_gradient_checkpointing:
+        with pytest.raises(ValueError, match="does not support"):
+            optimized.gradient_checkpointing_enable()
+        return
+    optimized.gradient_checkpointing_enable({"use_reentrant": False})
+    for model in (stock, optimized):
+        model.train()(**padded_batch(stock), labels=random_labels()).loss.backward()
+    assert_same_gradients(stock, optimized)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "convolutions"),
+    [
+        (lambda: tiny.timm_backbone("resnet101"), 104),
+        (lambda: tiny.timm_backbone("resnet50", output_stride=16), 53),
+        (lambda: tiny.native_backbone("resnet", depths=[3, 4, 23, 3], out_indices=[1, 2, 3, 4]), 104),
+    ],
+    ids=["resnet-101", "dc5", "native-resnet-101"],
+)
+def test_full_size_backbones(backbone, convolutions):
+    stock = random_model(family_config("detr", **tiny.transformer(**backbone())))
+    optimized = accel_detr.optimize(copy.deepcopy(stock), "cpu")
+    assert_same_outputs(stock, optimized, padded_batch(stock, 97, 131))
+    assert accel_detr.explain(optimized).convolutions.prepared == convolutions
+
+
+def test_a_model_without_heads():
+    stock = tiny.stock_model().model
+    assert_same_outputs(stock, accel_detr.optimize(copy.deepcopy(stock)))
+
+
+@cases(*DETR_LINE)
+def test_attention_dropout_applies_in_training_only(case):
+    model_type, settings = tiny.CASES[case]
+    model = accel_detr.optimize(random_model(family_config(model_type, **settings(), attention_dropout=0.5)))
+    inputs = padded_batch(model)
+    assert torch.equal(model(**inputs).logits, model(**inputs).logits)
+    model.train()
+    assert not torch.equal(model(**inputs).logits, model(**inputs).logits)
