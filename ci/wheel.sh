@@ -26,4 +26,4 @@ assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").is_file()
 PYTHON
 venv/bin/accel-detr doctor
-venv/bin/accel-detr bench --family detr --backend cpu --size 128x160 --runs 1
+venv/bin/accel-detr bench --family deformable_detr --backend cpu --size 128x160 --runs 1

@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 import transformers
 
 from accel_detr.backend import Backend
+from accel_detr.cpu import native
 
 
 def pytest_report_header():
@@ -13,6 +15,7 @@ def pytest_report_header():
 
 
 def pytest_configure():
+    os.environ.setdefault("ACCEL_DETR_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -41,3 +44,13 @@ def half_hardware(monkeypatch):
 @pytest.fixture
 def no_half_hardware(monkeypatch):
     monkeypatch.setattr("accel_detr.reference.hardware.cpu_flags", lambda: frozenset({"avx2", "avx512f"}))
+
+
+@pytest.fixture
+def no_compiler(monkeypatch, tmp_path):
+    """A machine with no C++ compiler and nothing cached, as a new process would find it."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("ACCEL_DETR_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr("accel_detr.cpu.native._attempt", functools.cache(native._attempt.__wrapped__))
+    monkeypatch.setattr("accel_detr.registry._reported", set())
+    monkeypatch.setattr("accel_detr.ops._backends", {})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from accel_detr.errors import AccelDetrError, BackendUnavailableError, Notice, UnsupportedModelError
 
 if TYPE_CHECKING:
+    from accel_detr import ops
     from accel_detr.api import explain, optimize, restore
     from accel_detr.backend import Backend
 
@@ -17,6 +18,7 @@ __all__ = [
     "Notice",
     "UnsupportedModelError",
     "explain",
+    "ops",
     "optimize",
     "restore",
 ]
@@ -26,6 +28,8 @@ _LAZY = {"Backend": "backend", "explain": "api", "optimize": "api", "restore": "
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module(f"{__name__}.ops")
     if name in _LAZY:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

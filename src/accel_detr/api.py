@@ -41,6 +41,8 @@ def optimize(
     device = selection.backend.device_for(current)
 
     runtime = Runtime(selection.backend, selection.reason, compile=compile)
+    if family.deformable:
+        runtime.kernel_problem = selection.require_kernels()
     _choose_precision(runtime, precision, next(detector.parameters()).dtype, device)
     if graphs:
         try:

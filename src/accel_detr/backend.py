@@ -1,7 +1,7 @@
 """The interface between models and devices. Its defaults are the `reference` backend."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.errors import UnsupportedOptionError
+from accel_detr.reference import deformable
 from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
 
 Forward = Callable[..., Any]
@@ -31,14 +33,20 @@ class Backend:
     priority: ClassVar[int] = 0
     #: The torch device type that models are moved to; None leaves them where they are.
     device_type: ClassVar[str | None] = None
+    #: Whether the operators run as `torch.ops.accel_detr` kernels, and not as plain PyTorch.
+    has_kernels: ClassVar[bool] = False
 
     def unavailable_reasons(self) -> list[str]:
         """Why this backend cannot run here, each reason with its fix. Empty if it can."""
         return []
 
     def limitations(self) -> list[str]:
-        """The fast paths that are missing here, each with its fix. The backend runs without them."""
+        """The fast paths that are missing here, each with its fix. The backend runs without them. Builds nothing."""
         return []
+
+    def build_kernels(self) -> str | None:
+        """Build the native kernels, if the backend has any and they are not cached. Returns why that failed."""
+        return None
 
     def device_for(self, current: torch.device) -> torch.device:
         """Where a model that is now on `current` should run."""
@@ -57,6 +65,12 @@ class Backend:
     ) -> Tensor:
         """[B,H,Q,D], [B,H,K,D], [B,H,K,E] and an additive mask that broadcasts to [B,H,Q,K] -> [B,H,Q,E]."""
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
+
+    def deformable_attention(
+        self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
+    ) -> Tensor:
+        """[B,S,H,D], [B,Q,H,P,2], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels."""
+        return deformable.deformable_attention(value, shapes, locations, weights, points, discrete)
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
         """Prepare a convolution for inference at any input size."""

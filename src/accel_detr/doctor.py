@@ -51,7 +51,8 @@ def diagnose() -> Diagnosis:
         if candidate.backend is None or candidate.unavailable_reasons:
             backends[candidate.name] = BackendHealth(False, candidate.unavailable_reasons)
         else:
-            backends[candidate.name] = BackendHealth(True, candidate.backend.limitations())
+            remarks = [*candidate.backend.limitations(), *filter(None, [candidate.backend.build_kernels()])]
+            backends[candidate.name] = BackendHealth(True, remarks)
 
     try:
         selection = registry.select("auto", torch.device("cpu"))

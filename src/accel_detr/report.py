@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from accel_detr.models import fusion
+from accel_detr.models.attention import FusedAttention
+from accel_detr.models.deformable import DeformableAttention
 from accel_detr.models.families import Family
 from accel_detr.models.override import Override
 from accel_detr.models.root import Root
@@ -34,6 +36,8 @@ class Explanation:
     declined: dict[str, str] = field(default_factory=dict)
     #: Fast paths that the backend lacks on this machine.
     limitations: list[str] = field(default_factory=list)
+    #: Property of the inference forward -> whether it holds for this family.
+    guarantees: dict[str, bool] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         title = f"{self.model} ({self.family}) on {self.device}"
@@ -45,6 +49,7 @@ class Explanation:
             "precision": [self.precision],
             "replaced": [*self._convolution_lines(), *(f"{kind}: {count}" for kind, count in self.replaced.items())],
             "not replaced": [f"{part}: {reason}" for part, reason in self.not_replaced.items()],
+            "inference": [f"{name}: {'yes' if holds else 'no'}" for name, holds in self.guarantees.items()],
             "not applied": [f"{option}: {reason}" for option, reason in self.declined.items()],
             "limitations": self.limitations,
         }
@@ -84,7 +89,8 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
         replaced=dict(Counter(m.summary for m in detector.modules() if isinstance(m, Override) and m.summary)),
         not_replaced=_not_replaced(detector, census),
         declined=dict(runtime.declined),
-        limitations=runtime.backend.limitations(),
+        limitations=[*runtime.backend.limitations(), *filter(None, [runtime.kernel_problem])],
+        guarantees=dict(family.guarantees),
     )
 
 
@@ -94,17 +100,18 @@ def _not_replaced(detector: nn.Module, census: fusion.Census) -> dict[str, str]:
         parts[f"{census.convolutions - census.fused} of {census.convolutions} convolutions"] = (
             "not a plain Conv2d inside a block of layer calls and additions, or hooked"
         )
-    stock_attention = Counter(
-        type(module).__name__
-        for module in detector.modules()
-        if type(module).__name__.endswith("Attention")
-        and not any(isinstance(inner, Override) or "Attention" in type(inner).__name__ for inner in _below(module))
-        and not isinstance(module, Override)
-    )
-    parts |= {f"{name} ({count})": "no fused form for this class" for name, count in stock_attention.items()}
+    stock_attention = Counter(type(layer).__name__ for layer in _stock_attention(detector))
+    parts |= {
+        f"{name} ({count})": "dense attention that we have no override for" for name, count in stock_attention.items()
+    }
     parts["loss"] = "transformers' own"
     return parts
 
 
-def _below(module: nn.Module) -> list[nn.Module]:
-    return list(module.modules())[1:]
+def _stock_attention(module: nn.Module) -> list[nn.Module]:
+    """The innermost attention layers that no override covers."""
+    if isinstance(module, FusedAttention | DeformableAttention):
+        return []
+    if "Attention" in type(module).__name__ and sum("Attention" in type(m).__name__ for m in module.modules()) == 1:
+        return [module]
+    return [layer for child in module.children() for layer in _stock_attention(child)]

@@ -45,6 +45,26 @@ def test_a_fast_path_that_did_not_run_fails(bench, capsys, monkeypatch):
     assert "Only 0 of 23 convolutions" in capsys.readouterr().err
 
 
+def test_a_two_stage_model_reports_its_kernel_and_query_scores(tmp_path, capsys):
+    stock_model("rt-detr").save_pretrained(tmp_path)
+    assert main(["bench", "--model", str(tmp_path), "--backend", "cpu", "--size", "96", "--runs", "1"]) == 0
+    table = capsys.readouterr().out
+    assert "native kernel calls: 2" in table
+    assert "Outputs agree: query scores" in table
+    assert main(["bench", "--model", str(tmp_path), "--size", "72"]) == 1
+    assert "stock model fails at 72x72" in capsys.readouterr().err
+
+
+def test_the_operator_alone(capsys, monkeypatch):
+    arguments = ["bench", "--operator", "--backend", "cpu", "--size", "70x90", "--runs", "1", "--json"]
+    assert main(arguments) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [len(row["differences"]) for row in rows] == [1, 4, 1, 4]
+    monkeypatch.setattr("accel_detr.cpu.backend._has_kernel", lambda: False)
+    assert main(arguments) == 1
+    assert "kernel did not run" in capsys.readouterr().err
+
+
 def test_an_unknown_family_lists_the_known_ones(capsys):
     assert main(["bench", "--family", "yolo"]) == 1
     assert "detr, table_transformer" in capsys.readouterr().err

@@ -7,12 +7,13 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
+from accel_detr.bench.agreement import run_alike
 from accel_detr.models.families import FAMILIES
 from accel_detr.models.synthetic import family_config, random_inputs, random_model
 from tests.support import tiny
-from tests.support.checks import assert_same_gradients, assert_same_outputs
+from tests.support.checks import assert_same_outputs, assert_same_training
 from tests.support.ops import RecordedOps, needs_onednn
-from tests.support.tiny import cases, model_pair, padded_batch, random_labels
+from tests.support.tiny import cases, model_pair, padded_batch
 
 DETR_LINE = ("detr", "table-transformer", "conditional", "dab")
 
@@ -26,7 +27,8 @@ def test_every_family_has_a_case():
 def test_outputs_equal_stock(case, backend):
     stock, optimized = model_pair(case, backend)
     assert_same_outputs(stock, optimized)
-    unmasked = random_inputs(stock.config, 1, 128, 96)
+    unmasked = random_inputs(stock.config, 1, 192, 128)
+    unmasked.pop("attention_mask", None)
     unmasked.pop("pixel_mask", None)
     assert_same_outputs(stock, optimized, unmasked)
 
@@ -41,11 +43,7 @@ def test_the_comparison_notices_a_lost_mask(case):
 @cases()
 def test_loss_and_gradients_equal_stock(case):
     stock, optimized = model_pair(case)
-    expected, actual = (model.train()(**padded_batch(stock), labels=random_labels()) for model in (stock, optimized))
-    assert_close(actual.loss_dict, expected.loss_dict, rtol=1e-4, atol=1e-5)
-    expected.loss.backward()
-    actual.loss.backward()
-    assert_same_gradients(stock, optimized)
+    assert_same_training(stock, optimized)
 
 
 @needs_onednn
@@ -76,16 +74,16 @@ def test_attentions_and_hidden_states_equal_stock(case):
     stock, optimized = model_pair(case)
     if tiny.V5:
         stock.set_attn_implementation("eager")  # stock's default returns no weights
+        if "grounding-dino" in case:  # but its eager text encoder ignores the phrase mask
+            stock.model.text_backbone.set_attn_implementation("sdpa")
+    inputs = {**padded_batch(stock), "output_attentions": True, "output_hidden_states": True}
     with torch.no_grad():
-        expected, actual = (
-            model(**padded_batch(stock), output_attentions=True, output_hidden_states=True)
-            for model in (stock, optimized)
-        )
+        expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
     assert any("attentions" in key for key in expected)
-    assert_close(dict(actual), dict(expected), rtol=1e-3, atol=1e-3)
+    assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
-@cases("detr", "conditional", "table-transformer")
+@cases("detr", "conditional", "table-transformer", "deformable-two-stage", "rt-detr", "d-fine", "grounding-dino")
 def test_tuples_equal_stock(case):
     stock, optimized = model_pair(case)
     with torch.no_grad():
@@ -102,9 +100,7 @@ def test_gradient_checkpointing_where_stock_has_it(case):
             optimized.gradient_checkpointing_enable()
         return
     optimized.gradient_checkpointing_enable({"use_reentrant": False})
-    for model in (stock, optimized):
-        model.train()(**padded_batch(stock), labels=random_labels()).loss.backward()
-    assert_same_gradients(stock, optimized)
+    assert_same_training(stock, optimized)
 
 
 @pytest.mark.parametrize(
@@ -136,3 +132,41 @@ def test_attention_dropout_applies_in_training_only(case):
     assert torch.equal(model(**inputs).logits, model(**inputs).logits)
     model.train()
     assert not torch.equal(model(**inputs).logits, model(**inputs).logits)
+
+
+@cases()
+def test_every_deformable_layer_runs_the_kernel_also_after_mode_switches(case):
+    _, optimized = model_pair(case)
+    layers = sum("MultiscaleDeformableAttention" in type(module).__name__ for module in optimized.modules())
+    with torch.no_grad(), RecordedOps() as ops:
+        optimized.train().eval()(**padded_batch(optimized))
+    assert ops.count("accel_detr::deformable_attention") == layers
+    assert ops.count("grid_sampler") == 0
+    assert (layers > 0) == FAMILIES[optimized.config.model_type].deformable
+
+
+@cases("rt-detr", "rt-detr-v2", "d-fine", "deimv2", "omdet-turbo")
+def test_repvgg_branches_are_merged(case):
+    _, optimized = model_pair(case)
+    blocks = sum(type(module).__name__.endswith("RepVggBlock") for module in optimized.modules())
+    assert accel_detr.explain(optimized).convolutions.merged_branches == blocks > 0
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("deformable", {"num_feature_levels": 1, **tiny.resnet((4,)), "position_embedding_type": "learned"}),
+        ("rt-detr", {"anchor_image_size": [192, 192], "eval_size": 192}),
+        ("rt-detr", {"normalize_before": True, "encoder_layers": 2}),
+        ("d-fine", {"decoder_method": "discrete"}),
+        pytest.param(
+            "grounding-dino", {"two_stage": False}, marks=pytest.mark.skipif(tiny.V5, reason="stock cannot build it")
+        ),
+        ("grounding-dino", {"max_text_len": 9, "num_feature_levels": 3}),
+    ],
+)
+def test_less_usual_settings(case, settings):
+    model_type, usual = tiny.CASES[case]
+    usual = {key: value for key, value in usual().items() if "backbone" not in key or "backbone_config" not in settings}
+    stock = random_model(family_config(model_type, **usual | settings))
+    assert_same_outputs(stock, accel_detr.optimize(copy.deepcopy(stock), "cpu"), padded_batch(stock, 192, 192))

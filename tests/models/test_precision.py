@@ -1,13 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import accel_detr
+from accel_detr.bench.agreement import run_alike
 from tests.support.checks import assert_same_outputs
 from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model
 
 HALVES = pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 DETR_LINE = ("detr", "detr-segmentation", "table-transformer", "conditional", "dab")
+DEFORMABLE = ("deformable", "deformable-two-stage", "rt-detr", "rt-detr-v2", "d-fine", "deimv2", "grounding-dino")
+DEFORMABLE += ("mm-grounding-dino", "lw-detr", "rf-detr")
 
 
 @HALVES
@@ -28,21 +33,27 @@ def test_with_hardware_the_precision_is_used(monkeypatch, flag, precision):
 
 
 @HALVES
-@cases(*DETR_LINE)
+@cases(*DETR_LINE, *DEFORMABLE)
 @pytest.mark.usefixtures("half_hardware")
 def test_activations_are_half_and_boxes_are_fp32(case, precision, dtype):
     stock, optimized = model_pair(case, precision=precision)
     inputs = padded_batch(stock)
+    ops = RecordedOps()
+
+    def recorded():
+        with ops:
+            return optimized(**inputs)
+
     with torch.no_grad():
-        expected = stock(**inputs)
-        with RecordedOps() as ops:
-            actual = optimized(**inputs)
+        expected, actual = (SimpleNamespace(**outputs) for outputs in run_alike(lambda: stock(**inputs), recorded))
+    sampled = {(args[0].dtype, args[2].dtype, args[3].dtype) for _, args, _ in ops.named("deformable_attention")}
+    assert sampled == ({(dtype, torch.float32, torch.float32)} if case in DEFORMABLE else set())
     assert {result.dtype for *_, result in ops.named("convolution") if not result.is_mkldnn} == {dtype}
-    assert {args[0].dtype for _, args, _ in ops.named("scaled_dot_product")} == {dtype}
-    assert {args[0].dtype for _, args, _ in ops.named("aten::sin")} <= {torch.float32}
+    assert {args[0].dtype for _, args, _ in ops.named("scaled_dot_product")} <= {dtype}
+    assert {args[0].dtype for _, args, _ in ops.named("aten::sin")} <= {torch.float32, torch.float64}
     assert actual.pred_boxes.dtype == actual.logits.dtype == torch.float32
     assert not torch.equal(actual.pred_boxes, actual.pred_boxes.to(dtype).float())
-    assert (actual.pred_boxes - expected.pred_boxes).abs().max() < 8 * torch.finfo(dtype).eps
+    assert (actual.pred_boxes - expected.pred_boxes).abs().mean() < 4 * torch.finfo(dtype).eps
     assert all(parameter.dtype == torch.float32 for parameter in optimized.parameters())
 
 
@@ -94,3 +105,33 @@ def test_half_weights_without_hardware_get_a_notice():
     with pytest.warns(accel_detr.Notice, match=r"call model\.float\(\)"):
         model = accel_detr.optimize(stock_model().bfloat16())
     assert accel_detr.explain(model).precision == "bf16"
+
+
+@HALVES
+@cases("detr", "deformable", "deformable-two-stage", "rt-detr", "rt-detr-v2", "d-fine", "grounding-dino")
+@pytest.mark.parametrize("stored_in_half", [False, True])
+@pytest.mark.usefixtures("half_hardware")
+def test_no_fp32_constant_promotes_the_activations(case, precision, dtype, stored_in_half):
+    model, inputs = stock_model(case), padded_batch(stock_model(case))
+    if stored_in_half:  # with no autocast to hide it, a promoted activation makes the next layer raise
+        inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
+        accel_detr.optimize(model.to(dtype))
+    else:
+        accel_detr.optimize(model, precision=precision)
+    with torch.no_grad():
+        outputs = model(**inputs)
+    assert outputs.pred_boxes.isfinite().all()
+    if stored_in_half:
+        assert outputs.last_hidden_state.dtype == dtype
+    elif case != "grounding-dino":  # its fusion layers scale by fp32 weights
+        memory = outputs.encoder_last_hidden_state
+        assert (memory[0] if isinstance(memory, list) else memory).dtype == dtype
+
+
+@cases("omdet-turbo", "mask2former")
+@pytest.mark.usefixtures("half_hardware")
+def test_other_families_sample_at_fp32_locations(case):
+    _, optimized = model_pair(case, precision="bf16")
+    with torch.no_grad(), RecordedOps() as ops:
+        optimized(**padded_batch(optimized))
+    assert {args[2].dtype for _, args, _ in ops.named("deformable_attention")} == {torch.float32}

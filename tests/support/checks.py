@@ -2,8 +2,8 @@
 
 import torch
 
-from accel_detr.bench.agreement import compare_outputs
-from tests.support.tiny import padded_batch
+from accel_detr.bench.agreement import TOLERANCES, compare_outputs, run_alike
+from tests.support.tiny import padded_batch, random_labels
 
 
 @torch.no_grad()
@@ -23,3 +23,26 @@ def assert_same_gradients(stock, optimized, tolerance=2e-3):
     assert floor > 0
     for name, gradient in expected.items():
         assert (actual[name] - gradient).norm() <= tolerance * (gradient.norm() + floor), name
+
+
+def assert_same_training(stock, optimized):
+    """The same loss and gradients. Families that take no box labels are pulled along fixed random directions."""
+    inputs = padded_batch(stock)
+    if stock.config.model_type not in ("omdet-turbo", "mask2former"):
+        inputs["labels"] = random_labels()
+
+    def forward(model):
+        torch.manual_seed(0)
+        return model.train()(**inputs)
+
+    losses = []
+    for outputs in run_alike(lambda: forward(stock), lambda: forward(optimized)):
+        if "labels" in inputs:
+            losses.append({"loss": outputs["loss"], **outputs["loss_dict"]})
+        else:
+            torch.manual_seed(0)
+            heads = [outputs[name] for name in TOLERANCES if name in outputs]
+            losses.append({"loss": sum((head * torch.randn(head.shape)).mean() for head in heads)})
+        losses[-1]["loss"].backward()
+    torch.testing.assert_close(losses[1], losses[0], rtol=1e-3, atol=1e-4)
+    assert_same_gradients(stock, optimized)

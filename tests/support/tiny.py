@@ -53,6 +53,104 @@ def dab(**settings):
     return settings
 
 
+def deformable(**settings):
+    return transformer(d_model=64, two_stage_num_proposals=12, **settings)
+
+
+def rt_detr(backbone=None, **settings):
+    sizes = {"embedding_size": 8, "hidden_sizes": [16, 24, 32, 48], "depths": [1, 2, 1, 1], "out_indices": [2, 3, 4]}
+    return transformer(
+        **backbone or native_backbone("rt_detr_resnet", **sizes),
+        encoder_in_channels=[24, 32, 48],
+        encoder_hidden_dim=32,
+        decoder_in_channels=[32, 32, 32],
+        encoder_layers=1,
+        num_denoising=0,
+        **settings,
+    )
+
+
+def d_fine(**settings):
+    backbone = native_backbone(
+        "hgnet_v2",
+        hidden_sizes=[16, 24, 32, 48],
+        stem_channels=[3, 8, 8],
+        stage_in_channels=[8, 16, 24, 32],
+        stage_mid_channels=[8, 8, 8, 8],
+        stage_out_channels=[16, 24, 32, 48],
+        stage_num_blocks=[1, 1, 2, 1],
+        stage_numb_of_layers=[2, 2, 1, 1],
+        use_learnable_affine_block=True,
+        out_indices=[2, 3, 4],
+    )
+    return rt_detr(backbone, decoder_n_points=[3, 6, 3], depth_mult=0.34, **settings)
+
+
+def swin(stages=(2, 3, 4)):
+    sizes = {"embed_dim": 8, "depths": [2, 2, 1, 1], "num_heads": [1, 2, 2, 4], "window_size": 5}
+    return native_backbone("swin", **sizes, drop_path_rate=0.0, out_indices=list(stages))
+
+
+def text_tower(**settings):
+    return {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16, **settings}
+
+
+def grounding_dino(**settings):
+    text = text_tower(vocab_size=1100, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    return transformer(**swin(), d_model=64, text_config=text, fusion_droppath=0.0, max_text_len=16, **settings)
+
+
+def vit_detector(backbone, patch_size, **settings):
+    vit = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "out_indices": [1, 2]}
+    return {
+        **native_backbone(backbone, **vit, patch_size=patch_size, image_size=64, num_windows=4),
+        "d_model": 32,
+        "decoder_layers": 2,
+        "decoder_ffn_dim": 48,
+        "decoder_self_attention_heads": 4,
+        "decoder_cross_attention_heads": 4,
+        "c2f_num_blocks": 1,
+        "num_queries": 12,
+        "group_detr": 2,
+        "num_labels": CLASSES,
+        "dropout": 0.0,
+        **settings,
+    }
+
+
+def omdet_turbo():
+    return {
+        **swin(),
+        "text_config": text_tower(model_type="clip_text_model", vocab_size=100, bos_token_id=0, eos_token_id=2),
+        "apply_layernorm_after_vision_backbone": False,
+        "encoder_in_channels": [16, 32, 64],
+        "vision_features_channels": [32, 32, 32],
+        **dict.fromkeys(["text_projection_in_dim", "text_projection_out_dim", "class_embed_dim"], 16),
+        **dict.fromkeys(["d_model", "encoder_hidden_dim", "decoder_hidden_dim", "task_encoder_hidden_dim"], 32),
+        **dict.fromkeys(["encoder_dim_feedforward", "decoder_dim_feedforward"], 48),
+        "decoder_num_layers": 2,
+        "num_queries": 12,
+        "image_size": 128,
+    }
+
+
+def mask2former():
+    return {
+        **swin((1, 2, 3, 4)),
+        **dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim"], 64),
+        **dict.fromkeys(["encoder_feedforward_dim", "dim_feedforward", "train_num_points"], 48),
+        "encoder_layers": 2,
+        "decoder_layers": 3,
+        "num_queries": 6,
+        "num_labels": CLASSES,
+    }
+
+
+def perceiver():
+    sizes = {"num_latents": 4, "d_latents": 16, "num_self_attends_per_block": 1, "num_self_attention_heads": 2}
+    return {**sizes, "num_cross_attention_heads": 1, "image_size": 8, "attention_probs_dropout_prob": 0.0}
+
+
 #: Name -> (model type, a function that gives its settings, and the class if it is not the detector).
 CASES = {
     "detr": ("detr", lambda: transformer(**timm_backbone())),
@@ -68,17 +166,41 @@ CASES = {
     "conditional-native": ("conditional_detr", lambda: transformer(**resnet())),
     "dab": ("dab-detr", lambda: dab(**resnet())),
     "dab-timm": ("dab-detr", lambda: dab(**timm_backbone(), num_patterns=2)),
+    "deformable": ("deformable_detr", lambda: deformable(**timm_backbone(stages=(2, 3, 4)))),
+    "deformable-refine": (
+        "deformable_detr",
+        lambda: deformable(**resnet((2, 3, 4)), with_box_refine=True, num_feature_levels=5, encoder_n_points=3),
+    ),
+    "deformable-two-stage": (
+        "deformable_detr",
+        lambda: deformable(**resnet((2, 3, 4)), with_box_refine=True, two_stage=True),
+    ),
+    "rt-detr": ("rt_detr", rt_detr),
+    "rt-detr-v2": ("rt_detr_v2", lambda: rt_detr(hidden_expansion=0.5)),
+    "rt-detr-v2-discrete": ("rt_detr_v2", lambda: rt_detr(decoder_method="discrete")),
+    "d-fine": ("d_fine", d_fine),
+    "deimv2": ("deimv2", d_fine),
+    "grounding-dino": ("grounding-dino", grounding_dino),
+    "mm-grounding-dino": ("mm-grounding-dino", grounding_dino),
+    "lw-detr": ("lw_detr", lambda: vit_detector("lw_detr_vit", 8, projector_scale_factors=[2.0, 0.5])),
+    "rf-detr": ("rf_detr", lambda: vit_detector("rf_detr_dinov2", 8)),
+    "omdet-turbo": ("omdet-turbo", omdet_turbo),
+    "mask2former": ("mask2former", mask2former),
+    "perceiver": ("perceiver", perceiver),
 }
 
 
+DETECTORS = [name for name in CASES if name != "perceiver"]
+
+
 def cases(*names):
-    """Parametrises a test over the named cases, or all of them."""
+    """Parametrises a test over the named cases, or all the detectors."""
 
     def case(name):
         missing = CASES[name][0] not in transformers.CONFIG_MAPPING
         return pytest.param(name, marks=pytest.mark.skipif(missing, reason="not in this version of transformers"))
 
-    return pytest.mark.parametrize("case", [case(name) for name in names or CASES])
+    return pytest.mark.parametrize("case", [case(name) for name in names or DETECTORS])
 
 
 @functools.cache
@@ -97,11 +219,16 @@ def model_pair(case="detr", backend="cpu", **options):
 
 def padded_batch(model, height=96, width=128):
     """Two images; the second is smaller and padded."""
+    if model.config.model_type == "perceiver":
+        height = width = model.config.image_size
     inputs = random_inputs(model.config, 2, height, width)
     if "pixel_mask" in inputs:
         inputs["pixel_mask"][1, height * 2 // 3 :] = 0
         inputs["pixel_mask"][1, :, width // 2 + 3 :] = 0
         inputs["pixel_values"] *= inputs["pixel_mask"][:, None]
+    if "input_ids" in inputs:
+        inputs["input_ids"][1, 4:] = torch.tensor([102, 0, 0, 0, 0])
+        inputs["attention_mask"][1, 5:] = 0
     return inputs
 
 

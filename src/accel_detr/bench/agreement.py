@@ -3,21 +3,67 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
 from accel_detr.bench.result import Difference
 
+_SCORES, _BOXES, _MASKS = (1e-3, 2.0), (1e-4, 0.2), (1e-2, 10.0)
 #: Output -> the largest difference from stock fp32 that is allowed, in fp32 and in half precision.
 TOLERANCES = {
-    "logits": (1e-3, 2.0),
-    "pred_boxes": (1e-4, 0.2),
-    "pred_masks": (1e-2, 10.0),
-    "last_hidden_state": (1e-3, 2.0),
+    "query scores": _SCORES,
+    "logits": _SCORES,
+    "decoder_class_logits": _SCORES,
+    "class_queries_logits": _SCORES,
+    "last_hidden_state": _SCORES,
+    "pred_boxes": _BOXES,
+    "decoder_coord_logits": _BOXES,
+    "pred_masks": _MASKS,
+    "masks_queries_logits": _MASKS,
 }
+
+
+class QuerySelection(TorchFunctionMode):
+    """Records a model's `torch.topk` calls, or with `like` makes them pick what another model picked.
+
+    Two-stage models rank queries by scores that may differ by less than rounding, so equal models can pick differently.
+    """
+
+    def __init__(self, like: "QuerySelection | None" = None) -> None:
+        super().__init__()
+        self._like = like
+        self.scores: list[Tensor] = []
+        self.picks: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.topk:
+            if self._like is not None:
+                pick = self._like.picks[len(self.picks)]
+                result = torch.return_types.topk((args[0].gather(1, pick), pick))
+            self.scores.append(args[0])
+            self.picks.append(result[1])
+        return result
+
+
+def run_alike(stock: Callable[[], Any], ours: Callable[[], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Both models' outputs for one selection of queries, and under "query scores" what each would select by."""
+    with QuerySelection() as our_selection:
+        actual = dict(ours())
+    with QuerySelection(like=our_selection) as stock_selection:
+        expected = dict(stock())
+    if our_selection.scores:
+        expected["query scores"], actual["query scores"] = (
+            torch.cat(s.scores) for s in (stock_selection, our_selection)
+        )
+    return expected, actual
 
 
 def compare_outputs(
     stock: Callable[[], Mapping[str, Any]], ours: Callable[[], Any], half: bool
 ) -> dict[str, Difference]:
-    expected, actual = stock(), ours()
+    expected, actual = run_alike(stock, ours)
     return {
         name: Difference.between(expected[name], actual[name], allowed[half])
         for name, allowed in TOLERANCES.items()

@@ -1,6 +1,7 @@
 """A whole model's inference forward."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,15 +9,12 @@ import torch
 from accel_detr import registry
 from accel_detr.api import explain, optimize
 from accel_detr.bench.agreement import compare_outputs
-from accel_detr.bench.result import Comparison
+from accel_detr.bench.evidence import OperatorCounts
+from accel_detr.bench.result import Comparison, describe_device
 from accel_detr.bench.timing import time_side_by_side
-from accel_detr.errors import AccelDetrError
+from accel_detr.errors import AccelDetrError, InputError, one_line
+from accel_detr.models.deformable import DeformableAttention
 from accel_detr.models.synthetic import random_inputs
-from accel_detr.reference.hardware import cpu_name
-
-
-def describe_device(device: torch.device) -> str:
-    return f"{cpu_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
 
 
 @torch.no_grad()
@@ -42,7 +40,11 @@ def bench_inference(
             optimized = optimize(twin, backend, **options)
         return run(optimized)
 
-    timings = time_side_by_side({"optimized": run_optimized, "stock": lambda: run(stock)}, runs)
+    try:
+        timings = time_side_by_side({"optimized": run_optimized, "stock": lambda: run(stock)}, runs)
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        _blame_the_size(lambda: run(stock), size)
+        raise
     report = explain(twin)
     census = report.convolutions
     assert census is not None
@@ -50,6 +52,13 @@ def bench_inference(
         raise AccelDetrError(f"Only {census.prepared} of {census.fused} convolutions took the fused path.\n{report}")
 
     fast_paths = {"fused convolutions": census.prepared, **report.replaced}
+    layers = report.replaced.get(DeformableAttention.summary or "", 0)
+    if layers and chosen.has_kernels and "eager" in report.mode and chosen.build_kernels() is None:
+        with OperatorCounts() as operators:
+            run_optimized()
+        if operators.native_kernel_calls < layers:
+            raise AccelDetrError(f"Only {operators.native_kernel_calls} of {layers} layers ran the native kernel.")
+        fast_paths["native kernel calls"] = operators.native_kernel_calls
     return Comparison(
         work=f"{report.model}, batch {batch}, {size[0]}x{size[1]}",
         setup=f"{report.backend} backend, {report.precision}, {report.mode}; {describe_device(device)}",
@@ -58,3 +67,13 @@ def bench_inference(
         differences=compare_outputs(lambda: run(stock), run_optimized, half=report.precision != "fp32"),
         fast_paths="; ".join([*(f"{kind}: {count}" for kind, count in fast_paths.items()), *report.limitations]),
     )
+
+
+def _blame_the_size(run_stock: Callable[[], Any], size: tuple[int, int]) -> None:
+    """Many families need sides that divide by their stride, or enough pixels to select their queries from."""
+    try:
+        run_stock()
+    except Exception as error:
+        raise InputError(
+            f"The stock model fails at {size[0]}x{size[1]} too ({one_line(error)}). Choose a size that it supports."
+        ) from error

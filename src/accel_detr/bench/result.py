@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.bench.timing import Timing
+from accel_detr.reference.hardware import cpu_name
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,7 @@ class Comparison:
     @property
     def agrees(self) -> bool:
         return all(difference.largest <= difference.allowed for difference in self.differences.values())
+
+
+def describe_device(device: torch.device) -> str:
+    return f"{cpu_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)

@@ -18,7 +18,8 @@ def register(commands: Any) -> None:
     work = parser.add_mutually_exclusive_group()
     work.add_argument("--model", default="facebook/detr-resnet-50", help="hub name or folder (default: %(default)s)")
     work.add_argument("--family", help="a model type such as conditional_detr, with random weights")
-    parser.add_argument("--size", type=image_size, default="800x1066", help="height x width (default: %(default)s)")
+    work.add_argument("--operator", action="store_true", help="deformable attention alone, at an encoder's size")
+    parser.add_argument("--size", type=image_size, help="height x width (default: the family's usual size)")
     parser.add_argument("--batch-size", type=at_least(1), default=1, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
     parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="stock stays in fp32")
@@ -47,17 +48,23 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     import torch
 
     from accel_detr.bench.inference import bench_inference
+    from accel_detr.bench.operator import bench_operator
+    from accel_detr.models.families import FAMILIES
     from accel_detr.models.loading import load_model
     from accel_detr.models.synthetic import family_config, random_model
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    if arguments.operator:
+        size = arguments.size or FAMILIES["deformable_detr"].usual_size
+        return bench_operator(size, arguments.batch_size, arguments.runs, arguments.backend, arguments.precision)
     if arguments.family:
         model = random_model(family_config(arguments.family))
     else:
         model = load_model(arguments.model, arguments.allow_pickle)
     options = {name: getattr(arguments, name) for name in ("backend", "precision", "graphs", "compile")}
-    return [bench_inference(model, arguments.size, arguments.batch_size, arguments.runs, **options)]
+    size = arguments.size or FAMILIES[model.config.model_type].usual_size
+    return [bench_inference(model, size, arguments.batch_size, arguments.runs, **options)]
 
 
 def _table(comparison: "Comparison") -> str:

@@ -85,12 +85,10 @@ class KeyPaddingMasks(Override):
                 kwargs[name] = additive_mask(mask[:, None, None, :].bool(), torch.float32)
         return super().forward(*args, **kwargs)
 
-    def _on_install(self) -> None:
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         # The older builder insists on [B,K], and reads nothing on the host.
-        self._takes_ready_masks = not hasattr(sys.modules[self.__module__], "_prepare_4d_attention_mask")
-
-    def _on_remove(self) -> None:
-        del self._takes_ready_masks
+        return {"_takes_ready_masks": not hasattr(sys.modules[stock.__module__], "_prepare_4d_attention_mask")}
 
 
 class HandwrittenAttention(FusedAttention):

@@ -5,8 +5,19 @@ from dataclasses import dataclass
 
 import transformers
 
-from accel_detr.models import attention, positions, transformers4
+from accel_detr.models import attention, deformable, geometry, perceiver, positions, transformers4
+from accel_detr.models.forwards.deformable_detr import DeformableDetrForward
+from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
+from accel_detr.models.forwards.rt_detr import RTDetrForward
 from accel_detr.models.override import Override
+
+Overrides = dict[str, type[Override]]
+GUARANTEES = {
+    "no_reads": "no host reads or data-dependent shapes",
+    "no_uploads": "no uploads of host constants",
+    "one_graph": "compiles without a graph break",
+}
+_V4 = transformers.__version__.startswith("4.")
 
 
 @dataclass(frozen=True)
@@ -20,13 +31,25 @@ class Family:
     #: Attribute names of the layers that make or read coordinates and scores.
     float32_heads: tuple[str, ...] = ()
     task: str = "ForObjectDetection"
+    #: Height and width for benchmarks.
+    usual_size: tuple[int, int] = (800, 1066)
+    #: Which of `GUARANTEES` do not hold. The tests measure each of them for every family.
+    lacks: tuple[str, ...] = ()
+
+    @property
+    def guarantees(self) -> dict[str, bool]:
+        return {text: name not in self.lacks for name, text in GUARANTEES.items()}
+
+    @property
+    def deformable(self) -> bool:
+        return any(issubclass(override, deformable.DeformableAttention) for override in self.overrides.values())
 
     @property
     def model_class(self) -> str:
         return self.prefix + self.task
 
 
-_DETR_LINE: dict[str, type[Override]] = {
+_DETR_LINE: Overrides = {
     "Encoder": attention.KeyPaddingMasks,
     "Decoder": attention.KeyPaddingMasks,
     "SelfAttention": attention.InterfaceAttention,
@@ -37,6 +60,36 @@ _DETR_LINE: dict[str, type[Override]] = {
     "SinePositionEmbedding": positions.SinePositions,
 }
 _DETR_HEADS = ("class_labels_classifier", "bbox_predictor")
+
+_DEFORMABLE: Overrides = {"MultiscaleDeformableAttention": deformable.DeformableAttention}
+_RT_DETR_LINE: Overrides = {
+    "Model": RTDetrForward,
+    "SelfAttention": attention.InterfaceAttention,
+    "MultiheadAttention": transformers4.RTDetrSelfAttention,
+    **({"HybridEncoder": transformers4.HybridEncoderPositions} if _V4 else {}),
+}
+_RT_DETR_HEADS = ("class_embed", "bbox_embed", "enc_score_head", "enc_bbox_head", "query_pos_head")
+_D_FINE_HEADS = (*_RT_DETR_HEADS, "pre_bbox_head", "integral", "lqe_layers")
+_GROUNDING_DINO: Overrides = {
+    **_DEFORMABLE,
+    "Model": GroundingDinoForward,
+    "SinePositionEmbedding": positions.SinePositions,
+    "EncoderLayer": positions.TextPositions,
+    **({"SwinLayer": transformers4.SwinWindowMask} if _V4 else {}),
+}
+_GROUNDING_DINO_HEADS = (
+    "class_embed",
+    "bbox_embed",
+    "encoder_output_class_embed",
+    "encoder_output_bbox_embed",
+    "reference_points_head",
+)
+_LW_DETR_LINE: Overrides = {
+    **_DEFORMABLE,
+    "Model": geometry.Float32Proposals,
+    "Attention": attention.InterfaceAttention,
+}
+_LW_DETR_HEADS = ("class_embed", "bbox_embed", "enc_out_class_embed", "enc_out_bbox_embed", "ref_point_head")
 
 #: Keyed by `config.model_type`.
 FAMILIES = {
@@ -59,6 +112,93 @@ FAMILIES = {
         _DETR_LINE
         | {"Attention": attention.DabAttention, "DecoderLayerSelfAttention": attention.DabSelfAttentionBlock},
         ("class_embed", "bbox_predictor", "bbox_embed", "ref_anchor_head"),
+    ),
+    "deformable_detr": Family(
+        "Deformable DETR",
+        "DeformableDetr",
+        {
+            **_DEFORMABLE,
+            "Model": DeformableDetrForward,
+            "SelfAttention": attention.InterfaceAttention,
+            "MultiheadAttention": transformers4.DeformableSelfAttention,
+            "SinePositionEmbedding": positions.SinePositions,
+        },
+        ("class_embed", "bbox_embed", "reference_points"),
+    ),
+    "rt_detr": Family("RT-DETR", "RTDetr", _RT_DETR_LINE | _DEFORMABLE, _RT_DETR_HEADS, usual_size=(640, 640)),
+    "rt_detr_v2": Family(
+        "RT-DETRv2",
+        "RTDetrV2",
+        _RT_DETR_LINE | {"MultiscaleDeformableAttention": deformable.RTDetrV2Attention},
+        _RT_DETR_HEADS,
+        usual_size=(640, 640),
+    ),
+    "d_fine": Family(
+        "D-FINE",
+        "DFine",
+        _RT_DETR_LINE | {"MultiscaleDeformableAttention": deformable.DFineAttention},
+        _D_FINE_HEADS,
+        usual_size=(640, 640),
+    ),
+    "deimv2": Family(
+        "DEIMv2",
+        "Deimv2",
+        {
+            "Model": geometry.Float32Anchors,
+            "SelfAttention": attention.InterfaceAttention,
+            "MultiscaleDeformableAttention": deformable.DFineAttention,
+        },
+        _D_FINE_HEADS,
+        lacks=("no_uploads",),
+        usual_size=(640, 640),
+    ),
+    "grounding-dino": Family("Grounding DINO", "GroundingDino", _GROUNDING_DINO, _GROUNDING_DINO_HEADS),
+    "mm-grounding-dino": Family("MM Grounding DINO", "MMGroundingDino", _GROUNDING_DINO, _GROUNDING_DINO_HEADS),
+    "lw_detr": Family(
+        "LW-DETR",
+        "LwDetr",
+        _LW_DETR_LINE | {"ViTAttention": attention.InterfaceAttention},
+        _LW_DETR_HEADS,
+        lacks=("no_uploads",),
+        usual_size=(640, 640),
+    ),
+    "rf_detr": Family(
+        "RF-DETR",
+        "RfDetr",
+        _LW_DETR_LINE | {"Dinov2Attention": attention.InterfaceAttention},
+        _LW_DETR_HEADS,
+        lacks=("no_uploads",),
+        usual_size=(560, 560),
+    ),
+    "omdet-turbo": Family(
+        "OmDet-Turbo",
+        "OmDetTurbo",
+        _DEFORMABLE | {"Decoder": geometry.Float32Anchors},
+        ("encoder_bbox_head", "decoder_bbox_head", "query_position_head"),
+        lacks=("no_reads", "no_uploads", "one_graph"),
+        usual_size=(640, 640),
+    ),
+    "mask2former": Family(
+        "Mask2Former",
+        "Mask2Former",
+        {
+            "PixelDecoderEncoderMultiscaleDeformableAttention": deformable.Mask2FormerAttention,
+            "PixelDecoder": geometry.Float32Ratios,
+            "SinePositionEmbedding": positions.SinePositions,
+        },
+        task="ForUniversalSegmentation",
+        lacks=("no_uploads",),
+        usual_size=(384, 384),
+    ),
+    "perceiver": Family(
+        "Perceiver",
+        "Perceiver",
+        {
+            "TrainablePositionEncoding": perceiver.PerceiverPositions,
+            "ImagePreprocessor": perceiver.PerceiverPreprocessor,
+        },
+        task="ForImageClassificationLearned",
+        usual_size=(224, 224),
     ),
 }
 

@@ -34,6 +34,11 @@ class Override(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self._override_class, self._stock_class), self.__getstate__()
 
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        """Facts about the stock class, looked up once."""
+        return {}
+
     def _on_install(self) -> None:
         pass
 
@@ -50,6 +55,7 @@ def _subclass(override: type[Override], stock: type[nn.Module]) -> type[Override
         "__doc__": stock.__doc__,
         "_stock_class": stock,
         "_override_class": override,
+        **override._class_attributes(stock),
     }
     if override.shows_stock_signature:
 

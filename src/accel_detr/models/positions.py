@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.models.override import Override
-from accel_detr.models.precision import compute_dtype, widened, without_autocast
+from accel_detr.models.precision import compute_dtype, widen, widened, without_autocast
 
 
 class SinePositions(Override):
@@ -22,8 +22,9 @@ class SinePositions(Override):
         elif "dtype" in kwargs:
             device, dtype = torch.device(kwargs["device"]), kwargs["dtype"]
             kwargs["dtype"] = widened(dtype)
-        else:
-            return super().forward(*args, **kwargs)
+        else:  # (shape, device, dtype, mask)
+            shape, device, dtype, *rest = args
+            args = (shape, device, widened(dtype), *rest)
         with without_autocast(device):
             embedding = super().forward(*args, **kwargs)
         return embedding.to(compute_dtype(device, dtype))
@@ -41,3 +42,11 @@ class LastStagePositions(Override):
         stages = self.conv_encoder(pixel_values, pixel_mask)
         features, mask = stages[-1]
         return stages, [*[None] * (len(stages) - 1), self.position_embedding(features, mask).to(features.dtype)]
+
+
+class TextPositions(Override):
+    """A Grounding DINO encoder layer. 4.55's fp32 embedding promotes half-precision text; 5.x's rounds its input."""
+
+    def get_text_position_embeddings(self, text_features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        embedding = super().get_text_position_embeddings(widen(text_features), *args, **kwargs)  # type: ignore[misc]
+        return embedding.to(text_features.dtype)

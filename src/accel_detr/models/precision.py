@@ -39,10 +39,13 @@ class Float32Head(Override):
 
     summary = "heads kept in fp32"
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        weight = next(self.parameters(), x)  # a DataParallel replica lists no parameters
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        weight = next(self.parameters(), None)
+        dtype = weight.dtype if weight is not None and weight.is_floating_point() else widened(x.dtype)
+        args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
         with without_autocast(x.device):
-            return super().forward(x.to(weight.dtype) if weight.is_floating_point() else widen(x), *args, **kwargs)
+            return super().forward(*args, **kwargs)
 
 
 def float32_loss(loss_function: Callable[..., Any]) -> Callable[..., Any]:

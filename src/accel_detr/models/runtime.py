@@ -22,6 +22,8 @@ class Runtime:
     compile: bool = False
     #: Option -> why it was not applied.
     declined: dict[str, str] = field(default_factory=dict)
+    #: Why the backend's native kernels are missing, if this model would use them.
+    kernel_problem: str | None = None
     cache: WeightCache = field(default_factory=WeightCache)
     compiled_forward: Forward | None = None
 

@@ -10,6 +10,11 @@ from accel_detr.errors import UnsupportedModelError
 from accel_detr.models.families import installed_families
 from accel_detr.models.fusion.layers import is_foldable_norm
 
+# BERT's ids for two phrases: [CLS] x x . x x x . [SEP]
+_PROMPT = [101, 1037, 1038, 1012, 1037, 1039, 1040, 1012, 102]
+# What a default config needs before it describes a model that runs.
+_COMPLETIONS: dict[str, dict[str, Any]] = {"lw_detr": {"projector_scale_factors": [1.0]}}
+
 
 def family_config(model_type: str, **settings: Any) -> Any:
     """The family's default architecture, with nothing to download."""
@@ -17,7 +22,7 @@ def family_config(model_type: str, **settings: Any) -> Any:
     name = families.get(model_type.replace("-", "_"))
     if name is None:
         raise UnsupportedModelError(f"Unknown family {model_type!r}. Choose one of: {', '.join(families)}.")
-    config = transformers.AutoConfig.for_model(name, **settings)
+    config = transformers.AutoConfig.for_model(name, **_COMPLETIONS.get(name, {}) | settings)
     if getattr(config, "use_pretrained_backbone", False):
         config.use_pretrained_backbone = False
     return config
@@ -37,12 +42,22 @@ def random_model(config: Any, model_class: str | None = None, seed: int = 0) -> 
     return model
 
 
-def random_inputs(config: Any, batch: int, height: int, width: int, seed: int = 0) -> dict[str, Tensor]:
+def random_inputs(config: Any, batch: int, height: int, width: int, seed: int = 0) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(seed)
-    return {
-        "pixel_values": torch.randn(batch, 3, height, width, generator=generator),
-        "pixel_mask": torch.ones(batch, height, width, dtype=torch.long),
-    }
+    inputs: dict[str, Any] = {"pixel_values": torch.randn(batch, 3, height, width, generator=generator)}
+    if config.model_type == "perceiver":
+        return inputs
+    if config.model_type == "omdet-turbo":
+        words = {"classes": (3 * batch, 4), "tasks": (batch, 8)}  # three classes for each image
+        for name, shape in words.items():
+            inputs[f"{name}_input_ids"] = torch.randint(1, config.text_config.vocab_size, shape, generator=generator)
+            inputs[f"{name}_attention_mask"] = torch.ones(shape, dtype=torch.long)
+        return inputs | {"classes_structure": torch.full((batch,), 3)}
+    inputs["pixel_mask"] = torch.ones(batch, height, width, dtype=torch.long)
+    if config.model_type.endswith("grounding-dino"):
+        inputs["input_ids"] = torch.tensor([_PROMPT] * batch)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    return inputs
 
 
 def _randomise(module: Any) -> None:
@@ -54,6 +69,10 @@ def _randomise(module: Any) -> None:
         module.weight.uniform_(0.7, 1.3)
     if isinstance(getattr(module, "bias", None), Tensor):
         module.bias.normal_(std=0.1)
+    for name, parameter in module.named_parameters(recurse=False):
+        # Mask2Former leaves its level embedding uninitialised; layer scales and bias tables start near zero.
+        if name == "level_embed" or parameter.abs().max() < 1e-3:
+            parameter.normal_(std=0.3)
 
 
 def _keep_activations_in_range(model: Any) -> None:
@@ -66,6 +85,7 @@ def _keep_activations_in_range(model: Any) -> None:
 
     hooks = [norm.register_forward_pre_hook(calibrate) for norm in model.modules() if is_foldable_norm(norm)]
     if hooks:
-        model(**random_inputs(model.config, 1, 192, 192))
+        side = getattr(model.config, "image_size", 192)
+        model(**random_inputs(model.config, 1, side, side))
     for hook in hooks:
         hook.remove()

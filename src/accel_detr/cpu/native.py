@@ -1,0 +1,53 @@
+"""The process's one copy of the kernel library, and the threads that it runs on."""
+
+import ctypes
+import threading
+from functools import cache
+
+import torch
+
+from accel_detr.cpu.build import BuildError, load_library
+from accel_detr.errors import BackendUnavailableError
+
+_lock = threading.Lock()
+
+
+class Threads(ctypes.Structure):
+    """Mirrors csrc/parallel.h."""
+
+    _fields_ = (("fork_join", ctypes.c_void_p), ("count", ctypes.c_int64))
+
+
+def threads() -> Threads:
+    return Threads(_torch_fork_join(), torch.get_num_threads())
+
+
+@cache
+def _torch_fork_join() -> int | None:
+    try:  # a look-up in torch's library also searches those that it links
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+    except (AttributeError, OSError):
+        return None
+
+
+@cache
+def _attempt() -> ctypes.CDLL | str:
+    try:
+        return load_library()
+    except BuildError as error:
+        return f"the C++ kernel for deformable attention is missing: {error}"
+
+
+def problem() -> str | None:
+    """Builds the library if need be, and says why that failed."""
+    with _lock:
+        outcome = _attempt()
+    return outcome if isinstance(outcome, str) else None
+
+
+def library() -> ctypes.CDLL:
+    with _lock:
+        outcome = _attempt()
+    if isinstance(outcome, str):
+        raise BackendUnavailableError(f"Cannot run on the CPU, because {outcome}.")
+    return outcome

@@ -1,0 +1,119 @@
+"""What the top-level forwards share."""
+
+import inspect
+import sys
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from accel_detr.models.geometry import anchor_logits
+from accel_detr.models.override import Override
+from accel_detr.models.precision import widened
+from accel_detr.reference.deformable import Shapes
+
+_STOCK_ONLY = ("encoder_outputs", "inputs_embeds")
+_IGNORED_BY_STOCK = ("decoder_attention_mask", "decoder_inputs_embeds")
+
+
+class OwnForward(Override):
+    """Sends the usual call to `_run`. Tuple outputs and calls that skip a stage go to the stock forward."""
+
+    summary = "top-level forwards without host reads or uploads"
+    shows_stock_signature = True
+
+    _argument_names: ClassVar[tuple[str, ...]]
+    _output_class: ClassVar[Any]
+
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
+        return {
+            "_argument_names": tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
+            "_output_class": getattr(sys.modules[stock.__module__], f"{stock.__name__}Output"),
+        }
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        named = {name: args[index] for index, name in enumerate(self._argument_names[: len(args)])} | kwargs
+        return_dict = named.pop("return_dict", None)
+        wants_tuple = not (self.config.return_dict if return_dict is None else return_dict)
+        skips_a_stage = any([named.pop(name, None) is not None for name in _STOCK_ONLY])  # noqa: C419
+        if wants_tuple or skips_a_stage or named.get("pixel_values") is None:
+            return super().forward(*args, **kwargs)
+        return self._run(**{k: v for k, v in named.items() if v is not None and k not in _IGNORED_BY_STOCK})
+
+
+def mask_or_ones(pixel_values: Tensor, pixel_mask: Tensor | None) -> Tensor:
+    return torch.ones_like(pixel_values[:, 0], dtype=torch.bool) if pixel_mask is None else pixel_mask
+
+
+def select(tensor: Tensor, indices: Tensor) -> Tensor:
+    """[B,S,C], [B,K] -> [B,K,C]."""
+    return tensor.gather(1, indices[..., None].expand(-1, -1, tensor.shape[-1]))
+
+
+def tokens(maps: list[Tensor]) -> Tensor:
+    """Levels of [B,C,h,w] -> [B,S,C]."""
+    return torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
+
+
+class Pyramid(NamedTuple):
+    features: Tensor  # [B,S,C]
+    positions: Tensor  # [B,S,C]
+    mask: Tensor  # [B,S], true on the image
+    shapes: Shapes
+    valid_ratios: Tensor  # [B,L,2]
+
+
+class PaddedPyramidForward(OwnForward):
+    """Deformable DETR and the Grounding DINOs: attention over all levels of a padded image."""
+
+    def _pyramid(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, projections: Any) -> Pyramid:
+        pixel_mask = mask_or_ones(pixel_values, pixel_mask)
+        embeds_in_backbone = hasattr(self.backbone, "position_embedding")
+        stages = self.backbone(pixel_values, pixel_mask)
+        stages, positions = stages if embeds_in_backbone else (stages, [])
+
+        maps = [projections[level](features) for level, (features, _) in enumerate(stages)]
+        masks = [mask for _, mask in stages]
+        for level in range(len(stages), self.config.num_feature_levels):
+            maps.append(projections[level](stages[-1][0] if level == len(stages) else maps[-1]))
+            masks.append(F.interpolate(pixel_mask[None].float(), size=maps[-1].shape[-2:])[0].bool())
+        for level in range(len(positions), len(maps)):
+            features, mask = maps[level], masks[level]
+            if embeds_in_backbone:
+                positions.append(self.backbone.position_embedding(features, mask))
+            else:
+                where = {"device": features.device, "dtype": features.dtype}
+                positions.append(self.position_embedding(shape=features.shape, mask=mask, **where))
+
+        features = tokens(maps)
+        # Early 5.x releases return [B,h*w,C].
+        positions = [level.flatten(2).transpose(1, 2) if level.ndim == 4 else level for level in positions]
+        return Pyramid(
+            features,
+            torch.cat([level + self.level_embed[i] for i, level in enumerate(positions)], 1).to(features.dtype),
+            torch.cat([mask.flatten(1) for mask in masks], 1),
+            [(level.shape[2], level.shape[3]) for level in maps],
+            torch.stack([self.get_valid_ratio(mask, features.dtype) for mask in masks], 1),
+        )
+
+    def get_valid_ratio(self, mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[B,2]: the share of a level's width and height that is not padding."""
+        width, height = mask[:, 0, :].sum(1), mask[:, :, 0].sum(1)
+        return torch.stack([width.to(widened(dtype)) / mask.shape[2], height.to(widened(dtype)) / mask.shape[1]], -1)
+
+    def _proposals(self: Any, memory: Tensor, padding: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+        """Features to score, and box logits that are infinite where a box leaves the image."""
+        extents = []
+        for level, (height, width) in zip((~padding).split([h * w for h, w in shapes], 1), shapes, strict=True):
+            level = level.view(-1, height, width)
+            extents.append((level[:, :, :1].sum(1, keepdim=True), level[:, :1].sum(2, keepdim=True)))
+        logits, inside = anchor_logits(shapes, extents, memory.device, widened(memory.dtype))
+        unusable = padding[..., None] | ~inside
+        features = self.enc_output_norm(self.enc_output(memory.masked_fill(unusable, 0)))
+        return features, logits.masked_fill(unusable, torch.inf)
+
+    # The stock forwards' names for it.
+    gen_encoder_output_proposals = generate_encoder_output_proposals = _proposals

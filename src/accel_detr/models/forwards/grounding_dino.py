@@ -1,0 +1,124 @@
+"""Grounding DINO and MM Grounding DINO."""
+
+import sys
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from accel_detr.models.attention import additive_mask
+from accel_detr.models.forwards.common import PaddedPyramidForward, select
+from accel_detr.models.precision import widen
+
+
+def phrase_structure(separators: Tensor) -> tuple[Tensor, Tensor]:
+    """[B,T], true at [CLS], "." and the like -> which tokens share a phrase [B,T,T], and their places in it [B,T].
+
+    A phrase ends with a separator. The first and the last token end none, so they and any tail stand alone.
+    """
+    index = torch.arange(separators.shape[1], device=separators.device)
+    phrase = separators.int().cumsum(1) - separators.int()
+    ends = separators & (index > 0) & (index < separators.shape[1] - 1)
+    together = phrase[:, :, None] == phrase[:, None, :]
+    together = together & (together & ends[:, None, :]).any(-1, keepdim=True)
+    return together | (index[:, None] == index), (together & (index < index[:, None])).sum(-1)
+
+
+class GroundingDinoForward(PaddedPyramidForward):
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        module = sys.modules[stock.__module__]
+        return super()._class_attributes(stock) | {
+            "_separator_ids": tuple(module.SPECIAL_TOKENS),
+            "_takes_ready_masks": not transformers.__version__.startswith("4."),
+        }
+
+    def _run(
+        self: Any,
+        pixel_values: Tensor,
+        input_ids: Tensor,
+        token_type_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_mask: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        **unused: Any,
+    ) -> Any:
+        text, is_text, same_phrase, places = self._encode_text(input_ids, token_type_ids, attention_mask)
+        pyramid = self._pyramid(pixel_values, pixel_mask, self.input_proj_vision)
+        shared = {
+            "spatial_shapes": pyramid.shapes,  # not a tensor, because 4.55 loops over it
+            "spatial_shapes_list": pyramid.shapes,
+            "level_start_index": None,
+            "valid_ratios": pyramid.valid_ratios,
+            "output_attentions": output_attentions,
+            "output_hidden_states": output_hidden_states,
+            "return_dict": True,
+        }
+        encoded = self.encoder(
+            vision_features=pyramid.features,
+            vision_attention_mask=~pyramid.mask,
+            vision_position_embedding=pyramid.positions,
+            text_features=text,
+            text_attention_mask=~is_text,
+            text_self_attention_masks=~same_phrase,
+            text_position_ids=places,
+            **shared,
+        )
+        memory, text_memory = encoded.last_hidden_state_vision, encoded.last_hidden_state_text
+
+        queries = self.query_position_embeddings.weight.expand(len(memory), -1, -1)
+        scores = box_logits = query_scores = None
+        if self.config.two_stage:
+            features, anchors = self._proposals(memory, ~pyramid.mask, pyramid.shapes)
+            scores = self.encoder_output_class_embed(features, text_memory, is_text)
+            box_logits = self.encoder_output_bbox_embed(features) + anchors
+            best = torch.topk(scores.max(-1).values, self.config.num_queries, dim=1)[1]
+            references = select(box_logits, best).detach().sigmoid()
+            query_scores = self.encoder_output_class_embed(queries, text, is_text)
+        else:
+            references = widen(self.reference_points.weight).expand(len(memory), -1, -1).sigmoid()
+
+        decoded = self.decoder(
+            inputs_embeds=queries,
+            vision_encoder_hidden_states=memory,
+            vision_encoder_attention_mask=pyramid.mask,
+            text_encoder_hidden_states=text_memory,
+            text_encoder_attention_mask=~is_text,
+            reference_points=references,
+            **shared,
+        )
+        return self._output_class(
+            last_hidden_state=decoded.last_hidden_state,
+            init_reference_points=references,
+            intermediate_hidden_states=decoded.intermediate_hidden_states,
+            intermediate_reference_points=decoded.intermediate_reference_points,
+            decoder_hidden_states=decoded.hidden_states,
+            decoder_attentions=decoded.attentions,
+            encoder_last_hidden_state_vision=memory,
+            encoder_last_hidden_state_text=text_memory,
+            encoder_vision_hidden_states=encoded.vision_hidden_states,
+            encoder_text_hidden_states=encoded.text_hidden_states,
+            encoder_attentions=encoded.attentions,
+            enc_outputs_class=scores,
+            enc_outputs_coord_logits=box_logits,
+            encoder_logits=query_scores,
+            encoder_pred_boxes=references if self.config.two_stage else None,
+        )
+
+    def _encode_text(
+        self: Any, input_ids: Tensor, token_type_ids: Tensor | None, attention_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        same_phrase, places = phrase_structure(torch.stack([input_ids == i for i in self._separator_ids]).any(0))
+        is_text = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
+
+        limit = self.config.max_text_len
+        input_ids, is_text, types, places = (t[:, :limit] for t in (input_ids, is_text.bool(), types, places))
+        same_phrase = same_phrase[:, :limit, :limit]
+        mask = same_phrase
+        if self._takes_ready_masks:  # stock passes it as booleans, which eager attention would add to its scores
+            mask = additive_mask(same_phrase[:, None], self.level_embed.dtype)
+        hidden = self.text_backbone(input_ids, mask, types, places, return_dict=True).last_hidden_state
+        return self.text_projection(hidden), is_text, same_phrase, places

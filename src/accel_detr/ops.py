@@ -1,0 +1,72 @@
+"""The public operators. Each runs on the best backend for its tensors' device."""
+
+import operator
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from accel_detr import registry
+from accel_detr.backend import Backend
+from accel_detr.errors import InputError
+from accel_detr.reference.deformable import Shapes, check_arguments, mismatch
+
+__all__ = ["deformable_attention"]
+
+_backends: dict[str, Backend] = {}
+
+
+def deformable_attention(
+    value: Tensor,
+    shapes: Shapes,
+    locations: Tensor,
+    weights: Tensor,
+    points_per_level: Sequence[int] | None = None,
+    method: Literal["bilinear", "discrete"] = "bilinear",
+) -> Tensor:
+    """Multi-scale deformable attention, differentiable in `value`, `locations` and `weights`.
+
+    Args:
+        value: [B,S,H,D]: the levels' pixels, row by row, one level after another. fp32, bf16, fp16 or fp64.
+        shapes: `((height, width), ...)` of each level, as Python integers.
+        locations: [B,Q,H,L,P,2], or [B,Q,H,sum(P),2] with `points_per_level`. (x, y); a map spans 0 to 1.
+        weights: The shape of `locations` without its last dimension.
+        points_per_level: How many of the points belong to each level.
+        method: "bilinear" reads zeros outside a map. "discrete" reads one pixel, the nearest on the map.
+
+    Returns:
+        [B,Q,H*D] in the type of `value`. Coordinates and sums are in fp32 at least.
+    """
+    if method not in ("bilinear", "discrete"):
+        raise InputError(f"deformable_attention: method must be 'bilinear' or 'discrete', not {method!r}.")
+    shapes = _as_integers(shapes)
+    if points_per_level is None:
+        if locations.ndim != 6 or locations.shape[3] != len(shapes) or weights.shape != locations.shape[:-1]:
+            problem = "without points_per_level, locations must be [B,Q,H,L,P,2] and weights [B,Q,H,L,P], for L shapes"
+            raise mismatch(problem, value, shapes, locations, weights)
+        points_per_level = [operator.index(locations.shape[4])] * len(shapes)
+        locations, weights = locations.flatten(3, 4), weights.flatten(3, 4)
+    check_arguments(value, shapes, locations, weights, points_per_level)
+    _choose_backend(value.device.type)
+    backend = _backends[value.device.type]
+    return backend.deformable_attention(value, shapes, locations, weights, points_per_level, method == "discrete")
+
+
+def _as_integers(shapes: Shapes) -> Shapes:
+    if isinstance(shapes, Tensor):
+        raise InputError(
+            "deformable_attention: shapes must be Python integers, because reading a tensor stalls the device. "
+            "Call .tolist() on it, once."
+        )
+    if not all(hasattr(shape, "__len__") and len(shape) == 2 for shape in shapes):
+        raise InputError(f"deformable_attention: shapes must be (height, width) pairs, not {shapes}.")
+    return [(height, width) for height, width in shapes]
+
+
+@torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
+def _choose_backend(device_type: str) -> None:
+    if device_type not in _backends:
+        selection = registry.for_tensors(torch.device(device_type))
+        selection.require_kernels()
+        _backends[device_type] = selection.backend

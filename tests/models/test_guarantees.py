@@ -1,0 +1,168 @@
+"""What `explain` says about host traffic and compilation is what happens."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import accel_detr
+from accel_detr.bench.agreement import compare_outputs
+from accel_detr.models.families import FAMILIES
+from tests.support import tiny
+from tests.support.checks import assert_same_gradients, assert_same_outputs
+from tests.support.host import host_traffic
+from tests.support.ops import RecordedOps
+from tests.support.tiny import cases, model_pair, padded_batch, stock_model
+
+PROMISED = ("detr", "deformable-two-stage", "rt-detr", "grounding-dino")
+ONE_OF_EACH = {model_type: name for name, (model_type, *_) in reversed(tiny.CASES.items())}.values()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def lacks(model):
+    return FAMILIES[model.config.model_type].lacks
+
+
+@torch.no_grad()
+def traffic(model):
+    inputs = padded_batch(model)
+    model(**inputs)
+    with host_traffic() as found:
+        model(**inputs)
+    return found
+
+
+def test_the_main_families_promise_everything():
+    line = ("detr", "table-transformer", "conditional_detr", "dab-detr", "deformable_detr", "rt_detr", "rt_detr_v2")
+    assert not any(FAMILIES[name].lacks for name in (*line, "d_fine", "grounding-dino", "mm-grounding-dino"))
+
+
+@pytest.mark.parametrize(
+    ("action", "kind"),
+    [
+        (lambda x: x.sum().item(), 0),
+        (lambda x: bool(x.all()), 0),
+        (lambda x: x.tolist() and x + 1, 0),
+        (lambda x: x[x > 0], 0),
+        (lambda x: x.nonzero(), 0),
+        (lambda x: x.equal(x), 0),
+        (lambda x: x + torch.tensor([1.0, 2.0]), 1),
+        (lambda x: x + torch.as_tensor([1, 2]), 1),
+        (lambda x: x[[1, 0]], 1),
+    ],
+)
+def test_the_recorder_sees_traffic(action, kind):
+    x = torch.ones(2)
+    with host_traffic() as found:
+        action(x)
+    assert found[kind]
+
+
+@cases("deformable", "d-fine", "grounding-dino")
+def test_stock_has_traffic(case):
+    assert any(traffic(stock_model(case)))
+
+
+@cases(*tiny.CASES)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_host_traffic(case, backend):
+    _, model = model_pair(case, backend)
+    reads, uploads = traffic(model)
+    assert bool(reads) == ("no_reads" in lacks(model)), reads
+    assert bool(uploads) == ("no_uploads" in lacks(model)), uploads
+
+
+@cases()
+def test_nothing_comes_from_the_host_on_another_device(case):
+    """Meta tensors hold no values, so any read raises, and a constant made on the CPU stands out."""
+    model = stock_model(case)
+    if {"no_reads", "no_uploads"} & set(lacks(model)):
+        pytest.skip("not promised")
+    inputs = {name: tensor.to("meta") for name, tensor in padded_batch(model).items()}
+    accel_detr.optimize(model.to("meta"))
+    with torch.no_grad():
+        model(**inputs)
+        with RecordedOps() as ops:
+            model(**inputs)
+    assert {t.device.type for _, args, _ in ops.calls for t in tree_leaves(args) if torch.is_tensor(t)} == {"meta"}
+
+
+def compiled_whole(model):
+    """The model under fullgraph=True, and the operators in each graph that it made."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return graph
+
+    return torch.compile(model, fullgraph=True, backend=backend), graphs
+
+
+@cases(*ONE_OF_EACH)
+def test_compiles_whole(case):
+    stock, optimized = model_pair(case)
+    compiled, graphs = compiled_whole(optimized)
+    inputs = padded_batch(stock)
+    if "one_graph" in lacks(optimized):
+        with torch.no_grad(), pytest.raises(Exception, match=r"(?i)data-dependent|unsupported|graph break"):
+            compiled(**inputs)
+        return
+    with torch.no_grad():
+        expected, actual = optimized(**inputs), compiled(**inputs)
+    assert len(graphs) == 1
+    assert_same_outputs(lambda: expected, lambda: actual, {})
+
+
+@cases(*PROMISED)
+@pytest.mark.parametrize(("precision", "kernel"), [("fp32", False), ("bf16", True), ("fp16", True), ("bf16", False)])
+@pytest.mark.usefixtures("half_hardware")
+@pytest.mark.filterwarnings("ignore::accel_detr.errors.Notice")
+def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision, kernel, request):
+    if not kernel:
+        request.getfixturevalue("no_compiler")
+    stock, optimized = model_pair(case, "auto", precision=precision)
+    compiled, graphs = compiled_whole(optimized)
+    inputs = padded_batch(stock)
+    with torch.no_grad():
+        differences = compare_outputs(lambda: stock(**inputs), lambda: compiled(**inputs), half=precision != "fp32")
+    (graph,) = graphs
+    assert any("accel_detr.deformable_attention" in op for op in graph) == (kernel and case != "detr")
+    assert all(gap.largest <= gap.allowed for gap in differences.values()), differences
+
+
+def test_compile_with_inductor_follows_new_weights():
+    stock, optimized = model_pair("deformable", compile=True)
+    torch._dynamo.utils.counters.clear()
+    assert_same_outputs(stock, optimized)
+    for model in (stock, optimized):
+        model.load_state_dict(stock_model("deformable", seed=1).state_dict())
+    assert_same_outputs(stock, optimized)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert accel_detr.explain(optimized).mode == "compiled"
+
+
+def test_compiled_gradients_and_a_second_size(monkeypatch):
+    monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, forward: torch.compile(forward, backend="aot_eager"))
+    stock, optimized = model_pair("deformable", compile=True)
+    for model in (stock, optimized):
+        model(**padded_batch(stock)).pred_boxes.square().sum().backward()
+    assert_same_gradients(stock, optimized)
+    assert_same_outputs(stock, optimized, padded_batch(stock, 160, 192))
+    assert accel_detr.explain(optimized).mode == "compiled"
+
+
+def test_a_failing_compiler_gives_one_notice_and_the_right_result(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no working C++ compiler")
+
+    monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, forward: torch.compile(forward, backend=broken))
+    stock, optimized = model_pair(compile=True)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="input channels"):
+        optimized(torch.randn(1, 2, 64, 64))
+    with pytest.warns(accel_detr.Notice, match="torch.compile failed"):
+        assert_same_outputs(stock, optimized)
+    assert_same_outputs(stock, optimized)
+    assert accel_detr.explain(optimized).mode == "eager"
