@@ -148,7 +148,8 @@ def test_compiled_gradients_and_a_second_size(monkeypatch):
     monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, forward: torch.compile(forward, backend="aot_eager"))
     stock, optimized = model_pair("deformable", compile=True)
     for model in (stock, optimized):
-        model(**padded_batch(stock)).pred_boxes.square().sum().backward()
+        outputs = model(**padded_batch(stock))
+        (outputs.pred_boxes.square().sum() + outputs.logits.square().sum()).backward()
     assert_same_gradients(stock, optimized)
     assert_same_outputs(stock, optimized, padded_batch(stock, 160, 192))
     assert accel_detr.explain(optimized).mode == "compiled"

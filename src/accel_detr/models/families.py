@@ -198,6 +198,7 @@ FAMILIES = {
             "ImagePreprocessor": perceiver.PerceiverPreprocessor,
         },
         task="ForImageClassificationLearned",
+        lacks=() if _V4 else ("no_reads",),
         usual_size=(224, 224),
     ),
 }
