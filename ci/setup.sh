@@ -9,5 +9,8 @@ stamp=".venv/installed-$1"
 if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing accel-detr[$1] into .venv; torch makes this take a few minutes." >&2
     .venv/bin/python -m pip install --quiet --editable ".[$1]" >&2
-    cp pyproject.toml "$stamp"
+    for extra in examples test dev; do # each one includes those before it
+        cp pyproject.toml ".venv/installed-$extra"
+        [ "$extra" != "$1" ] || break
+    done
 fi

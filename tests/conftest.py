@@ -54,3 +54,4 @@ def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setattr("accel_detr.cpu.native._attempt", functools.cache(native._attempt.__wrapped__))
     monkeypatch.setattr("accel_detr.registry._reported", set())
     monkeypatch.setattr("accel_detr.ops._backends", {})
+    monkeypatch.setattr("accel_detr.ops._kernels_checked", set())

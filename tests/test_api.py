@@ -29,6 +29,7 @@ def prepared(model):
     return accel_detr.explain(model).convolutions.prepared
 
 
+@pytest.mark.slow
 def test_import_loads_no_torch_and_writes_nothing(tmp_path):
     script = "import sys, accel_detr; assert 'torch' not in sys.modules; accel_detr.optimize; import torch; "
     script += "assert not torch.cuda.is_initialized()"
@@ -60,6 +61,8 @@ def test_same_object_parameters_and_state_dict_and_restore_undoes_all(case):
 def test_save_pretrained_writes_the_same_files(case, tmp_path):
     stock, optimized = model_pair(case)
     assert_same_outputs(stock, optimized)
+    if not tiny.V5 and case in ("deformable-refine", "deformable-two-stage"):
+        pytest.skip("stock 4.55 cannot save these")
     stock.save_pretrained(tmp_path / "stock")
     optimized.save_pretrained(tmp_path / "optimized")
     for file in (tmp_path / "stock").iterdir():
@@ -199,7 +202,8 @@ def test_an_adapter_merged_between_two_calls():
     assert_same_outputs(with_lora(stock), with_lora(optimized).merge_and_unload())
 
 
-def test_trainer_takes_the_same_steps(tmp_path):
+@pytest.mark.parametrize("padded", [False, True])
+def test_trainer_takes_the_same_steps(tmp_path, padded):
     stock, optimized = model_pair()
     samples = [
         {"pixel_values": torch.randn(3, 64, 64), "labels": label, "unused": 0} for label in random_labels((1, 2, 3, 1))
@@ -209,11 +213,16 @@ def test_trainer_takes_the_same_steps(tmp_path):
         assert all(sample.keys() == {"pixel_values", "labels"} for sample in batch)  # Trainer read the signature
         return {"pixel_values": torch.stack([s["pixel_values"] for s in batch]), "labels": [s["labels"] for s in batch]}
 
+    def collate_padded(batch):
+        return collate(batch) | {"labels": accel_detr.pad_targets(collate(batch)["labels"])}
+
     arguments = transformers.TrainingArguments(
         tmp_path, per_device_train_batch_size=2, max_steps=3, optim="sgd", learning_rate=0.1, report_to=[], use_cpu=True
     )
-    for model in (stock, optimized):
-        transformers.Trainer(model, arguments, collate, samples).train()
+    transformers.Trainer(stock, arguments, collate, samples).train()
+    trainer = transformers.Trainer(optimized, arguments, collate_padded if padded else collate, samples, samples)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] > 0
     assert not torch.equal(stock.class_labels_classifier.weight, stock_model().class_labels_classifier.weight)
     assert_same_outputs(stock.eval(), optimized.eval())
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from accel_detr import ops
     from accel_detr.api import explain, optimize, restore
     from accel_detr.backend import Backend
+    from accel_detr.losses.targets import pad_targets
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,11 +21,12 @@ __all__ = [
     "explain",
     "ops",
     "optimize",
+    "pad_targets",
     "restore",
 ]
 
 # Importing torch takes seconds and fixes settings that a program may still want to choose, so it waits for first use.
-_LAZY = {"Backend": "backend", "explain": "api", "optimize": "api", "restore": "api"}
+_LAZY = {"Backend": "backend", "explain": "api", "optimize": "api", "pad_targets": "losses.targets", "restore": "api"}
 
 
 def __getattr__(name: str) -> Any:

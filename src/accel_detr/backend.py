@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.errors import UnsupportedOptionError
-from accel_detr.reference import deformable
+from accel_detr.reference import assignment, deformable
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
@@ -71,6 +71,10 @@ class Backend:
     ) -> Tensor:
         """[B,S,H,D], [B,Q,H,P,2], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels."""
         return deformable.deformable_attention(value, shapes, locations, weights, points, discrete)
+
+    def linear_assignment(self, cost: Tensor, counts: Tensor) -> Tensor:
+        """[N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none."""
+        return assignment.linear_assignment(cost, counts)
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
         """Prepare a convolution for inference at any input size."""

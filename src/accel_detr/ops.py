@@ -12,9 +12,10 @@ from accel_detr.backend import Backend
 from accel_detr.errors import InputError
 from accel_detr.reference.deformable import Shapes, check_arguments, mismatch
 
-__all__ = ["deformable_attention"]
+__all__ = ["deformable_attention", "linear_assignment"]
 
 _backends: dict[str, Backend] = {}
+_kernels_checked: set[str] = set()
 
 
 def deformable_attention(
@@ -48,9 +49,30 @@ def deformable_attention(
         points_per_level = [operator.index(locations.shape[4])] * len(shapes)
         locations, weights = locations.flatten(3, 4), weights.flatten(3, 4)
     check_arguments(value, shapes, locations, weights, points_per_level)
-    _choose_backend(value.device.type)
+    _choose_backend(value.device.type, True)
     backend = _backends[value.device.type]
     return backend.deformable_attention(value, shapes, locations, weights, points_per_level, method == "discrete")
+
+
+def linear_assignment(cost: Tensor, counts: Tensor) -> Tensor:
+    """Give each target its own query at the least total cost, exactly, in a batch of padded problems.
+
+    Args:
+        cost: [N,Q,T]. Columns past a problem's count are never read. A pair with a NaN or infinite cost is used only
+            where no assignment of the same size avoids it.
+        counts: [N] integers from 0 to T, on the CPU or on the device of `cost`.
+
+    Returns:
+        [N,T] int64, on the device of `cost`: each target's query. -1 for padding, and for the targets that are left
+        over where there are more than Q.
+    """
+    if cost.ndim != 3 or counts.shape != cost.shape[:1] or not cost.is_floating_point() or counts.is_floating_point():
+        raise InputError(
+            "linear_assignment: cost must be floating-point [N,Q,T] and counts integer [N]. Got cost "
+            f"{cost.dtype} {list(cost.shape)} and counts {counts.dtype} {list(counts.shape)}."
+        )
+    _choose_backend(cost.device.type, False)
+    return _backends[cost.device.type].linear_assignment(cost, counts)
 
 
 def _as_integers(shapes: Shapes) -> Shapes:
@@ -65,8 +87,10 @@ def _as_integers(shapes: Shapes) -> Shapes:
 
 
 @torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
-def _choose_backend(device_type: str) -> None:
-    if device_type not in _backends:
+def _choose_backend(device_type: str, needs_kernels: bool) -> None:
+    if device_type not in _backends or (needs_kernels and device_type not in _kernels_checked):
         selection = registry.for_tensors(torch.device(device_type))
-        selection.require_kernels()
+        if needs_kernels:
+            selection.require_kernels()
+            _kernels_checked.add(device_type)
         _backends[device_type] = selection.backend

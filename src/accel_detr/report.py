@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -78,6 +79,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
     runtime = detector._runtime
     census = fusion.census(detector, runtime)
     stored = next((name for name, dtype in PRECISIONS.items() if dtype == weight.dtype), str(weight.dtype))
+    parts: list[Any] = [*(m for m in detector.modules() if isinstance(m, Override)), detector._criterion()]
     modes = [name for name, enabled in (("graphs", runtime.graphs), ("compiled", runtime.compile)) if enabled]
     return Explanation(
         *identity,
@@ -86,7 +88,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
         mode=", ".join(modes) or "eager",
         precision=runtime.precision if weight.dtype == torch.float32 or runtime.precision != "fp32" else stored,
         convolutions=census,
-        replaced=dict(Counter(m.summary for m in detector.modules() if isinstance(m, Override) and m.summary)),
+        replaced=dict(Counter(part.summary for part in parts if part is not None and part.summary)),
         not_replaced=_not_replaced(detector, census),
         declined=dict(runtime.declined),
         limitations=[*runtime.backend.limitations(), *filter(None, [runtime.kernel_problem])],
@@ -94,7 +96,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
     )
 
 
-def _not_replaced(detector: nn.Module, census: fusion.Census) -> dict[str, str]:
+def _not_replaced(detector: Root, census: fusion.Census) -> dict[str, str]:
     parts = {}
     if census.fused < census.convolutions:
         parts[f"{census.convolutions - census.fused} of {census.convolutions} convolutions"] = (
@@ -104,7 +106,10 @@ def _not_replaced(detector: nn.Module, census: fusion.Census) -> dict[str, str]:
     parts |= {
         f"{name} ({count})": "dense attention that we have no override for" for name, count in stock_attention.items()
     }
-    parts["loss"] = "transformers' own"
+    if "_loss_function" in vars(detector):
+        parts["loss"] = "the model has a loss_function of its own"
+    elif detector._criterion() is None:
+        parts["loss"] = "this model keeps transformers' loss"
     return parts
 
 

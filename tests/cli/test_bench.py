@@ -65,6 +65,16 @@ def test_the_operator_alone(capsys, monkeypatch):
     assert "kernel did not run" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("family", ["detr", "deformable_detr"])
+def test_the_loss_alone(capsys, family):
+    assert main(["bench", "--loss", "--family", family, "--batch-size", "2", "--boxes", "9", "--runs", "1"]) == 0
+    table = capsys.readouterr().out
+    assert "6 layers, batch 2, 9 boxes each" in table
+    assert "solver calls: 1" in table
+    assert main(["bench", "--loss", "--family", "grounding-dino"]) == 1
+    assert "keeps transformers' loss" in capsys.readouterr().err
+
+
 def test_an_unknown_family_lists_the_known_ones(capsys):
     assert main(["bench", "--family", "yolo"]) == 1
     assert "detr, table_transformer" in capsys.readouterr().err

@@ -64,6 +64,7 @@ def test_the_cats(run, real_data, backend):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_the_headline_command_in_a_new_process(tmp_path):
     flags = ["--model_name_or_path", "facebook/detr-resnet-50", "--use_hpu_graphs", "--bf16", "--print_result", *QUICK]
     environment = {**os.environ, "PT_HPU_LAZY_MODE": "0"}
@@ -131,6 +132,7 @@ def test_a_mistake_gives_one_line(run, tiny_model, tmp_path, monkeypatch, argume
     assert errors.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_no_network_gives_one_line(tmp_path):
     with serving(tmp_path) as closed:
         pass

@@ -11,11 +11,12 @@ from accel_detr.bench.agreement import run_alike
 from accel_detr.models.families import FAMILIES
 from accel_detr.models.synthetic import family_config, random_inputs, random_model
 from tests.support import tiny
-from tests.support.checks import assert_same_outputs, assert_same_training
+from tests.support.checks import assert_same_gradients, assert_same_outputs, assert_same_training
 from tests.support.ops import RecordedOps, needs_onednn
 from tests.support.tiny import cases, model_pair, padded_batch
 
 DETR_LINE = ("detr", "table-transformer", "conditional", "dab")
+BROKEN_IN_STOCK_4 = pytest.mark.skipif(not tiny.V5, reason="stock 4.55 fails with these settings")
 
 
 def test_every_family_has_a_case():
@@ -156,12 +157,10 @@ def test_repvgg_branches_are_merged(case):
     ("case", "settings"),
     [
         ("deformable", {"num_feature_levels": 1, **tiny.resnet((4,)), "position_embedding_type": "learned"}),
-        ("rt-detr", {"anchor_image_size": [192, 192], "eval_size": 192}),
-        ("rt-detr", {"normalize_before": True, "encoder_layers": 2}),
+        ("rt-detr", {"anchor_image_size": [192, 192]}),
+        pytest.param("rt-detr", {"eval_size": 192}, marks=BROKEN_IN_STOCK_4),
+        pytest.param("rt-detr", {"normalize_before": True, "encoder_layers": 2}, marks=BROKEN_IN_STOCK_4),
         ("d-fine", {"decoder_method": "discrete"}),
-        pytest.param(
-            "grounding-dino", {"two_stage": False}, marks=pytest.mark.skipif(tiny.V5, reason="stock cannot build it")
-        ),
         ("grounding-dino", {"max_text_len": 9, "num_feature_levels": 3}),
     ],
 )
@@ -169,4 +168,28 @@ def test_less_usual_settings(case, settings):
     model_type, usual = tiny.CASES[case]
     usual = {key: value for key, value in usual().items() if "backbone" not in key or "backbone_config" not in settings}
     stock = random_model(family_config(model_type, **usual | settings))
-    assert_same_outputs(stock, accel_detr.optimize(copy.deepcopy(stock), "cpu"), padded_batch(stock, 192, 192))
+    optimized = accel_detr.optimize(copy.deepcopy(stock), "cpu")
+    assert_same_outputs(stock, optimized, padded_batch(stock, 192, 192))
+    assert_same_training(stock, optimized)
+
+
+def test_grounding_dino_without_a_first_stage():
+    stock = tiny.stock_model("grounding-dino")  # transformers fails to initialise such a model, but runs one
+    stock.config.two_stage, stock.config.embedding_init_target = False, True
+    stock.model.reference_points = torch.nn.Embedding(12, 4)
+    assert_same_outputs(stock, accel_detr.optimize(copy.deepcopy(stock), "cpu"))
+
+
+@cases("rt-detr", "d-fine", "deimv2", "lw-detr", "omdet-turbo")
+def test_the_gradient_of_a_batch_of_one_equals_that_of_the_image_twice(case):
+    """Stock fails this on a CPU, through a fault in the backward of torch's batch norm."""
+
+    def with_gradients(model, copies):
+        inputs = {name: torch.cat([t] * copies) for name, t in random_inputs(model.config, 1, 96, 128).items()}
+        inputs["pixel_values"] = inputs["pixel_values"].double()
+        outputs = model.double()(**inputs)
+        (outputs.pred_boxes if "pred_boxes" in outputs else outputs.decoder_coord_logits).mean().backward()
+        return model
+
+    stock, optimized = model_pair(case)
+    assert_same_gradients(with_gradients(stock, 2), with_gradients(optimized, 1))

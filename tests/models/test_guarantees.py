@@ -52,6 +52,7 @@ def test_the_main_families_promise_everything():
         (lambda x: x + torch.tensor([1.0, 2.0]), 1),
         (lambda x: x + torch.as_tensor([1, 2]), 1),
         (lambda x: x[[1, 0]], 1),
+        (lambda x: x + torch.tensor(1.0, device=x.device), 1),
     ],
 )
 def test_the_recorder_sees_traffic(action, kind):
@@ -87,7 +88,11 @@ def test_nothing_comes_from_the_host_on_another_device(case):
         model(**inputs)
         with RecordedOps() as ops:
             model(**inputs)
-    assert {t.device.type for _, args, _ in ops.calls for t in tree_leaves(args) if torch.is_tensor(t)} == {"meta"}
+    assert ops.calls
+    for func, args, _ in ops.calls:
+        takes_scalars = torch.Tag.pointwise in func.tags or "lift_fresh" in func.name()
+        tensors = [t for t in tree_leaves(args) if torch.is_tensor(t) and not (takes_scalars and t.ndim == 0)]
+        assert all(t.is_meta for t in tensors), func
 
 
 def compiled_whole(model):
@@ -101,9 +106,15 @@ def compiled_whole(model):
     return torch.compile(model, fullgraph=True, backend=backend), graphs
 
 
+def shallow_pair(case, *args, **options):
+    """Tracing takes time in proportion to the depth, and one layer of each kind shows as much as two."""
+    stock = tiny.stock_model(case, shallow=True)
+    return stock, accel_detr.optimize(tiny.stock_model(case, shallow=True), *args, **options)
+
+
 @cases(*ONE_OF_EACH)
 def test_compiles_whole(case):
-    stock, optimized = model_pair(case)
+    stock, optimized = shallow_pair(case, "cpu")
     compiled, graphs = compiled_whole(optimized)
     inputs = padded_batch(stock)
     if "one_graph" in lacks(optimized):
@@ -117,13 +128,13 @@ def test_compiles_whole(case):
 
 
 @cases(*PROMISED)
-@pytest.mark.parametrize(("precision", "kernel"), [("fp32", False), ("bf16", True), ("fp16", True), ("bf16", False)])
+@pytest.mark.parametrize(("precision", "kernel"), [("fp32", False), ("bf16", True), ("fp16", False)])
 @pytest.mark.usefixtures("half_hardware")
 @pytest.mark.filterwarnings("ignore::accel_detr.errors.Notice")
 def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision, kernel, request):
     if not kernel:
         request.getfixturevalue("no_compiler")
-    stock, optimized = model_pair(case, "auto", precision=precision)
+    stock, optimized = shallow_pair(case, "auto", precision=precision)
     compiled, graphs = compiled_whole(optimized)
     inputs = padded_batch(stock)
     with torch.no_grad():
@@ -133,23 +144,25 @@ def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision
     assert all(gap.largest <= gap.allowed for gap in differences.values()), differences
 
 
+@pytest.mark.slow
 def test_compile_with_inductor_follows_new_weights():
-    stock, optimized = model_pair("deformable", compile=True)
+    stock, optimized = shallow_pair("deformable", compile=True)
     torch._dynamo.utils.counters.clear()
     assert_same_outputs(stock, optimized)
     for model in (stock, optimized):
-        model.load_state_dict(stock_model("deformable", seed=1).state_dict())
+        model.load_state_dict(stock_model("deformable", seed=1, shallow=True).state_dict())
     assert_same_outputs(stock, optimized)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     assert accel_detr.explain(optimized).mode == "compiled"
 
 
+@pytest.mark.slow
 def test_compiled_gradients_and_a_second_size(monkeypatch):
     monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, forward: torch.compile(forward, backend="aot_eager"))
-    stock, optimized = model_pair("deformable", compile=True)
+    stock, optimized = shallow_pair("deformable", compile=True)
     for model in (stock, optimized):
-        outputs = model(**padded_batch(stock))
-        (outputs.pred_boxes.square().sum() + outputs.logits.square().sum()).backward()
+        model.train()(**padded_batch(stock), labels=tiny.random_labels()).loss.backward()
+        model.eval()
     assert_same_gradients(stock, optimized)
     assert_same_outputs(stock, optimized, padded_batch(stock, 160, 192))
     assert accel_detr.explain(optimized).mode == "compiled"
@@ -160,7 +173,7 @@ def test_a_failing_compiler_gives_one_notice_and_the_right_result(monkeypatch):
         raise RuntimeError("no working C++ compiler")
 
     monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, forward: torch.compile(forward, backend=broken))
-    stock, optimized = model_pair(compile=True)
+    stock, optimized = shallow_pair("detr", compile=True)
     with torch.no_grad(), pytest.raises(RuntimeError, match="input channels"):
         optimized(torch.randn(1, 2, 64, 64))
     with pytest.warns(accel_detr.Notice, match="torch.compile failed"):

@@ -2,8 +2,10 @@
 
 import torch
 
+from accel_detr.backend import Backend
 from accel_detr.bench.agreement import TOLERANCES, compare_outputs, run_alike
-from tests.support.tiny import padded_batch, random_labels
+from accel_detr.losses.d_fine import DFineCriterion
+from tests.support.tiny import V5, padded_batch, random_labels
 
 
 @torch.no_grad()
@@ -25,9 +27,16 @@ def assert_same_gradients(stock, optimized, tolerance=2e-3):
         assert (actual[name] - gradient).norm() <= tolerance * (gradient.norm() + floor), name
 
 
+def with_current_loss(stock):
+    """4.55 drops D-FINE's auxiliary losses where there is no denoising, so it gets our criterion, tested elsewhere."""
+    if not V5 and stock.config.model_type == "d_fine":
+        stock.loss_function = DFineCriterion(Backend().linear_assignment)
+    return stock
+
+
 def assert_same_training(stock, optimized):
     """The same loss and gradients. Families that take no box labels are pulled along fixed random directions."""
-    inputs = padded_batch(stock)
+    inputs = padded_batch(with_current_loss(stock))
     if stock.config.model_type not in ("omdet-turbo", "mask2former"):
         inputs["labels"] = random_labels()
 
@@ -38,7 +47,8 @@ def assert_same_training(stock, optimized):
     losses = []
     for outputs in run_alike(lambda: forward(stock), lambda: forward(optimized)):
         if "labels" in inputs:
-            losses.append({"loss": outputs["loss"], **outputs["loss_dict"]})
+            terms = {name: term for name, term in outputs["loss_dict"].items() if V5 or "cardinality" not in name}
+            losses.append({"loss": outputs["loss"], **terms})
         else:
             torch.manual_seed(0)
             heads = [outputs[name] for name in TOLERANCES if name in outputs]

@@ -16,11 +16,16 @@ class _PythonReads(TorchFunctionMode):
     def __init__(self, found):
         super().__init__()
         self.found = found
+        self.host_scalars = []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func in _UNDISPATCHED_READS:
             self.found.append(func.__name__)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        # Like a Python number, a scalar that is made for no device is passed to kernels by value.
+        if func is torch.tensor and result.ndim == 0 and "device" not in (kwargs or {}):
+            self.host_scalars.append(result)
+        return result
 
 
 def _depends_on_data(func, args):
@@ -33,8 +38,9 @@ def _depends_on_data(func, args):
 def host_traffic():
     """Yields (reads, uploads), which are filled in on exit."""
     reads, uploads = [], []
-    with _PythonReads(reads), RecordedOps() as ops:
+    with _PythonReads(reads) as python, RecordedOps() as ops:
         yield reads, uploads
     assert ops.calls
     reads += [func.name() for func, args, _ in ops.calls if _depends_on_data(func, args)]
-    uploads += [tuple(result.shape) for *_, result in ops.named("lift_fresh")]  # every tensor made from Python data
+    from_python = [result for *_, result in ops.named("lift_fresh")]
+    uploads += [tuple(t.shape) for t in from_python if not any(t is scalar for scalar in python.host_scalars)]

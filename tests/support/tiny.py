@@ -87,7 +87,7 @@ def d_fine(**settings):
 
 
 def swin(stages=(2, 3, 4)):
-    sizes = {"embed_dim": 8, "depths": [2, 2, 1, 1], "num_heads": [1, 2, 2, 4], "window_size": 5}
+    sizes = {"embed_dim": 8, "depths": [2, 1, 1, 1], "num_heads": [1, 2, 2, 4], "window_size": 5}
     return native_backbone("swin", **sizes, drop_path_rate=0.0, out_indices=list(stages))
 
 
@@ -204,13 +204,21 @@ def cases(*names):
 
 
 @functools.cache
-def _built(case, seed):
-    model_type, settings, *model_class = CASES[case]
-    return random_model(family_config(model_type, **settings()), *model_class, seed=seed)
+def _built(case, seed, shallow, **changes):
+    model_type, make_settings, *model_class = CASES[case]
+    settings = make_settings() | changes
+    if shallow:
+        settings |= {name: 1 for name in ("encoder_layers", "decoder_layers") if settings.get(name) == 2}
+        settings["tie_word_embeddings"] = False  # 5.x refuses to tie the heads of a single layer
+    return random_model(family_config(model_type, **settings), *model_class, seed=seed)
 
 
-def stock_model(case="detr", seed=0):
-    return copy.deepcopy(_built(case, seed))
+def stock_model(case="detr", seed=0, shallow=False, **changes):
+    return copy.deepcopy(_built(case, seed, shallow, **changes))
+
+
+def with_denoising(case):
+    return stock_model(case, num_denoising=10)
 
 
 def model_pair(case="detr", backend="cpu", **options):

@@ -84,7 +84,7 @@ def _compare(
     names = ("output", "value gradient", "location gradient", "weight gradient")
     # By norm: the gradient of a location jumps at each pixel centre, and rounding decides the side.
     differences = {
-        name: Difference(((got - wanted).norm() / wanted.norm()).item(), 1e-2 if loose or precision != "fp32" else 1e-4)
+        name: Difference.by_norm(wanted, got, 1e-2 if loose or precision != "fp32" else 1e-4)
         for name, wanted, got, loose in zip(names, peers["stock"](), actual, (0, 0, 1, 0), strict=False)
     }
     return Comparison(

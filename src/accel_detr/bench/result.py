@@ -21,6 +21,11 @@ class Difference:
         gaps = torch.where(expected == actual, 0, (expected - actual).abs()).nan_to_num(nan=torch.inf, posinf=torch.inf)
         return cls(gaps.max().item(), allowed)
 
+    @classmethod
+    def by_norm(cls, expected: Tensor, actual: Tensor, allowed: float) -> "Difference":
+        """Relative to the expected norm."""
+        return cls(((actual - expected).double().norm() / expected.double().norm()).item(), allowed)
+
 
 @dataclass(frozen=True)
 class Comparison:

@@ -11,14 +11,18 @@ from accel_detr.errors import AccelDetrError
 if TYPE_CHECKING:
     from accel_detr.bench.result import Comparison
 
+_DEFAULT_MODEL = "facebook/detr-resnet-50"
+
 
 def register(commands: Any) -> None:
     summary = "time stock and optimized side by side, and check that they agree"
     parser = commands.add_parser("bench", help=summary, description=summary)
     work = parser.add_mutually_exclusive_group()
-    work.add_argument("--model", default="facebook/detr-resnet-50", help="hub name or folder (default: %(default)s)")
+    work.add_argument("--model", default=_DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     work.add_argument("--family", help="a model type such as conditional_detr, with random weights")
     work.add_argument("--operator", action="store_true", help="deformable attention alone, at an encoder's size")
+    parser.add_argument("--loss", action="store_true", help="matching and the loss alone, of --family (default: detr)")
+    parser.add_argument("--boxes", type=at_least(1), default=7, help="per image, with --loss (default: %(default)s)")
     parser.add_argument("--size", type=image_size, help="height x width (default: the family's usual size)")
     parser.add_argument("--batch-size", type=at_least(1), default=1, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
@@ -33,6 +37,8 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.loss and (arguments.operator or arguments.model != _DEFAULT_MODEL):
+        raise AccelDetrError("--loss goes with --family, and not with --model or --operator.")
     comparisons = _measure(arguments)
     if arguments.json:
         rows = [dataclasses.asdict(c) | {"speedup": c.speedup, "agrees": c.agrees} for c in comparisons]
@@ -48,6 +54,7 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     import torch
 
     from accel_detr.bench.inference import bench_inference
+    from accel_detr.bench.loss import bench_loss
     from accel_detr.bench.operator import bench_operator
     from accel_detr.models.families import FAMILIES
     from accel_detr.models.loading import load_model
@@ -58,6 +65,9 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     if arguments.operator:
         size = arguments.size or FAMILIES["deformable_detr"].usual_size
         return bench_operator(size, arguments.batch_size, arguments.runs, arguments.backend, arguments.precision)
+    if arguments.loss:
+        config = family_config(arguments.family or "detr", auxiliary_loss=True, num_labels=91)
+        return [bench_loss(config, arguments.batch_size, arguments.boxes, arguments.runs, arguments.backend)]
     if arguments.family:
         model = random_model(family_config(arguments.family))
     else:

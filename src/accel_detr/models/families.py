@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 import transformers
 
+from accel_detr.losses.criterion import Criterion
+from accel_detr.losses.d_fine import DFineCriterion
+from accel_detr.losses.detr import CrossEntropyCriterion, FocalCriterion
+from accel_detr.losses.rt_detr import VarifocalCriterion
 from accel_detr.models import attention, deformable, geometry, perceiver, positions, transformers4
+from accel_detr.models.encoder_layer import EncoderLayer, TableEncoderLayer
 from accel_detr.models.forwards.deformable_detr import DeformableDetrForward
 from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
 from accel_detr.models.forwards.rt_detr import RTDetrForward
@@ -30,6 +35,8 @@ class Family:
     overrides: Mapping[str, type[Override]]
     #: Attribute names of the layers that make or read coordinates and scores.
     float32_heads: tuple[str, ...] = ()
+    #: The loss of `model_class`. None keeps transformers' own.
+    criterion: type[Criterion] | None = None
     task: str = "ForObjectDetection"
     #: Height and width for benchmarks.
     usual_size: tuple[int, int] = (800, 1066)
@@ -59,11 +66,14 @@ _DETR_LINE: Overrides = {
     "ConvModel": positions.LastStagePositions,
     "SinePositionEmbedding": positions.SinePositions,
 }
+_ENCODER_LAYER: Overrides = {"EncoderLayer": EncoderLayer}
 _DETR_HEADS = ("class_labels_classifier", "bbox_predictor")
 
 _DEFORMABLE: Overrides = {"MultiscaleDeformableAttention": deformable.DeformableAttention}
 _RT_DETR_LINE: Overrides = {
+    **_ENCODER_LAYER,
     "Model": RTDetrForward,
+    "SinePositionEmbedding": positions.UncachedGridPositions,
     "SelfAttention": attention.InterfaceAttention,
     "MultiheadAttention": transformers4.RTDetrSelfAttention,
     **({"HybridEncoder": transformers4.HybridEncoderPositions} if _V4 else {}),
@@ -93,18 +103,26 @@ _LW_DETR_HEADS = ("class_embed", "bbox_embed", "enc_out_class_embed", "enc_out_b
 
 #: Keyed by `config.model_type`.
 FAMILIES = {
-    "detr": Family("DETR", "Detr", _DETR_LINE, _DETR_HEADS),
-    "table-transformer": Family("Table Transformer", "TableTransformer", _DETR_LINE, _DETR_HEADS),
+    "detr": Family("DETR", "Detr", _DETR_LINE | _ENCODER_LAYER, _DETR_HEADS, CrossEntropyCriterion),
+    "table-transformer": Family(
+        "Table Transformer",
+        "TableTransformer",
+        _DETR_LINE | {"EncoderLayer": TableEncoderLayer},
+        _DETR_HEADS,
+        CrossEntropyCriterion,
+    ),
     "conditional_detr": Family(
         "Conditional DETR",
         "ConditionalDetr",
         _DETR_LINE
         | {
+            **_ENCODER_LAYER,
             "DecoderSelfAttention": attention.InterfaceAttention,
             "DecoderCrossAttention": attention.InterfaceAttention,
             "Attention": transformers4.ConditionalAttention,
         },
         (*_DETR_HEADS, "ref_point_head"),
+        FocalCriterion,
     ),
     "dab-detr": Family(
         "DAB-DETR",
@@ -112,25 +130,31 @@ FAMILIES = {
         _DETR_LINE
         | {"Attention": attention.DabAttention, "DecoderLayerSelfAttention": attention.DabSelfAttentionBlock},
         ("class_embed", "bbox_predictor", "bbox_embed", "ref_anchor_head"),
+        FocalCriterion,
     ),
     "deformable_detr": Family(
         "Deformable DETR",
         "DeformableDetr",
         {
             **_DEFORMABLE,
+            **_ENCODER_LAYER,
             "Model": DeformableDetrForward,
             "SelfAttention": attention.InterfaceAttention,
             "MultiheadAttention": transformers4.DeformableSelfAttention,
             "SinePositionEmbedding": positions.SinePositions,
         },
         ("class_embed", "bbox_embed", "reference_points"),
+        FocalCriterion,
     ),
-    "rt_detr": Family("RT-DETR", "RTDetr", _RT_DETR_LINE | _DEFORMABLE, _RT_DETR_HEADS, usual_size=(640, 640)),
+    "rt_detr": Family(
+        "RT-DETR", "RTDetr", _RT_DETR_LINE | _DEFORMABLE, _RT_DETR_HEADS, VarifocalCriterion, usual_size=(640, 640)
+    ),
     "rt_detr_v2": Family(
         "RT-DETRv2",
         "RTDetrV2",
         _RT_DETR_LINE | {"MultiscaleDeformableAttention": deformable.RTDetrV2Attention},
         _RT_DETR_HEADS,
+        VarifocalCriterion,
         usual_size=(640, 640),
     ),
     "d_fine": Family(
@@ -138,6 +162,7 @@ FAMILIES = {
         "DFine",
         _RT_DETR_LINE | {"MultiscaleDeformableAttention": deformable.DFineAttention},
         _D_FINE_HEADS,
+        DFineCriterion,
         usual_size=(640, 640),
     ),
     "deimv2": Family(

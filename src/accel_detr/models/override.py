@@ -5,6 +5,7 @@ parameters and hooks, `isinstance` still holds, and the stock class is never tou
 """
 
 import functools
+import inspect
 from typing import Any, ClassVar
 
 from torch import nn
@@ -23,6 +24,7 @@ class Override(nn.Module):
 
     _stock_class: ClassVar[type[nn.Module]]
     _override_class: ClassVar[type["Override"]]
+    _argument_names: ClassVar[tuple[str, ...]]
     _runtime: Runtime
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -46,8 +48,16 @@ class Override(nn.Module):
         pass
 
 
+def by_name(module: Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments under the stock forward's names. Unlike `Signature.bind`, torch.compile can trace it."""
+    names = module._argument_names
+    if len(args) > len(names) or any([name in kwargs for name in names[: len(args)]]):  # noqa: C419
+        raise TypeError(f"{type(module).__name__}.forward got too many arguments, or one of them twice.")
+    return {**{name: args[index] for index, name in enumerate(names[: len(args)])}, **kwargs}
+
+
 @functools.cache
-def _subclass(override: type[Override], stock: type[nn.Module]) -> type[Override]:
+def _subclass(override: Any, stock: Any) -> type[Override]:
     # transformers looks classes up by name and module: for saved configs, output recorders and weight conversion.
     namespace: dict[str, Any] = {
         "__module__": stock.__module__,
@@ -62,17 +72,19 @@ def _subclass(override: type[Override], stock: type[nn.Module]) -> type[Override
         def forward(self: Override, *args: Any, **kwargs: Any) -> Any:
             return override.forward(self, *args, **kwargs)
 
+        parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
+        namespace["_argument_names"] = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
         namespace["forward"] = functools.wraps(stock.forward, updated=())(forward)
     return type(stock.__name__, (override, stock), namespace)
 
 
-def _blank(override: type[Override], stock: type[nn.Module]) -> Override:
+def _blank(override: Any, stock: Any) -> Override:
     return object.__new__(_subclass(override, stock))
 
 
 def install(module: nn.Module, override: type[Override], runtime: Runtime) -> None:
     module.__dict__["_runtime"] = runtime
-    module.__class__ = _subclass(override, type(module))
+    module.__class__ = _subclass(override, type(module))  # type: ignore[arg-type]
     assert isinstance(module, Override)
     module._on_install()
 

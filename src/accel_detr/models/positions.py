@@ -1,5 +1,6 @@
 """Position embeddings: worked out in fp32, and only for the feature maps that use them."""
 
+import sys
 from typing import Any
 
 import torch
@@ -50,3 +51,15 @@ class TextPositions(Override):
     def get_text_position_embeddings(self, text_features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         embedding = super().get_text_position_embeddings(widen(text_features), *args, **kwargs)  # type: ignore[misc]
         return embedding.to(text_features.dtype)
+
+
+class UncachedGridPositions(Override):
+    """The RT-DETR line on 5.x. A process-wide cache makes the first step unlike the rest, and frees what graphs use."""
+
+    def _cached_build_2d_sinusoidal_position_embedding(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._build(*args, **kwargs)  # type: ignore[operator]
+
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        build = getattr(sys.modules[stock.__module__], "build_2d_sinusoidal_position_embedding", None)
+        return {"_build": staticmethod(build)}  # type: ignore[arg-type]

@@ -48,6 +48,8 @@ def check_rewritable(detector: nn.Module, family: Family) -> None:
 
 
 def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
+    if any(kind.__name__ == family.model_class for kind in type(detector).__mro__):  # not segmentation or a bare model
+        runtime.criterion = family.criterion
     for module in detector.modules():
         override = _override_for(module, family)
         if module is detector:

@@ -8,6 +8,7 @@ import torch
 
 from accel_detr.backend import Backend, Forward
 from accel_detr.errors import Notice
+from accel_detr.losses.criterion import Criterion
 from accel_detr.weight_cache import WeightCache
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,6 +25,7 @@ class Runtime:
     declined: dict[str, str] = field(default_factory=dict)
     #: Why the backend's native kernels are missing, if this model would use them.
     kernel_problem: str | None = None
+    criterion: type[Criterion] | None = None
     cache: WeightCache = field(default_factory=WeightCache)
     compiled_forward: Forward | None = None
 

@@ -1,15 +1,16 @@
 """What the top-level forwards share."""
 
-import inspect
 import sys
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_detr.losses.targets import unpad_targets
 from accel_detr.models.geometry import anchor_logits
-from accel_detr.models.override import Override
+from accel_detr.models.override import Override, by_name
 from accel_detr.models.precision import widened
 from accel_detr.reference.deformable import Shapes
 
@@ -23,23 +24,20 @@ class OwnForward(Override):
     summary = "top-level forwards without host reads or uploads"
     shows_stock_signature = True
 
-    _argument_names: ClassVar[tuple[str, ...]]
     _output_class: ClassVar[Any]
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
-        parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
-        return {
-            "_argument_names": tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
-            "_output_class": getattr(sys.modules[stock.__module__], f"{stock.__name__}Output"),
-        }
+        return {"_output_class": getattr(sys.modules[stock.__module__], f"{stock.__name__}Output")}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        named = {name: args[index] for index, name in enumerate(self._argument_names[: len(args)])} | kwargs
+        named = by_name(self, args, kwargs)
         return_dict = named.pop("return_dict", None)
         wants_tuple = not (self.config.return_dict if return_dict is None else return_dict)
         skips_a_stage = any([named.pop(name, None) is not None for name in _STOCK_ONLY])  # noqa: C419
         if wants_tuple or skips_a_stage or named.get("pixel_values") is None:
+            if isinstance(kwargs.get("labels"), Mapping):
+                kwargs["labels"] = unpad_targets(kwargs["labels"])
             return super().forward(*args, **kwargs)
         return self._run(**{k: v for k, v in named.items() if v is not None and k not in _IGNORED_BY_STOCK})
 

@@ -1,11 +1,14 @@
 """RT-DETR, RT-DETRv2 and D-FINE."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accel_detr.losses.denoising import make_denoising_group
+from accel_detr.losses.matching import Targets
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
 from accel_detr.models.geometry import Float32Anchors, anchor_logits
 from accel_detr.models.precision import widened
@@ -37,7 +40,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
 
         attention_mask = denoising = None
         if self.training and self.config.num_denoising > 0 and labels is not None:
-            noisy_queries, noisy_boxes, attention_mask, denoising = self._denoising_group(labels)
+            noisy_queries, noisy_boxes, attention_mask, denoising = self._denoising_group(labels, memory.device)
             if noisy_queries is not None:
                 queries, references = torch.cat([noisy_queries, queries], 1), torch.cat([noisy_boxes, chosen], 1)
 
@@ -72,8 +75,12 @@ class RTDetrForward(OwnForward, Float32Anchors):
             denoising_meta_values=denoising,
         )
 
-    def _denoising_group(self: Any, labels: Any) -> Any:
+    def _denoising_group(self: Any, labels: Any, device: torch.device) -> Any:
         config = self.config
+        if isinstance(labels, Mapping):
+            targets = Targets.of(labels, config.num_labels, device, torch.float32)  # type: ignore[arg-type]
+            return make_denoising_group(targets, config, self.denoising_class_embed)
+        # A list gets here only on its way to a loss of the user's, which may need stock's description of the queries.
         return sys.modules[self.__module__].get_contrastive_denoising_training_group(
             labels,
             config.num_labels,

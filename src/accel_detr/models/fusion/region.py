@@ -28,7 +28,10 @@ class Region(WatchesWeights):
                 return plan(args[0])
             except NotATensorError:
                 pass
-        return super().forward(*args, **kwargs)
+        output = super().forward(*args, **kwargs)
+        if not torch.compiler.is_compiling() and any(isinstance(child, nn.BatchNorm2d) for child in self.children()):
+            _protect_gradient(output)
+        return output
 
     def _plan_for(self, x: Any) -> Plan | None:
         # Compilers and exporters must see the real parameters.
@@ -46,6 +49,13 @@ class Region(WatchesWeights):
     def _make_plan(self, device: torch.device) -> Plan | None:
         graph = _fused_graph(self)
         return None if graph is None else Plan(graph, self._runtime.backend, device)
+
+
+def _protect_gradient(output: Any) -> None:
+    """torch's CPU batch norm misreads a transposed gradient for a batch of one, which RT-DETR's decoder sends it."""
+    at_risk = isinstance(output, Tensor) and output.requires_grad and output.is_cpu and output.shape[0] == 1
+    if at_risk and output.is_contiguous():
+        output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
 
 
 def _has_global_hooks() -> bool:

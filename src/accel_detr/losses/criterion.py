@@ -1,0 +1,69 @@
+"""What the criteria share: transformers' calling convention, and fp32."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from accel_detr.errors import InputError
+from accel_detr.losses.matching import Solver, Targets
+from accel_detr.losses.targets import prepare_targets
+
+#: The loss, its terms by name, and the auxiliary predictions.
+LossResult = tuple[Tensor, dict[str, Tensor], list[dict[str, Tensor]] | None]
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Stands in for a transformers `loss_function`. Predictions must be fp32 or wider, and autocast off."""
+
+    summary: ClassVar[str]
+    solve: Solver
+    #: Whether normalisers are summed over the ranks. Off in evaluation, where ranks run different numbers of batches.
+    across_ranks: bool = False
+
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Any,
+        device: torch.device,
+        pred_boxes: Tensor,
+        config: Any,
+        outputs_class: Tensor | None = None,
+        outputs_coord: Tensor | None = None,
+        **extras: Any,
+    ) -> LossResult:
+        padded = prepare_targets(labels, config.num_labels, self._queries(logits, extras))
+        if len(padded["counts"]) != len(logits):
+            raise InputError(f"There are labels for {len(padded['counts'])} images, but the batch has {len(logits)}.")
+        targets = Targets.of(padded, config.num_labels, logits.device, logits.dtype)
+        loss, terms, auxiliary = self._compute(
+            config, targets, logits, pred_boxes, outputs_class, outputs_coord, extras
+        )
+        return loss + targets.poison, terms, auxiliary
+
+    def _queries(self, logits: Tensor, extras: dict[str, Any]) -> int:
+        return logits.shape[1]
+
+    def _compute(
+        self,
+        config: Any,
+        targets: Targets,
+        logits: Tensor,
+        boxes: Tensor,
+        layer_logits: Any,
+        layer_boxes: Any,
+        extras: dict[str, Any],
+    ) -> LossResult:
+        raise NotImplementedError
+
+
+def name_terms(terms: dict[str, Tensor], suffixes: list[str]) -> dict[str, Tensor]:
+    """[L] tensors -> scalars, named as transformers names them. A shorter tensor covers the first suffixes only."""
+    return {
+        name + suffix: values[layer]
+        for layer, suffix in enumerate(suffixes)
+        for name, values in terms.items()
+        if layer < len(values)
+    }

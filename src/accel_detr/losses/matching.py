@@ -1,0 +1,93 @@
+"""Gives each query of every layer its target, with one call to the solver."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel_detr.losses.targets import PaddedTargets
+from accel_detr.reference.boxes import by_coordinate, overlaps
+
+Solver = Callable[[Tensor, Tensor], Tensor]
+_FILLER = 0.5  # as all four numbers, a box that keeps every ratio finite
+
+
+class Targets(NamedTuple):
+    """Padded targets that are safe to compute with, whatever was in them."""
+
+    classes: Tensor  # [B,T], all in range
+    boxes: Tensor  # [B,T,4]
+    counts: Tensor  # [B]
+    #: NaN if a real target is invalid, else 0. Labels on a device cannot raise, so they spoil the loss.
+    poison: Tensor
+
+    @classmethod
+    def of(cls, padded: PaddedTargets, num_classes: int, device: torch.device, dtype: torch.dtype) -> "Targets":
+        classes, boxes = padded["class_labels"].to(device, torch.long), padded["boxes"].to(device, dtype)
+        counts, room = padded["counts"].to(device, torch.long), classes.shape[1]
+        real = torch.arange(room, device=device) < counts[:, None]
+        sound = (classes >= 0) & (classes < num_classes) & boxes.isfinite().all(-1) & (boxes[..., 2:] >= 0).all(-1)
+        faulty = (real & ~sound).any() | ((counts < 0) | (counts > room)).any()
+        unusable = ~(real & sound)
+        return cls(
+            classes.masked_fill(unusable, 0),
+            boxes.masked_fill(unusable[..., None], _FILLER),
+            counts.clamp(0, room),
+            boxes.new_zeros(()).masked_fill(faulty, torch.nan),
+        )
+
+    def for_queries(self, index: Tensor) -> "Matches":
+        """`index` [L,B,Q] gives each query's target, or -1."""
+        matched, index = index >= 0, index.clamp(min=0)
+        layers = len(index)
+        classes = self.classes.expand(layers, -1, -1).gather(2, index)
+        boxes = self.boxes.expand(layers, -1, -1, -1).gather(2, index[..., None].expand(-1, -1, -1, 4))
+        return Matches(matched, classes, boxes)
+
+
+class Matches(NamedTuple):
+    """A target for every query. Those of unmatched queries are valid, but mean nothing."""
+
+    matched: Tensor  # [L,B,Q]
+    classes: Tensor  # [L,B,Q]
+    boxes: Tensor  # [L,B,Q,4]
+
+    def layers(self, which: slice) -> "Matches":
+        return Matches(self.matched[which], self.classes[which], self.boxes[which])
+
+
+@dataclass(frozen=True)
+class Matcher:
+    class_weight: float
+    l1_weight: float
+    giou_weight: float
+    #: (alpha, gamma) for sigmoid scores. With None, the logits must have been through log_softmax.
+    focal: tuple[float, float] | None = None
+
+    @torch.no_grad()
+    def __call__(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Matches:
+        """[L,B,Q,C], [L,B,Q,4]."""
+        layers, batch, queries, _ = logits.shape
+        cost = self.costs(logits, boxes, targets).flatten(0, 1).transpose(1, 2)  # [L*B,Q,T]
+        query_of_target = solve(cost, targets.counts.repeat(layers))  # [L*B,T]
+        # Targets without a query (-1) all land in a first column, which is dropped.
+        numbers = torch.arange(query_of_target.shape[1], device=logits.device).expand_as(query_of_target)
+        target_of_query = numbers.new_full((layers * batch, 1 + queries), -1).scatter(1, query_of_target + 1, numbers)
+        return targets.for_queries(target_of_query[:, 1:].reshape(layers, batch, queries))
+
+    def costs(self, logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
+        """[L,B,T,Q]: each image against its own targets only. Queries come last, as the longer side."""
+        classes = targets.classes[None, :, :, None].expand(len(logits), -1, -1, logits.shape[2])
+        if self.focal is None:
+            class_cost = -logits.transpose(2, 3).gather(2, classes).exp()
+        else:
+            alpha, gamma = self.focal
+            p = logits.transpose(2, 3).gather(2, classes).sigmoid()
+            class_cost = (1 - alpha) * p**gamma * (1 - p + 1e-8).log() - alpha * (1 - p) ** gamma * (p + 1e-8).log()
+
+        predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]  # [L,B,1,Q,4], [1,B,T,1,4]
+        distance = (by_coordinate(predicted) - by_coordinate(wanted)).abs_().sum(0)
+        giou = overlaps(predicted, wanted)[1]
+        return self.class_weight * class_cost + self.l1_weight * distance - self.giou_weight * giou

@@ -1,0 +1,74 @@
+"""Encoder layers that train without a host read. Stock asks after each one whether its output is finite."""
+
+import inspect
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from accel_detr.models.deformable import DeformableAttention
+from accel_detr.models.override import Override, by_name
+
+_POSITION_NAMES = ("spatial_position_embeddings", "position_embeddings", "object_queries")
+
+
+class EncoderLayer(Override):
+    """Always clamps, where stock clamps if it finds an infinity. Finite values are the same either way."""
+
+    summary = "encoder layers that train without host reads"
+    shows_stock_signature = True
+
+    _returns_tuple: ClassVar[bool]
+
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        return {"_returns_tuple": "output_attentions" in inspect.signature(stock.forward).parameters}
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.training:
+            return super().forward(*args, **kwargs)
+        arguments = by_name(self, args, kwargs)
+        x = arguments.pop("hidden_states")
+        norm_first = self._normalises_first()
+
+        attended, weights = self._self_attention(self.self_attn_layer_norm(x) if norm_first else x, arguments)
+        x = x + F.dropout(attended, self.dropout)
+        x = self._pre_norm_block(x) if norm_first else self._post_norm_block(self.self_attn_layer_norm(x))
+        limit = torch.finfo(x.dtype).max - 1000
+        x = x.clamp(-limit, limit)
+        if not self._returns_tuple:
+            return x
+        return (x, weights) if arguments.get("output_attentions") else (x,)
+
+    def _normalises_first(self) -> bool:
+        return getattr(self, "normalize_before", False)
+
+    def _self_attention(self: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+        options = {name: value for name, value in arguments.items() if name not in _POSITION_NAMES}
+        for name in _POSITION_NAMES:
+            if name in arguments:
+                options[name.removeprefix("spatial_")] = arguments[name]
+        if isinstance(self.self_attn, DeformableAttention):
+            options["encoder_hidden_states"] = x
+        return self.self_attn(hidden_states=x, **options)
+
+    def _feed_forward(self: Any, x: Tensor) -> Tensor:
+        if hasattr(self, "mlp"):
+            return self.mlp(x)
+        return F.dropout(self.fc2(F.dropout(self.activation_fn(self.fc1(x)), self.activation_dropout)), self.dropout)
+
+    def _post_norm_block(self: Any, x: Tensor) -> Tensor:
+        return self.final_layer_norm(x + self._feed_forward(x))
+
+    def _pre_norm_block(self: Any, x: Tensor) -> Tensor:
+        x = self.final_layer_norm(x)  # RT-DETR's residual starts after the norm
+        return x + self._feed_forward(x)
+
+
+class TableEncoderLayer(EncoderLayer):
+    def _normalises_first(self) -> bool:
+        return True
+
+    def _pre_norm_block(self: Any, x: Tensor) -> Tensor:
+        return x + self._feed_forward(self.final_layer_norm(x))

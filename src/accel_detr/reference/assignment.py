@@ -1,0 +1,41 @@
+"""Exact linear assignment on the host, with one transfer of a fixed shape each way."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_detr.errors import InputError
+
+
+@torch.compiler.disable
+def linear_assignment(cost: Tensor, counts: Tensor) -> Tensor:
+    """[N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none."""
+    from scipy.optimize import linear_sum_assignment  # half a second that inference need not spend
+
+    problems, queries, targets = cost.shape
+    costs, sizes = _to_host(cost.detach().to(torch.promote_types(cost.dtype, torch.float32)), counts)
+    assignment = np.full((problems, targets), -1)
+    tame = costs.dtype == np.float32 and np.isfinite(costs).all()
+    for index, count in enumerate(sizes):
+        if not 0 <= count <= targets:
+            raise InputError(f"linear_assignment: counts[{index}] is {count}, but cost has room for {targets} targets.")
+        if count and queries:
+            problem = costs[index, :, :count]
+            chosen, assigned = linear_sum_assignment(problem if tame else _finite(problem))
+            assignment[index, assigned] = chosen
+    return torch.from_numpy(assignment).to(cost.device, torch.long)
+
+
+def _to_host(cost: Tensor, counts: Tensor) -> tuple[np.ndarray, list[int]]:
+    if counts.is_cpu:
+        return cost.cpu().numpy(), counts.tolist()
+    together = torch.cat([cost.flatten(1), counts[:, None].to(cost)], 1).cpu().numpy()
+    return together[:, :-1].reshape(cost.shape), together[:, -1].astype(int).tolist()
+
+
+def _finite(cost: np.ndarray) -> np.ndarray:
+    """Non-finite entries become dearer than any choice among the rest, and no more: the rest must still count."""
+    usable = np.isfinite(cost)
+    cost = np.where(usable, cost, 0).astype(np.float64)
+    cost = np.ldexp(cost, -np.frexp(np.abs(cost).max())[1])  # exactly into (-1, 1), so that no sum overflows
+    return np.where(usable, cost, 2.0 * min(cost.shape) + 1)

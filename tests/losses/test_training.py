@@ -1,0 +1,209 @@
+"""Whole training steps: static shapes, one round trip, and the same learning as stock."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import accel_detr
+from accel_detr import pad_targets
+from accel_detr.backend import Backend
+from accel_detr.bench.agreement import run_alike
+from accel_detr.data.images import load_image
+from accel_detr.models.loading import load_model, load_processor
+from accel_detr.models.tensors import map_tensors
+from tests.support import lazy as lazy_device
+from tests.support import tiny
+from tests.support.checks import with_current_loss
+from tests.support.ops import RecordedOps
+from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model, with_denoising
+
+OURS = ("detr", "table-transformer", "conditional", "dab", "deformable-two-stage", "rt-detr", "rt-detr-v2", "d-fine")
+EACH_KIND = ("detr", "deformable", "rt-detr", "d-fine")
+DENOISING = ("rt-detr", "rt-detr-v2", "d-fine")
+
+
+def for_training(case, device="cpu", shallow=False):
+    model = stock_model(case, shallow=shallow, **{"num_denoising": 10} if case in DENOISING else {})
+    return accel_detr.optimize(model.to(device)).train()
+
+
+def narrow(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def shapes(tree):
+    return [(tensor.shape, tensor.dtype) for tensor in tree_leaves(tree) if torch.is_tensor(tensor)]
+
+
+@cases(*OURS)
+def test_batches_in_one_bucket_dispatch_the_same_ops_and_shapes(case):
+    model = for_training(case)
+    inputs, sequences = padded_batch(model), []
+    for counts in ((1, 1), (3, 8), (5, 0), (0, 0)):
+        labels = pad_targets(random_labels(counts))
+        model.zero_grad()
+        with RecordedOps() as ops:
+            model(**inputs, labels=labels).loss.backward()
+        sequences.append([(func, shapes(args), shapes(result)) for func, args, result in ops.calls])
+    assert sequences[1] == sequences[2] == sequences[3]
+    assert ops.count("backward") > 0
+
+
+@cases(*OURS)
+def test_the_solver_is_the_only_round_trip(case, monkeypatch):
+    """On the meta device every other read of a value raises."""
+    calls = []
+
+    def solver(_, cost, counts):
+        calls.append(cost.device.type)
+        return torch.empty_like(cost[:, 0], dtype=torch.long)
+
+    monkeypatch.setattr(Backend, "linear_assignment", solver)
+    model = for_training(case, "meta")
+    model(**padded_batch(model), labels=random_labels()).loss.backward()
+    assert calls == ["meta"]
+
+
+@pytest.mark.slow
+@cases(*EACH_KIND)
+def test_a_new_box_count_compiles_nothing_on_the_lazy_device(case):
+    lazy, metrics = lazy_device.start()
+    model = for_training(case, "lazy", shallow=True)
+    inputs = padded_batch(model, 64, 64)
+    lazy.mark_step()
+
+    def compilations(counts):
+        metrics.reset()
+        model.zero_grad()
+        with lazy_device.WorkingSplits():
+            loss = model(**inputs, labels=pad_targets(random_labels(counts))).loss
+        loss.backward()
+        lazy.mark_step()
+        assert loss.device.type == "lazy"
+        assert loss.cpu().isfinite()
+        return metrics.counter_value("UncachedCompile") or 0
+
+    assert compilations((3, 1)) > 0
+    assert compilations((7, 0)) == compilations((0, 0)) == 0
+    if case == "detr":
+        assert compilations((9, 2)) > 0  # the next bucket
+
+
+@cases(*OURS)
+def test_a_batch_without_boxes_gives_every_parameter_a_gradient(case):
+    def with_gradients(counts):
+        model = for_training(case)
+        model(**padded_batch(model), labels=random_labels(counts)).loss.backward()
+        assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
+        return {name for name, p in model.named_parameters() if p.requires_grad and p.grad is None}
+
+    assert with_gradients((0, 0)) == with_gradients((3, 1))
+    if case != "deformable-two-stage":  # transformers gives its first stage no loss
+        assert with_gradients((0, 0)) == set()
+
+
+@cases(*DENOISING)
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_ordinary_queries_learn_nothing_about_the_labels(case, return_dict):
+    def ordinary_logits(model, seed):
+        outputs = model(**padded_batch(model), labels=random_labels(seed=seed), return_dict=return_dict)
+        logits = outputs.logits if return_dict else outputs[2]
+        assert logits.shape[1] > 12
+        return logits[:, -12:]
+
+    model = for_training(case)
+    assert_close(ordinary_logits(model, 0), ordinary_logits(model, 1))
+    if not tiny.V5:
+        leaking = with_denoising(case).train()
+        assert not torch.allclose(ordinary_logits(leaking, 0), ordinary_logits(leaking, 1), atol=1e-3)
+
+
+@pytest.mark.skipif(not tiny.V5, reason="4.55 is no oracle for denoising")
+@cases(*DENOISING)
+def test_with_denoising_but_no_noise_the_loss_equals_stock(case):
+    stock, optimized = with_denoising(case).train(), for_training(case)
+    for model in (stock, optimized):
+        model.config.label_noise_ratio, model.config.box_noise_scale = 0.0, 1e-12
+    inputs = {**padded_batch(stock), "labels": random_labels((3, 1))}  # 18 of our 20 slots are used
+    expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
+    assert "loss_vfl_dn_0" in expected["loss_dict"]
+    assert_close(actual["loss_dict"], expected["loss_dict"], rtol=1e-3, atol=1e-5)
+
+
+@cases(*EACH_KIND)
+def test_overfits_along_stocks_curve(case):
+    stock, optimized = model_pair(case)
+    inputs = {**padded_batch(stock, 64, 64), "labels": random_labels((2, 1))}
+    # The models run in float64, to put off the step at which rounding tips a match. Stock's losses need fp32.
+    inputs["pixel_values"] = inputs["pixel_values"].double()
+    stock_loss = with_current_loss(stock).loss_function
+    stock.loss_function = lambda *args, **kwargs: stock_loss(*map_tensors(narrow, args), **map_tensors(narrow, kwargs))
+
+    def curve(model):
+        optimizer, losses = torch.optim.AdamW(model.double().train().parameters(), lr=2e-3, eps=1e-4), []
+        for _ in range(20):
+            loss = model(**inputs).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    expected, actual = curve(stock), curve(optimized)
+    assert actual[:10] == pytest.approx(expected[:10], rel=1e-3)
+    assert actual == pytest.approx(expected, rel=0.1)
+    assert min(actual) < 0.6 * actual[0]
+
+
+@cases(*OURS)
+def test_evaluation_loss_equals_stock_for_both_forms_of_labels(case):
+    stock, optimized = model_pair(case)
+    inputs, labels = padded_batch(stock), random_labels()
+    with torch.no_grad():
+        expected = with_current_loss(stock)(**inputs, labels=labels).loss
+        for form in (labels, pad_targets(labels)):
+            assert_close(optimized(**inputs, labels=form).loss, expected, rtol=1e-4, atol=0)
+
+
+@cases("detr", "table-transformer", "deformable", "rt-detr")
+def test_encoder_layers_drop_out_as_stock_does(case):
+    model_type, settings = tiny.CASES[case]
+    config = tiny.family_config(model_type, **settings() | {"dropout": 0.3, "activation_dropout": 0.2})
+    stock, optimized = tiny.random_model(config).train(), accel_detr.optimize(tiny.random_model(config)).train()
+    memories = []
+    for model in (stock, optimized):
+        torch.manual_seed(0)
+        memories.append(model(**padded_batch(stock), output_attentions=not tiny.V5).encoder_last_hidden_state)
+    assert_close(*memories, rtol=1e-3, atol=1e-3)
+
+
+@cases("detr", "rt-detr")
+def test_a_loss_function_of_the_users_gets_their_labels(case):
+    model, labels, seen = for_training(case), random_labels(), []
+    stock_loss = stock_model(case).loss_function
+    model.loss_function = lambda *args, **kwargs: seen.append(args[1]) or stock_loss(*args, **kwargs)
+    assert model(**padded_batch(model), labels=labels).loss.isfinite()
+    assert_close(seen, [labels])
+    assert "loss_function of its own" in accel_detr.explain(model).not_replaced["loss"]
+
+
+@cases("detr", "d-fine", "detr-segmentation", "grounding-dino", "lw-detr", "deimv2")
+def test_explain_says_whose_loss_runs(case):
+    report = accel_detr.explain(model_pair(case)[1])
+    assert any("static-shape" in part for part in report.replaced) == (case in OURS)
+    assert ("loss" in report.not_replaced) == (case not in OURS)
+
+
+@pytest.mark.pretrained
+def test_the_loss_of_the_cats(real_data):
+    annotations = json.loads((real_data / "cats/instances.json").read_text())["annotations"]
+    image = load_image(real_data / "cats/000000039769.png")
+    inputs = load_processor("facebook/detr-resnet-50")(
+        image, {"image_id": 39769, "annotations": annotations}, return_tensors="pt"
+    )
+    with torch.no_grad():
+        loss = accel_detr.optimize(load_model("facebook/detr-resnet-50"))(**inputs).loss
+    assert loss.item() == pytest.approx(0.362, abs=1e-3)

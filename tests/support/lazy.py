@@ -1,0 +1,29 @@
+"""PyTorch's lazy-tensor device, which like a Gaudi compiles a graph for every new sequence of ops and shapes."""
+
+import functools
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+@functools.cache
+def start():
+    """Returns the modules torch._lazy and torch._lazy.metrics."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    return pytest.importorskip("torch._lazy"), pytest.importorskip("torch._lazy.metrics")
+
+
+class WorkingSplits(TorchFunctionMode):
+    """On this device, arithmetic on the results of split, chunk and unbind lands on the CPU. Slices do not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.split, torch.Tensor.split, torch.Tensor.chunk, torch.Tensor.unbind):
+            return result
+        position = 1 if func is torch.Tensor.unbind else 2
+        tensor, dim = args[0], args[position] if len(args) > position else (kwargs or {}).get("dim", 0)
+        if func is torch.Tensor.unbind:
+            return tuple(tensor.select(dim, index) for index in range(len(result)))
+        sizes = [part.shape[dim] for part in result]
+        return tuple(tensor.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes))
