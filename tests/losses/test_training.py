@@ -30,10 +30,6 @@ def for_training(case, device="cpu", shallow=False):
     return accel_detr.optimize(model.to(device)).train()
 
 
-def narrow(tensor):
-    return tensor.float() if tensor.is_floating_point() else tensor
-
-
 def shapes(tree):
     return [(tensor.shape, tensor.dtype) for tensor in tree_leaves(tree) if torch.is_tensor(tensor)]
 
@@ -134,13 +130,14 @@ def test_with_denoising_but_no_noise_the_loss_equals_stock(case):
 
 
 @cases(*EACH_KIND)
-def test_overfits_along_stocks_curve(case):
+def test_overfits_along_stocks_curve(case, monkeypatch, request):
     stock, optimized = model_pair(case)
     inputs = {**padded_batch(stock, 64, 64), "labels": random_labels((2, 1))}
-    # The models run in float64, to put off the step at which rounding tips a match. Stock's losses need fp32.
-    inputs["pixel_values"] = inputs["pixel_values"].double()
-    stock_loss = with_current_loss(stock).loss_function
-    stock.loss_function = lambda *args, **kwargs: stock_loss(*map_tensors(narrow, args), **map_tensors(narrow, kwargs))
+    # All in float64, or rounding would soon tip a match and part the curves. Stock's D-FINE loss insists on .float().
+    inputs = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, inputs)
+    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    torch.set_default_dtype(torch.float64)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
 
     def curve(model):
         optimizer, losses = torch.optim.AdamW(model.double().train().parameters(), lr=2e-3, eps=1e-4), []
@@ -152,9 +149,8 @@ def test_overfits_along_stocks_curve(case):
             losses.append(loss.item())
         return losses
 
-    expected, actual = curve(stock), curve(optimized)
-    assert actual[:10] == pytest.approx(expected[:10], rel=1e-3)
-    assert actual == pytest.approx(expected, rel=0.1)
+    expected, actual = curve(with_current_loss(stock)), curve(optimized)
+    assert actual == pytest.approx(expected, rel=1e-3)
     assert min(actual) < 0.6 * actual[0]
 
 
@@ -202,7 +198,7 @@ def test_the_loss_of_the_cats(real_data):
     annotations = json.loads((real_data / "cats/instances.json").read_text())["annotations"]
     image = load_image(real_data / "cats/000000039769.png")
     inputs = load_processor("facebook/detr-resnet-50")(
-        image, {"image_id": 39769, "annotations": annotations}, return_tensors="pt"
+        image, annotations={"image_id": 39769, "annotations": annotations}, return_tensors="pt"
     )
     with torch.no_grad():
         loss = accel_detr.optimize(load_model("facebook/detr-resnet-50"))(**inputs).loss

@@ -184,6 +184,9 @@ def test_grounding_dino_without_a_first_stage():
 def test_the_gradient_of_a_batch_of_one_equals_that_of_the_image_twice(case):
     """Stock fails this on a CPU, through a fault in the backward of torch's batch norm."""
 
+    if case == "omdet-turbo" and not tiny.V5:
+        pytest.skip("stock 4.55 cannot run it in float64")
+
     def with_gradients(model, copies):
         inputs = {name: torch.cat([t] * copies) for name, t in random_inputs(model.config, 1, 96, 128).items()}
         inputs["pixel_values"] = inputs["pixel_values"].double()

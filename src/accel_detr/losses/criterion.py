@@ -14,7 +14,7 @@ from accel_detr.losses.targets import prepare_targets
 LossResult = tuple[Tensor, dict[str, Tensor], list[dict[str, Tensor]] | None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Criterion:
     """Stands in for a transformers `loss_function`. Predictions must be fp32 or wider, and autocast off."""
 

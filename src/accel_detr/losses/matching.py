@@ -58,7 +58,7 @@ class Matches(NamedTuple):
         return Matches(self.matched[which], self.classes[which], self.boxes[which])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Matcher:
     class_weight: float
     l1_weight: float

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.models.override import Override
-from accel_detr.models.tensors import map_tensors
+from accel_detr.models.tensors import first_parameter, map_tensors
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
@@ -40,8 +40,8 @@ class Float32Head(Override):
     summary = "heads kept in fp32"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        weight = next(self.parameters(), None)
+        x = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)][0]  # noqa: RUF015
+        weight = first_parameter(self)
         dtype = weight.dtype if weight is not None and weight.is_floating_point() else widened(x.dtype)
         args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
         with without_autocast(x.device):

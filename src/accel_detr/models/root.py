@@ -13,7 +13,7 @@ from accel_detr.losses.targets import prepare_targets
 from accel_detr.models.override import WatchesWeights, by_name
 from accel_detr.models.precision import compute_dtype, float32_loss
 from accel_detr.models.runtime import PRECISIONS
-from accel_detr.models.tensors import map_tensors
+from accel_detr.models.tensors import first_parameter, map_tensors
 
 
 class Root(WatchesWeights):
@@ -53,7 +53,7 @@ class Root(WatchesWeights):
         named = self._with_padded_labels(args, kwargs)
         if named is not None:
             args, kwargs = (), named
-        weight = next(self.parameters(), None)
+        weight = first_parameter(self)
         if weight is None:  # a DataParallel replica, whose inputs are already in place
             device = next(self.buffers()).device
         else:

@@ -1,10 +1,10 @@
-"""Walks the nested arguments of a forward."""
+"""Finds the tensors in nested arguments and in modules."""
 
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -16,3 +16,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) is dict or isinstance(value, UserDict):  # processors return labels as UserDicts
         return {key: map_tensors(function, item) for key, item in value.items()}
     return value
+
+
+def first_parameter(module: nn.Module) -> Tensor | None:
+    """Spelt out, because torch 2.7 cannot compile `next` with a default."""
+    for parameter in module.parameters():
+        return parameter
+    return None
