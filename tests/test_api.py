@@ -196,6 +196,12 @@ def test_lora(adapter_first):
     assert_same_outputs(stock.eval(), optimized.eval().merge_and_unload())
 
 
+@pytest.mark.usefixtures("half_hardware")
+def test_heads_stay_in_fp32_after_an_adapter_is_merged():
+    model = accel_detr.optimize(with_lora(stock_model()), precision="bf16").merge_and_unload()
+    assert model(**padded_batch(model)).pred_boxes.dtype == torch.float32
+
+
 def test_an_adapter_merged_between_two_calls():
     stock, optimized = model_pair()
     assert_same_outputs(stock, optimized)
@@ -227,7 +233,8 @@ def test_trainer_takes_the_same_steps(tmp_path, padded):
     assert_same_outputs(stock.eval(), optimized.eval())
 
 
-def test_jit_trace_records_the_real_parameters():
+@cases("detr", "deformable", "rt-detr")
+def test_jit_trace_records_the_real_parameters_and_takes_other_batch_sizes(case):
     class Boxes(nn.Module):
         def __init__(self, model):
             super().__init__()
@@ -236,12 +243,12 @@ def test_jit_trace_records_the_real_parameters():
         def forward(self, pixels):
             return self.model(pixels).pred_boxes
 
-    stock, optimized = model_pair()
+    stock, optimized = model_pair(case)
     with torch.no_grad():
         traced = torch.jit.trace(Boxes(optimized), torch.randn(1, 3, 64, 64), check_trace=False)
-        optimized.load_state_dict(stock_model(seed=1).state_dict())
-        pixels = torch.randn(1, 3, 64, 64)
-        assert_close(traced(pixels), stock_model(seed=1)(pixels).pred_boxes, rtol=0, atol=1e-4)
+        optimized.load_state_dict(stock_model(case, seed=1).state_dict())
+        pixels = torch.randn(2, 3, 64, 64)
+        assert_close(traced(pixels), stock_model(case, seed=1)(pixels).pred_boxes, rtol=0, atol=1e-4)
         assert not torch.allclose(traced(pixels), stock(pixels).pred_boxes, atol=1e-3)
 
 

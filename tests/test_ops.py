@@ -40,6 +40,15 @@ def test_float64_passes_gradcheck():
     assert torch.autograd.gradcheck(lambda v, *rest: deformable_attention(v, shapes, *rest), tensors)
 
 
+def test_torch_func():
+    value, *rest = per_level_arguments()
+    gradients = [
+        torch.func.grad(lambda v, f=f: f(v, *rest).sum())(value)
+        for f in (deformable_attention, stock_deformable_attention)
+    ]
+    assert_close(*gradients)
+
+
 def test_other_devices_get_plain_pytorch():
     value, shapes, locations, weights = per_level_arguments()
     output = deformable_attention(value.to("meta"), shapes, locations.to("meta"), weights.to("meta"))
@@ -66,6 +75,7 @@ def test_the_first_call_may_be_a_compiled_one_at_changing_sizes(monkeypatch):
         (1, torch.tensor, r"Python integers.*tolist"),
         (1, lambda shapes: shapes[:1], "for L shapes"),
         (1, lambda shapes: (5, 4), "pairs"),
+        (1, lambda shapes: ((5.0, 4.0), (2, 3)), "Python integers"),
         (1, lambda shapes: ((-5, -4), (2, 3)), "negative"),
         (2, lambda locations: locations[..., :1], r"locations \[2, 7, 2, 6, 1\]"),
         (3, lambda weights: weights.transpose(3, 4), r"weights \[2, 7, 2, 3, 2\]"),

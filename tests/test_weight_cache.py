@@ -64,6 +64,11 @@ def replace_a_module(model):
     first_block(model).act1 = nn.Tanh().eval()
 
 
+def dilate(model):
+    conv = first_block(model).conv1
+    conv.dilation = conv.padding = (2, 2)
+
+
 def add_a_hook(model):
     backbone_conv(model).register_forward_hook(lambda _, args, output: -output)
 
@@ -100,6 +105,7 @@ def fused_adamw_step(model):
         replace_a_parameter,
         replace_data,
         replace_a_module,
+        dilate,
         add_a_hook,
         edit_data_in_training_mode,
         edit_data_after_a_backward,

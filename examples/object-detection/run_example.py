@@ -81,7 +81,8 @@ def main(args: argparse.Namespace) -> int:
     registry.select(args.backend, torch.device("cpu"))  # refuse a wrong backend before any download
     model = load_model(args.model_name_or_path, args.allow_pickle)
     processor = load_processor(args.model_name_or_path)
-    if not hasattr(processor, "post_process_object_detection") or type(model).__name__.endswith("Model"):
+    needs_text = hasattr(model.config, "text_config")
+    if needs_text or not hasattr(processor, "post_process_object_detection") or type(model).__name__.endswith("Model"):
         raise InputError(f"{args.model_name_or_path} is not a detector that works from an image alone.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", accel_detr.Notice)  # describe_run says the same in terms of the flags

@@ -83,6 +83,8 @@ def _as_integers(shapes: Shapes) -> Shapes:
         )
     if not all(hasattr(shape, "__len__") and len(shape) == 2 for shape in shapes):
         raise InputError(f"deformable_attention: shapes must be (height, width) pairs, not {shapes}.")
+    if any(isinstance(side, float) for shape in shapes for side in shape):
+        raise InputError(f"deformable_attention: shapes must be Python integers, not {shapes}.")
     return [(height, width) for height, width in shapes]
 
 

@@ -106,7 +106,7 @@ def _not_replaced(detector: Root, census: fusion.Census) -> dict[str, str]:
     parts |= {
         f"{name} ({count})": "dense attention that we have no override for" for name, count in stock_attention.items()
     }
-    if "_loss_function" in vars(detector):
+    if detector._has_own_loss():
         parts["loss"] = "the model has a loss_function of its own"
     elif detector._criterion() is None:
         parts["loss"] = "this model keeps transformers' loss"

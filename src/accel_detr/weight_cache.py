@@ -74,6 +74,9 @@ class WeightCache:
 
 def _take_fingerprint(module: nn.Module, fingerprint: list[Hashable], tensors: dict[int, Tensor]) -> None:
     fingerprint.append((id(module), module.training, is_intercepted(module)))
+    if isinstance(module, nn.Conv2d):
+        fingerprint.append((module.stride, module.padding, module.dilation, module.groups, module.padding_mode))
+    fingerprint.append(module.__dict__.get("eps"))
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         if tensor is not None:
             tensors[id(tensor)] = tensor

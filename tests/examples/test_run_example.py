@@ -132,6 +132,14 @@ def test_a_mistake_gives_one_line(run, tiny_model, tmp_path, monkeypatch, argume
     assert errors.count("\n") == 1
 
 
+def test_a_model_that_needs_text_is_refused(run, tmp_path):
+    stock_model("grounding-dino").save_pretrained(tmp_path)
+    transformers.GroundingDinoImageProcessor().save_pretrained(tmp_path)
+    code, _, errors = run("--model_name_or_path", tmp_path)
+    assert code == 1
+    assert "from an image alone" in errors
+
+
 @pytest.mark.slow
 def test_no_network_gives_one_line(tmp_path):
     with serving(tmp_path) as closed:

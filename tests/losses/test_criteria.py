@@ -99,12 +99,20 @@ def test_one_diverged_prediction_shows_in_the_loss(family, where):
 
 @EACH_KIND
 @pytest.mark.parametrize(("key", "value"), [("class_labels", 6), ("class_labels", -1), ("boxes", -0.1), ("counts", 9)])
-def test_bad_labels_that_cannot_be_checked_spoil_the_loss(family, key, value, monkeypatch):
+def test_bad_labels_on_a_device_are_caught_by_the_solver_or_spoil_the_step(family, key, value, monkeypatch):
     monkeypatch.setattr("accel_detr.losses.targets._is_readable", lambda *_: False)  # as on an accelerator
     case = problem(family)
     padded = accel_detr.pad_targets(case.labels)
-    padded[key][0] = value
-    assert case.solve(criterion(case), padded)[0]["loss"].isnan()
+    padded[key][2] = value
+    with pytest.raises(ValueError, match=r"Box 0 of image 2|Image 2 has a count"):
+        case.solve(criterion(case), padded)
+
+    def solver_that_cannot_raise(cost, counts):
+        return accel_detr.ops.linear_assignment(cost, counts.clamp(min=0))
+
+    terms, gradients, _ = case.solve(type(criterion(case))(solver_that_cannot_raise), padded)
+    assert terms["loss"].isnan()
+    assert gradients["outputs_class"].isnan().any()
 
 
 @EACH_KIND

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import accel_detr
 from tests.support.checks import assert_same_gradients
+from tests.support.losses import criterion, problem
 from tests.support.tiny import padded_batch, random_labels, stock_model, with_denoising
 
 CASES = ("detr", "deformable", "rt-detr", "d-fine")
@@ -27,6 +28,18 @@ def step(model, inputs, labels, rank=None):
     loss = model(**{name: tensor[share] for name, tensor in inputs.items()}, labels=labels[share]).loss
     loss.backward()
     return loss.detach()
+
+
+def check_denoising_normalisers(family, rank):
+    """The ranks have as many denoising groups as the joint batch, but not as many boxes as each other."""
+    case = problem(family, (5, 0, 5, 3))
+    expected = case.solve(criterion(case))[0]
+    share = slice(2 * rank, 2 * rank + 2)
+    case.labels, case.predictions = case.labels[share], {name: t[share] for name, t in case.predictions.items()}
+    for name, term in case.solve(criterion(case, across_ranks=True))[0].items():
+        term = term.detach().clone()
+        dist.all_reduce(term)
+        assert term.item() / 2 == pytest.approx(expected[name].item(), rel=1e-9), name
 
 
 def run_rank(rank, rendezvous):
@@ -50,6 +63,17 @@ def run_rank(rank, rendezvous):
     parallel = DistributedDataParallel(model)
     for counts in ((3, 0), (0, 0), (2, 1)):
         assert step(parallel, padded_batch(model), random_labels(counts), rank).isfinite()
+
+    # With a forward of its own, a model gets transformers' denoising queries: none on a rank without boxes.
+    class Custom(type(stock_model("rt-detr"))):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    custom = accel_detr.optimize(Custom(with_denoising("rt-detr").config)).train()
+    assert step(custom, padded_batch(custom), random_labels((3, 0)), rank).isfinite()
+
+    for family in ("rt_detr", "d_fine"):
+        check_denoising_normalisers(family, rank)
 
     if rank == 0:  # a collective here would fail, because the other rank never joins it
         with torch.no_grad():

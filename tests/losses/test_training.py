@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 import accel_detr
 from accel_detr import pad_targets
@@ -184,6 +185,57 @@ def test_a_loss_function_of_the_users_gets_their_labels(case):
     assert model(**padded_batch(model), labels=labels).loss.isfinite()
     assert_close(seen, [labels])
     assert "loss_function of its own" in accel_detr.explain(model).not_replaced["loss"]
+
+
+def test_a_loss_in_a_subclass_or_under_loss_type_is_kept(monkeypatch):
+    def constant(*args, **kwargs):
+        return torch.tensor(123.0), {}, None
+
+    class Custom(type(stock_model())):
+        loss_function = staticmethod(constant)
+
+    monkeypatch.setitem(LOSS_MAPPING, "mine", constant)
+    registered = stock_model()
+    registered.loss_type = "mine"
+    for model in (Custom(stock_model().config), registered):
+        assert accel_detr.optimize(model)(**padded_batch(model), labels=random_labels()).loss == 123
+        assert "loss" in accel_detr.explain(model).not_replaced
+
+
+def test_a_plain_subclass_has_static_shapes():
+    class Renamed(type(stock_model("rt-detr"))):
+        pass
+
+    model = accel_detr.optimize(Renamed(with_denoising("rt-detr").config)).train()
+    for counts in ((0, 0), (3, 1)):
+        assert model(**padded_batch(model), labels=random_labels(counts)).logits.shape[1] == 20 + 12
+
+
+def test_padded_labels_where_the_loss_is_not_ours():
+    stock, optimized = model_pair("grounding-dino")
+    inputs, labels = padded_batch(stock), random_labels()
+    labels[1]["class_labels"].zero_()  # its prompt has one phrase
+    assert_close(optimized(**inputs, labels=pad_targets(labels)).loss, optimized(**inputs, labels=labels).loss)
+    with pytest.raises(ValueError, match="no masks"):
+        model_pair("detr-segmentation")[1](inputs["pixel_values"], labels=pad_targets(labels))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_takes_new_box_counts_without_compiling():
+    graphs, model = [], for_training("detr", shallow=True)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    inputs, counts = padded_batch(model), []
+    for boxes in ((3, 1), (2, 7), (0, 4)):
+        assert_close(
+            compiled(**inputs, labels=random_labels(boxes)).loss, model(**inputs, labels=random_labels(boxes)).loss
+        )
+        counts.append(len(graphs))
+    assert counts[0] == counts[2] > 0
+    labels = random_labels()
+    labels[1]["class_labels"][0] = 99
+    with pytest.raises(ValueError, match="Box 0 of image 1"):
+        compiled(**inputs, labels=labels)
 
 
 @cases("detr", "d-fine", "detr-segmentation", "grounding-dino", "lw-detr", "deimv2")

@@ -196,3 +196,14 @@ def test_the_gradient_of_a_batch_of_one_equals_that_of_the_image_twice(case):
 
     stock, optimized = model_pair(case)
     assert_same_gradients(with_gradients(stock, 2), with_gradients(optimized, 1))
+
+
+@cases(*DETR_LINE, "detr-native", "deformable", "rt-detr", "d-fine", "deimv2", "lw-detr")
+def test_a_nan_pixel_shows_in_its_own_image_only(case):
+    _, optimized = model_pair(case)
+    inputs = padded_batch(optimized)
+    inputs["pixel_values"][0, 0, 5, 5] = torch.nan
+    with torch.no_grad():
+        logits = optimized(**inputs).logits
+    assert logits[0].isnan().any()
+    assert logits[1].isfinite().all()

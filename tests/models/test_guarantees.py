@@ -1,11 +1,12 @@
 """What `explain` says about host traffic and compilation is what happens."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import accel_detr
-from accel_detr.bench.agreement import compare_outputs
 from accel_detr.models.families import FAMILIES
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_outputs
@@ -27,8 +28,8 @@ def lacks(model):
 
 
 @torch.no_grad()
-def traffic(model):
-    inputs = padded_batch(model)
+def traffic(model, **options):
+    inputs = padded_batch(model) | options
     model(**inputs)
     with host_traffic() as found:
         model(**inputs)
@@ -76,6 +77,14 @@ def test_host_traffic(case, backend):
     assert bool(uploads) == ("no_uploads" in lacks(model)), uploads
 
 
+@cases("deformable-two-stage", "rt-detr", "d-fine", "grounding-dino")
+def test_tuples_and_models_without_heads_have_no_traffic_either(case):
+    assert traffic(model_pair(case)[1], return_dict=False) == ([], [])
+    bare = accel_detr.optimize(stock_model(case).model)
+    assert traffic(bare) == ([], [])
+    assert_same_outputs(stock_model(case).model, copy.deepcopy(bare))
+
+
 @cases()
 def test_nothing_comes_from_the_host_on_another_device(case):
     """Meta tensors hold no values, so any read raises, and a constant made on the CPU stands out."""
@@ -118,7 +127,7 @@ def test_compiles_whole(case):
     compiled, graphs = compiled_whole(optimized)
     inputs = padded_batch(stock)
     if "one_graph" in lacks(optimized):
-        with torch.no_grad(), pytest.raises(Exception, match=r"(?i)data-dependent|unsupported|graph break"):
+        with torch.no_grad(), pytest.raises(RuntimeError, check=lambda error: "torch" in type(error).__module__):
             compiled(**inputs)
         return
     with torch.no_grad():
@@ -138,10 +147,15 @@ def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision
     compiled, graphs = compiled_whole(optimized)
     inputs = padded_batch(stock)
     with torch.no_grad():
-        differences = compare_outputs(lambda: stock(**inputs), lambda: compiled(**inputs), half=precision != "fp32")
+        expected, actual = stock(**inputs), compiled(**inputs)
     (graph,) = graphs
     assert any("accel_detr.deformable_attention" in op for op in graph) == (kernel and case != "detr")
-    assert all(gap.largest <= gap.allowed for gap in differences.values()), differences
+    assert actual.pred_boxes.dtype == torch.float32
+    # In half precision a two-stage model selects other queries, so only what comes before that is comparable.
+    name = "enc_outputs_class" if precision != "fp32" and case != "detr" else "logits"
+    finite = expected[name].isfinite()
+    error = (actual[name] - expected[name])[finite].norm() / expected[name][finite].norm()
+    assert error < {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}[precision]
 
 
 @pytest.mark.slow

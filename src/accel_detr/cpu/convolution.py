@@ -44,8 +44,8 @@ class PackedConv:
             name, algorithm = _POST_OPS[self._activation]
             return onednn._convolution_pointwise(x, *operands, name, [], algorithm)
 
-        grouped = self._geometry[-1] > 1  # torch 2.7 fails on packed grouped weights with a residual
-        if grouped or residual.shape != shape or residual.dtype != x.dtype:
+        # With one channel or one pixel the layout is ambiguous, and torch 2.7's fused sum fails.
+        if residual.shape != shape or residual.dtype != x.dtype or shape[1] == 1 or shape[2:] == (1, 1):
             return self._activate(onednn._convolution_pointwise(x, *operands, "none", [], "") + residual)
         residual = residual.contiguous(memory_format=torch.channels_last)
         fused = "relu" if self._activation == "relu" else None  # the only one that oneDNN's in-place sum takes

@@ -1,6 +1,7 @@
 """What the criteria share: transformers' calling convention, and fp32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from accel_detr.errors import InputError
 from accel_detr.losses.matching import Solver, Targets
-from accel_detr.losses.targets import prepare_targets
+from accel_detr.losses.targets import PaddedTargets, check_on_host, prepare_targets
 
 #: The loss, its terms by name, and the auxiliary predictions.
 LossResult = tuple[Tensor, dict[str, Tensor], list[dict[str, Tensor]] | None]
@@ -38,10 +39,11 @@ class Criterion:
         if len(padded["counts"]) != len(logits):
             raise InputError(f"There are labels for {len(padded['counts'])} images, but the batch has {len(logits)}.")
         targets = Targets.of(padded, config.num_labels, logits.device, logits.dtype)
-        loss, terms, auxiliary = self._compute(
-            config, targets, logits, pred_boxes, outputs_class, outputs_coord, extras
-        )
-        return loss + targets.poison, terms, auxiliary
+        checking = replace(self, solve=partial(_solve_or_blame_labels, self.solve, padded, targets, config.num_labels))
+        predictions = (logits, pred_boxes, outputs_class, outputs_coord)
+        loss, terms, auxiliary = checking._compute(config, targets, *predictions, extras)
+        # A solver on the device cannot raise, so there bad labels spoil the loss and its gradients.
+        return loss * loss.new_ones(()).masked_fill(targets.faulty, torch.nan), terms, auxiliary
 
     def _queries(self, logits: Tensor, extras: dict[str, Any]) -> int:
         return logits.shape[1]
@@ -57,6 +59,20 @@ class Criterion:
         extras: dict[str, Any],
     ) -> LossResult:
         raise NotImplementedError
+
+
+def _solve_or_blame_labels(
+    solve: Solver, padded: PaddedTargets, targets: Targets, num_classes: int, cost: Tensor, counts: Tensor
+) -> Tensor:
+    """Bad labels on a device travel with the solver's own transfer, as counts that it refuses."""
+    try:
+        return solve(cost, counts.masked_fill(targets.faulty, -1))
+    except InputError as refusal:
+        try:
+            check_on_host(padded, num_classes)
+        except InputError as cause:
+            raise cause from None
+        raise refusal
 
 
 def name_terms(terms: dict[str, Tensor], suffixes: list[str]) -> dict[str, Tensor]:

@@ -20,12 +20,12 @@ class Targets(NamedTuple):
     classes: Tensor  # [B,T], all in range
     boxes: Tensor  # [B,T,4]
     counts: Tensor  # [B]
-    #: NaN if a real target is invalid, else 0. Labels on a device cannot raise, so they spoil the loss.
-    poison: Tensor
+    #: Whether a real target was invalid. Finding out on the host would cost a round trip of its own.
+    faulty: Tensor
 
     @classmethod
     def of(cls, padded: PaddedTargets, num_classes: int, device: torch.device, dtype: torch.dtype) -> "Targets":
-        classes, boxes = padded["class_labels"].to(device, torch.long), padded["boxes"].to(device, dtype)
+        classes, boxes = padded["class_labels"].to(device, torch.long), padded["boxes"].detach().to(device, dtype)
         counts, room = padded["counts"].to(device, torch.long), classes.shape[1]
         real = torch.arange(room, device=device) < counts[:, None]
         sound = (classes >= 0) & (classes < num_classes) & boxes.isfinite().all(-1) & (boxes[..., 2:] >= 0).all(-1)
@@ -35,7 +35,7 @@ class Targets(NamedTuple):
             classes.masked_fill(unusable, 0),
             boxes.masked_fill(unusable[..., None], _FILLER),
             counts.clamp(0, room),
-            boxes.new_zeros(()).masked_fill(faulty, torch.nan),
+            faulty,
         )
 
     def for_queries(self, index: Tensor) -> "Matches":
@@ -66,11 +66,10 @@ class Matcher:
     #: (alpha, gamma) for sigmoid scores. With None, the logits must have been through log_softmax.
     focal: tuple[float, float] | None = None
 
-    @torch.no_grad()
     def __call__(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Matches:
         """[L,B,Q,C], [L,B,Q,4]."""
         layers, batch, queries, _ = logits.shape
-        cost = self.costs(logits, boxes, targets).flatten(0, 1).transpose(1, 2)  # [L*B,Q,T]
+        cost = self.costs(logits.detach(), boxes.detach(), targets).flatten(0, 1).transpose(1, 2)  # [L*B,Q,T]
         query_of_target = solve(cost, targets.counts.repeat(layers))  # [L*B,T]
         # Targets without a query (-1) all land in a first column, which is dropped.
         numbers = torch.arange(query_of_target.shape[1], device=logits.device).expand_as(query_of_target)

@@ -49,6 +49,8 @@ class VarifocalCriterion(Criterion):
         slots = logits.shape[1] - queries
         final = {"logits": logits[:, slots:], "pred_boxes": self._bounded(boxes[:, slots:])}
         counts = count_matches(targets.counts, queries)
+        # Every rank must reduce the same counts, also one that got no denoising queries from transformers' generator.
+        counts |= {f"dn_{name}": torch.zeros_like(count) for name, count in counts.items()}
         auxiliary, decoder, layout = None, {}, None
         if config.auxiliary_loss:
             decoder = self._decoder_layers(layer_logits, layer_boxes, extras)

@@ -24,6 +24,7 @@ class PaddedTargets(TypedDict):
     counts: Tensor  # [B]
 
 
+@torch.compiler.disable  # or every new combination of box counts would compile again
 def pad_targets(
     labels: Sequence[Mapping[str, Any]], num_classes: int | None = None, buckets: Sequence[int] = BUCKETS
 ) -> PaddedTargets:
@@ -104,10 +105,13 @@ def _is_readable(*tensors: Tensor) -> bool:
 
 
 def check_values(targets: PaddedTargets, num_classes: int | None) -> None:
-    if not _is_readable(targets["class_labels"], targets["boxes"], targets["counts"]):
-        return
-    classes, counts = targets["class_labels"].numpy(), targets["counts"].numpy()
-    boxes = targets["boxes"].detach().float().numpy()
+    if _is_readable(targets["class_labels"], targets["boxes"], targets["counts"]):
+        check_on_host(targets, num_classes)
+
+
+def check_on_host(targets: PaddedTargets, num_classes: int | None) -> None:
+    classes, counts = targets["class_labels"].cpu().numpy(), targets["counts"].cpu().numpy()
+    boxes = targets["boxes"].detach().cpu().float().numpy()
     for image in np.flatnonzero((counts < 0) | (counts > classes.shape[1]))[:1]:
         raise InputError(f"Image {image} has a count of {counts[image]}, but room for {classes.shape[1]} boxes.")
 

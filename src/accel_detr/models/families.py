@@ -9,7 +9,7 @@ from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion, FocalCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
-from accel_detr.models import attention, deformable, geometry, perceiver, positions, transformers4
+from accel_detr.models import attention, backbone, deformable, geometry, perceiver, positions, transformers4
 from accel_detr.models.encoder_layer import EncoderLayer, TableEncoderLayer
 from accel_detr.models.forwards.deformable_detr import DeformableDetrForward
 from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
@@ -57,6 +57,7 @@ class Family:
 
 
 _DETR_LINE: Overrides = {
+    "ConvEncoder": backbone.KeepsNaN,
     "Encoder": attention.KeyPaddingMasks,
     "Decoder": attention.KeyPaddingMasks,
     "SelfAttention": attention.InterfaceAttention,
@@ -73,6 +74,7 @@ _DEFORMABLE: Overrides = {"MultiscaleDeformableAttention": deformable.Deformable
 _RT_DETR_LINE: Overrides = {
     **_ENCODER_LAYER,
     "Model": RTDetrForward,
+    "ConvEncoder": backbone.KeepsNaN,
     "SinePositionEmbedding": positions.UncachedGridPositions,
     "SelfAttention": attention.InterfaceAttention,
     "MultiheadAttention": transformers4.RTDetrSelfAttention,
@@ -139,6 +141,7 @@ FAMILIES = {
             **_DEFORMABLE,
             **_ENCODER_LAYER,
             "Model": DeformableDetrForward,
+            "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
             "MultiheadAttention": transformers4.DeformableSelfAttention,
             "SinePositionEmbedding": positions.SinePositions,
@@ -170,6 +173,7 @@ FAMILIES = {
         "Deimv2",
         {
             "Model": geometry.Float32Anchors,
+            "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
             "MultiscaleDeformableAttention": deformable.DFineAttention,
         },

@@ -23,7 +23,7 @@ class Override(nn.Module):
     shows_stock_signature: ClassVar[bool] = False
 
     _stock_class: ClassVar[type[nn.Module]]
-    _override_class: ClassVar[type["Override"]]
+    _overrides: ClassVar[tuple[type["Override"], ...]]
     _argument_names: ClassVar[tuple[str, ...]]
     _runtime: Runtime
 
@@ -34,7 +34,7 @@ class Override(nn.Module):
         stock.__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self._override_class, self._stock_class), self.__getstate__()
+        return _blank, (self._overrides, self._stock_class), self.__getstate__()
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
@@ -57,35 +57,37 @@ def by_name(module: Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 @functools.cache
-def _subclass(override: Any, stock: Any) -> type[Override]:
+def _subclass(overrides: Any, stock: Any) -> type[Override]:
     # transformers looks classes up by name and module: for saved configs, output recorders and weight conversion.
     namespace: dict[str, Any] = {
         "__module__": stock.__module__,
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
         "_stock_class": stock,
-        "_override_class": override,
-        **override._class_attributes(stock),
+        "_overrides": overrides,
     }
-    if override.shows_stock_signature:
+    for override in overrides:
+        namespace |= override._class_attributes(stock)
+    outermost = overrides[0]
+    if outermost.shows_stock_signature:
 
         def forward(self: Override, *args: Any, **kwargs: Any) -> Any:
-            return override.forward(self, *args, **kwargs)
+            return outermost.forward(self, *args, **kwargs)
 
         parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
         namespace["_argument_names"] = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
         namespace["forward"] = functools.wraps(stock.forward, updated=())(forward)
-    return type(stock.__name__, (override, stock), namespace)
+    return type(stock.__name__, (*overrides, stock), namespace)
 
 
-def _blank(override: Any, stock: Any) -> Override:
-    return object.__new__(_subclass(override, stock))
+def _blank(overrides: Any, stock: Any) -> Override:
+    return object.__new__(_subclass(overrides, stock))
 
 
-def install(module: nn.Module, override: type[Override], runtime: Runtime) -> None:
+def install(module: Any, runtime: Runtime, *overrides: type[Override]) -> None:
+    """The first override is the outermost."""
     module.__dict__["_runtime"] = runtime
-    module.__class__ = _subclass(override, type(module))  # type: ignore[arg-type]
-    assert isinstance(module, Override)
+    module.__class__ = _subclass(overrides, module.__class__)
     module._on_install()
 
 

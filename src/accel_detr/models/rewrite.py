@@ -39,7 +39,7 @@ def _outermost_supported(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def check_rewritable(detector: nn.Module, family: Family) -> None:
-    if _override_for(detector, family) is not None and not hasattr(detector, "encoder"):
+    if _override_for(detector, family) is not None and not type(detector).__name__.endswith("Model"):
         raise UnsupportedModelError(f"{type(detector).__name__} is part of a model. Pass the whole model.")
     if any(hasattr(module, "_hf_hook") for module in detector.modules()):
         raise UnsupportedModelError(
@@ -53,12 +53,12 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
     for module in detector.modules():
         override = _override_for(module, family)
         if module is detector:
-            install(module, Root, runtime)
+            install(module, runtime, Root, *filter(None, [override]))
         elif override is not None:
-            install(module, override, runtime)
+            install(module, runtime, override)
     for head in _float32_heads(detector, family):
         if not isinstance(head, Override):  # heads are often shared
-            install(head, Float32Head, runtime)
+            install(head, runtime, Float32Head)
     fusion.install_regions(detector, runtime)
 
 
@@ -73,4 +73,14 @@ def _float32_heads(detector: nn.Module, family: Family) -> Iterator[nn.Module]:
     for parent in detector.modules():
         for name, child in parent.named_children():
             if name in family.float32_heads:
-                yield from child if isinstance(child, nn.ModuleList) else [child]
+                yield from _heads_in(child)
+
+
+def _heads_in(module: nn.Module) -> Iterator[nn.Module]:
+    """Also those inside PEFT's wrappers, which are what is left after an adapter is merged."""
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if not is_container:
+        yield module
+    for name, child in module.named_children():
+        if is_container or name in ("modules_to_save", "original_module", "base_layer"):
+            yield from _heads_in(child)

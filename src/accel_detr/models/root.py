@@ -1,23 +1,37 @@
 """The outermost forward: labels, input placement, precision, graphs and compilation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from transformers.loss.loss_utils import LOSS_MAPPING
 
-from accel_detr.errors import one_line
+from accel_detr.errors import InputError, one_line
 from accel_detr.losses.criterion import Criterion
-from accel_detr.losses.targets import prepare_targets
+from accel_detr.losses.targets import prepare_targets, unpad_targets
 from accel_detr.models.override import WatchesWeights, by_name
 from accel_detr.models.precision import compute_dtype, float32_loss
 from accel_detr.models.runtime import PRECISIONS
 from accel_detr.models.tensors import first_parameter, map_tensors
 
+_STOCK_LOSSES = [loss for loss in LOSS_MAPPING.values() if getattr(loss, "__module__", "").startswith("transformers.")]
+
 
 class Root(WatchesWeights):
     shows_stock_signature = True
+
+    _overrides_forward: ClassVar[bool]
+    _overrides_loss: ClassVar[bool]
+
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        users_classes = [kind for kind in stock.__mro__ if not kind.__module__.startswith(("transformers.", "torch."))]
+        return {
+            "_overrides_forward": any("forward" in vars(kind) for kind in users_classes),
+            "_overrides_loss": any("loss_function" in vars(kind) for kind in users_classes),
+        }
 
     @property
     def loss_function(self) -> Callable[..., Any]:
@@ -31,26 +45,41 @@ class Root(WatchesWeights):
     def loss_function(self, function: Callable[..., Any]) -> None:
         self._loss_function = function
 
-    def _criterion(self) -> type[Criterion] | None:
-        """Ours, unless the user has set a loss of their own."""
-        return None if "_loss_function" in self.__dict__ else self._runtime.criterion
+    def _has_own_loss(self) -> bool:
+        """Whether the user has set a loss, overridden it in a subclass, or registered one under `loss_type`."""
+        registered = LOSS_MAPPING.get(getattr(self, "loss_type", None))
+        return (
+            "_loss_function" in self.__dict__
+            or self._overrides_loss
+            or (registered is not None and registered not in _STOCK_LOSSES)
+        )
 
-    def _with_padded_labels(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """Before they move to the device, where checking them would stall it."""
-        # A user's subclass may read the list in its own forward. The criterion then pads it.
-        if self._criterion() is None or not self.__module__.startswith("transformers."):
+    def _criterion(self) -> type[Criterion] | None:
+        return None if self._has_own_loss() else self._runtime.criterion
+
+    def _with_prepared_labels(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """The arguments with labels in the form that the loss takes; None if they need no change.
+
+        This comes before they move to the device, where checking them would stall it.
+        """
+        if self._overrides_forward:  # it may read the labels itself. The criterion then pads them
             return None
         named = by_name(self, args, kwargs)
-        if named.get("labels") is None:
-            return None
-        queries = self.config.num_queries * max(1, getattr(self.config, "num_patterns", 1))
-        return {**named, "labels": prepare_targets(named["labels"], self.config.num_labels, queries)}
+        labels = named.get("labels")
+        if labels is not None and self._criterion() is not None:
+            queries = self.config.num_queries * max(1, getattr(self.config, "num_patterns", 1))
+            return {**named, "labels": prepare_targets(labels, self.config.num_labels, queries)}
+        if isinstance(labels, Mapping) and "counts" in labels:
+            if "Segmentation" in type(self).__name__:
+                raise InputError("Padded labels hold no masks. Pass a list with one dict for each image.")
+            return {**named, "labels": unpad_targets(labels)}  # type: ignore[arg-type]
+        return None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Root):  # Accelerate keeps the bound method, also past `restore`
             return type(self).forward(self, *args, **kwargs)
         runtime = self._runtime
-        named = self._with_padded_labels(args, kwargs)
+        named = self._with_prepared_labels(args, kwargs)
         if named is not None:
             args, kwargs = (), named
         weight = first_parameter(self)
@@ -63,22 +92,22 @@ class Root(WatchesWeights):
         half = runtime.precision != "fp32"
         with torch.autocast(device.type, PRECISIONS[runtime.precision]) if half else nullcontext():
             if torch.compiler.is_compiling() or torch.jit.is_tracing():
-                return self._stock_forward(*args, **kwargs)
+                return self._inner_forward(*args, **kwargs)
             if torch.is_grad_enabled():
                 runtime.cache.drop()
             elif runtime.graphs and not self.training:
                 variant = ("graphs", compute_dtype(device, torch.float32))
-                graphed = runtime.cache.get(self, variant, partial(runtime.backend.capture, self._stock_forward))
+                graphed = runtime.cache.get(self, variant, partial(runtime.backend.capture, self._inner_forward))
                 return graphed(*args, **kwargs)
-            return (self._compiled_forward if runtime.compile else self._stock_forward)(*args, **kwargs)
+            return (self._compiled_forward if runtime.compile else self._inner_forward)(*args, **kwargs)
 
-    def _stock_forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _inner_forward(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
 
     def _compiled_forward(self, *args: Any, **kwargs: Any) -> Any:
         runtime = self._runtime
         if runtime.compiled_forward is None:
-            runtime.compiled_forward = runtime.backend.compile(self._stock_class.forward)
+            runtime.compiled_forward = runtime.backend.compile(Root._inner_forward)
         try:
             return runtime.compiled_forward(self, *args, **kwargs)
         except Exception as error:
@@ -86,7 +115,7 @@ class Root(WatchesWeights):
                 raise
             reason = f"torch.compile failed ({one_line(error)})"
         # Bad inputs fail in the compiler too. They raise their own error here, and leave compilation on.
-        outputs = self._stock_forward(*args, **kwargs)
+        outputs = self._inner_forward(*args, **kwargs)
         runtime.compile = False
         runtime.decline("compile", reason)
         return outputs

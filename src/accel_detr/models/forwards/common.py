@@ -19,7 +19,7 @@ _IGNORED_BY_STOCK = ("decoder_attention_mask", "decoder_inputs_embeds")
 
 
 class OwnForward(Override):
-    """Sends the usual call to `_run`. Tuple outputs and calls that skip a stage go to the stock forward."""
+    """Sends the usual call to `_run`. Calls that skip a stage go to the stock forward."""
 
     summary = "top-level forwards without host reads or uploads"
     shows_stock_signature = True
@@ -35,11 +35,15 @@ class OwnForward(Override):
         return_dict = named.pop("return_dict", None)
         wants_tuple = not (self.config.return_dict if return_dict is None else return_dict)
         skips_a_stage = any([named.pop(name, None) is not None for name in _STOCK_ONLY])  # noqa: C419
-        if wants_tuple or skips_a_stage or named.get("pixel_values") is None:
+        if skips_a_stage or named.get("pixel_values") is None:
             if isinstance(kwargs.get("labels"), Mapping):
                 kwargs["labels"] = unpad_targets(kwargs["labels"])
             return super().forward(*args, **kwargs)
-        return self._run(**{k: v for k, v in named.items() if v is not None and k not in _IGNORED_BY_STOCK})
+        outputs = self._run(**{k: v for k, v in named.items() if v is not None and k not in _IGNORED_BY_STOCK})
+        return self._as_tuple(outputs) if wants_tuple else outputs
+
+    def _as_tuple(self, outputs: Any) -> tuple[Any, ...]:
+        return outputs.to_tuple()
 
 
 def mask_or_ones(pixel_values: Tensor, pixel_mask: Tensor | None) -> Tensor:

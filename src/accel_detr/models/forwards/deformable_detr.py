@@ -17,6 +17,7 @@ class DeformableDetrForward(PaddedPyramidForward):
             "spatial_shapes": level_sizes(pyramid.shapes, pixel_values.device),
             "spatial_shapes_list": pyramid.shapes,
             "valid_ratios": pyramid.valid_ratios,
+            "return_dict": True,
             **options,
         }
         # By position, because the versions name these arguments differently.
@@ -34,7 +35,7 @@ class DeformableDetrForward(PaddedPyramidForward):
             embedded = self.pos_trans(self.get_proposal_pos_embed(chosen).to(memory.dtype))
             positions, queries = self.pos_trans_norm(embedded).chunk(2, -1)
         else:
-            positions, queries = self.query_position_embeddings.weight.expand(len(memory), -1, -1).chunk(2, -1)
+            positions, queries = self.query_position_embeddings.weight.expand(memory.shape[0], -1, -1).chunk(2, -1)
             references = widen(self.reference_points(positions)).sigmoid()
 
         decoded = self.decoder(queries, memory, pyramid.mask, positions, references, **shared)

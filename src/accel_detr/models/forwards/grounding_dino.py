@@ -68,7 +68,7 @@ class GroundingDinoForward(PaddedPyramidForward):
         )
         memory, text_memory = encoded.last_hidden_state_vision, encoded.last_hidden_state_text
 
-        queries = self.query_position_embeddings.weight.expand(len(memory), -1, -1)
+        queries = self.query_position_embeddings.weight.expand(memory.shape[0], -1, -1)
         scores = box_logits = query_scores = None
         if self.config.two_stage:
             features, anchors = self._proposals(memory, ~pyramid.mask, pyramid.shapes)
@@ -78,7 +78,7 @@ class GroundingDinoForward(PaddedPyramidForward):
             references = select(box_logits, best).detach().sigmoid()
             query_scores = self.encoder_output_class_embed(queries, text, is_text)
         else:
-            references = widen(self.reference_points.weight).expand(len(memory), -1, -1).sigmoid()
+            references = widen(self.reference_points.weight).expand(memory.shape[0], -1, -1).sigmoid()
 
         decoded = self.decoder(
             inputs_embeds=queries,

@@ -20,7 +20,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
     ) -> Any:
         stages = self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))
         projected = [self.encoder_input_proj[level](features) for level, (features, _) in enumerate(stages)]
-        encoded = self.encoder(projected, **options)
+        encoded = self.encoder(projected, return_dict=True, **options)
         maps = encoded.last_hidden_state
         # Levels beyond the encoder's are all made from its coarsest.
         maps = [project(maps[min(level, len(maps) - 1)]) for level, project in enumerate(self.decoder_input_proj)]
@@ -34,7 +34,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
         best = torch.topk(scores.max(-1).values, self.config.num_queries, dim=1)[1]
         references = chosen = select(box_logits, best)
         if self.config.learn_initial_query:
-            queries = self.weight_embedding.weight.expand(len(memory), -1, -1)
+            queries = self.weight_embedding.weight.expand(memory.shape[0], -1, -1)
         else:
             queries = select(features, best).detach()
 
@@ -52,6 +52,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
             reference_points=references,
             spatial_shapes=None,  # only offsets around points are scaled by it, and these are within boxes
             spatial_shapes_list=shapes,
+            return_dict=True,
             **options,
         )
         return self._output_class(
@@ -75,12 +76,17 @@ class RTDetrForward(OwnForward, Float32Anchors):
             denoising_meta_values=denoising,
         )
 
+    def _as_tuple(self, outputs: Any) -> tuple[Any, ...]:
+        # 4.55 counts from the end, where it keeps a place for the denoising description.
+        keeps_place = "return_dict" in self._argument_names and outputs.denoising_meta_values is None
+        return (*outputs.to_tuple(), None) if keeps_place else outputs.to_tuple()
+
     def _denoising_group(self: Any, labels: Any, device: torch.device) -> Any:
         config = self.config
         if isinstance(labels, Mapping):
             targets = Targets.of(labels, config.num_labels, device, torch.float32)  # type: ignore[arg-type]
             return make_denoising_group(targets, config, self.denoising_class_embed)
-        # A list gets here only on its way to a loss of the user's, which may need stock's description of the queries.
+        # A list gets here only on its way to code of the user's, which may need stock's description of the queries.
         return sys.modules[self.__module__].get_contrastive_denoising_training_group(
             labels,
             config.num_labels,

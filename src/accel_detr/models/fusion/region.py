@@ -74,7 +74,7 @@ def install_regions(module: nn.Module, runtime: Runtime) -> bool:
     if any(holds_conv) and not isinstance(module, Override) and len(inspect.signature(module.forward).parameters) == 1:
         graph = trace(module, enter=lambda child: False, assume_eval=True)
         if graph is not None:
-            install(module, Region, runtime)
+            install(module, runtime, Region)
     return any(holds_conv) or isinstance(module, nn.Conv2d)
 
 
