@@ -83,7 +83,7 @@ if __name__ == "__main__":
     if parser.parse_args().what == "sizes":
         print(sizes())
     else:
-        assert registry.select("cpu", torch.device("cpu")).require_kernels() is None
+        assert registry.select("cpu", torch.device("cpu")).require_kernels(torch.device("cpu")) is None
         for with_backward in (False, True):
             for name in ("stock", "optimized"):
                 print(in_a_new_process(operator, name, with_backward))

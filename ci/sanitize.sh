@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the C++ kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs GCC on Linux.
+# Runs the C++ and CUDA kernels' tests under sanitizers, each after a planted bug. Needs GCC 12 on Linux, and no GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,3 +19,23 @@ deformable._forward(torch.ones(1, 4, 1, 16), [5, 1], torch.full((1, 1, 1, 1, 2),
 grep -q heap-buffer-overflow <<<"$report" || { echo "The sanitizer missed a planted overflow: $report"; exit 1; }
 
 LD_PRELOAD="$runtime" .venv/bin/python -m pytest -q --capture=sys tests/cpu/test_deformable.py -k "not opcheck"
+
+# The CUDA kernels, on the emulator.
+emulated() { # preloaded libraries, then arguments for Python
+    LD_PRELOAD="$1" OMP_NUM_THREADS=1 setarch -R .venv/bin/python "${@:2}" # GCC's TSan needs fixed addresses
+}
+must_catch() { # preloaded libraries, planted bug, what the report says
+    report="$(emulated "$1" -m tests.cuda.planted_bugs "$2" 2>&1 || true)"
+    grep -q "$3" <<<"$report" || { echo "The sanitizer missed the planted bug $2: $report"; exit 1; }
+}
+kernel_tests=(-m pytest -q --capture=sys tests/cuda/test_deformable.py tests/cuda/test_assignment.py -m "not slow")
+
+export EMULATOR_CXXFLAGS="-g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+must_catch "$runtime" overflow heap-buffer-overflow
+emulated "$runtime" "${kernel_tests[@]}" -k "not opcheck"
+
+export EMULATOR_CXXFLAGS="-g -fsanitize=thread" TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1"
+runtime="$(g++ -print-file-name=libtsan.so)"
+must_catch "$runtime" no-barrier "data race"
+must_catch "$runtime" no-atomic "data race"
+emulated "$runtime" "${kernel_tests[@]}" -k "(every_variant and 32) or (assignment and not opcheck)"

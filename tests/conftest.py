@@ -14,7 +14,15 @@ def pytest_report_header():
     return f"torch {torch.__version__}, transformers {transformers.__version__}"
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU, and not on the emulator")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take the CPU's tests there
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu was given, but torch finds no GPU.")
     os.environ.setdefault("ACCEL_DETR_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
@@ -52,6 +60,6 @@ def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("ACCEL_DETR_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr("accel_detr.cpu.native._attempt", functools.cache(native._attempt.__wrapped__))
-    monkeypatch.setattr("accel_detr.registry._reported", set())
+    monkeypatch.setattr("accel_detr.backend._reported", set())
     monkeypatch.setattr("accel_detr.ops._backends", {})
     monkeypatch.setattr("accel_detr.ops._kernels_checked", set())

@@ -8,7 +8,7 @@ import accel_detr
 from accel_detr import registry
 from accel_detr.cli.main import main
 from tests.support.checks import assert_same_outputs
-from tests.support.tiny import model_pair, padded_batch, stock_model
+from tests.support.tiny import model_pair, stock_model
 
 CPU = torch.device("cpu")
 
@@ -17,15 +17,11 @@ from accel_detr import Backend
 
 class Fast(Backend):
     name, priority, device_type = "fast", 50, "cpu"
-    attention_calls = captures = 0
+    attention_calls = 0
 
     def attention(self, *args):
         Fast.attention_calls += 1
         return super().attention(*args)
-
-    def capture(self, forward):
-        Fast.captures += 1
-        return forward
 
 class Absent(Backend):
     name, priority, device_type = "absent", 99, "xpu"
@@ -94,21 +90,6 @@ def test_local_rank_picks_the_device(plugin, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert plugin.Absent().device_for(CPU) == torch.device("xpu:3")
     assert plugin.Absent().device_for(torch.device("xpu:1")) == torch.device("xpu:1")
-
-
-def test_graphs_are_captured_again_after_the_weights_change(plugin):
-    _, model = model_pair(backend="fast", graphs=True)
-    plugin.Fast.captures = 0
-    inputs = padded_batch(model)
-    model(**inputs)
-    assert plugin.Fast.captures == 0  # gradients were on
-    with torch.no_grad():
-        model(**inputs)
-        model(**inputs)
-        assert plugin.Fast.captures == 1
-        model.class_labels_classifier.bias.add_(1)
-        model(**inputs)
-    assert plugin.Fast.captures == 2
 
 
 @pytest.mark.usefixtures("plugin")

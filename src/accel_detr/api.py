@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 from accel_detr import registry
-from accel_detr.errors import InputError, UnsupportedOptionError
+from accel_detr.errors import InputError
+from accel_detr.graphs import graph_limit
+from accel_detr.models.families import Family
 from accel_detr.models.override import remove_all
 from accel_detr.models.rewrite import check_rewritable, find_detector, rewrite
 from accel_detr.models.runtime import PRECISIONS, Runtime
@@ -41,22 +43,29 @@ def optimize(
     selection = registry.select(backend, current)
     device = selection.backend.device_for(current)
 
-    runtime = Runtime(selection.backend, selection.reason, compile=compile)
+    runtime = Runtime(selection.backend, selection.reason)
     if family.deformable:
-        runtime.kernel_problem = selection.require_kernels()
+        runtime.kernel_problem = selection.require_kernels(device)
     _choose_precision(runtime, precision, next(detector.parameters()).dtype, device)
-    if graphs:
-        try:
-            runtime.backend.capture(detector.forward)
-            runtime.graphs = True
-        except UnsupportedOptionError as reason:
-            runtime.decline("graphs", str(reason))
+    _choose_mode(runtime, family, graphs, compile)
 
     remove_all(detector)
     if device != current:
         model.to(device)
     rewrite(detector, family, runtime)
     return model
+
+
+def _choose_mode(runtime: Runtime, family: Family, graphs: bool, compile: bool) -> None:
+    problems = runtime.backend.unsupported_options()
+    if {"no_reads", "no_uploads"} & set(family.lacks):
+        problems.setdefault("graphs", f"{family.title}'s forward exchanges data with the host, which no graph can hold")
+    for option, wanted in (("graphs", graphs), ("compile", compile)):
+        if wanted and option in problems:
+            runtime.decline(option, problems[option], stacklevel=3)
+    runtime.graphs, runtime.compile = graphs and "graphs" not in problems, compile and "compile" not in problems
+    if runtime.graphs:
+        graph_limit()  # a bad setting is refused now, and not at the first call
 
 
 def _choose_precision(runtime: Runtime, precision: str, stored: torch.dtype, device: torch.device) -> None:

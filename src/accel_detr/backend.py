@@ -1,20 +1,33 @@
 """The interface between models and devices. Its defaults are the `reference` backend."""
 
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.errors import UnsupportedOptionError
+from accel_detr.errors import BackendUnavailableError, Notice
 from accel_detr.reference import assignment, deformable
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
 
 Forward = Callable[..., Any]
+TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_reported: set[str] = set()
+
+
+def report_missing_kernel(problem: str, asked_for: str | None) -> None:
+    """A backend that was asked for by name raises. `auto` warns once."""
+    if asked_for:
+        raise BackendUnavailableError(f"Cannot use backend {asked_for!r}, because {problem}.")
+    if problem not in _reported:
+        _reported.add(problem)
+        warnings.warn(f"accel_detr: running slower, because {problem}.", Notice, stacklevel=4)
 
 
 class FusedConv(Protocol):
@@ -35,6 +48,8 @@ class Backend:
     device_type: ClassVar[str | None] = None
     #: Whether the operators run as `torch.ops.accel_detr` kernels, and not as plain PyTorch.
     has_kernels: ClassVar[bool] = False
+    #: Set by the registry if the backend was asked for by name. A missing kernel is then an error.
+    strict = False
 
     def unavailable_reasons(self) -> list[str]:
         """Why this backend cannot run here, each reason with its fix. Empty if it can."""
@@ -44,8 +59,12 @@ class Backend:
         """The fast paths that are missing here, each with its fix. The backend runs without them. Builds nothing."""
         return []
 
-    def build_kernels(self) -> str | None:
-        """Build the native kernels, if the backend has any and they are not cached. Returns why that failed."""
+    def unsupported_options(self) -> dict[str, str]:
+        """Option ("graphs" or "compile") -> why the backend lacks it."""
+        return {"graphs": f"the {self.name} backend has no graphs"}
+
+    def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
+        """Build a deformable attention kernel, or `every` usual kernel, unless cached. Returns why that failed."""
         return None
 
     def device_for(self, current: torch.device) -> torch.device:
@@ -80,9 +99,21 @@ class Backend:
         """Prepare a convolution for inference at any input size."""
         return conv
 
-    def capture(self, forward: Forward) -> Forward:
-        """Wrap an inference forward so that it is recorded once per input shape and then replayed."""
-        raise UnsupportedOptionError(f"the {self.name} backend has no graphs")
+    def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Move one of the caller's inputs to the model's device."""
+        return tensor.to(device)
+
+    def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:
+        """Run `function(inputs)` once, then record it. Returns a replay of it for other tensors of the same shapes.
+
+        The replay may keep and overwrite `inputs`. Its results need only last until the next replay of this graph or
+        of `sibling`, an earlier graph of the same model (or None), with which it may share memory.
+        """
+        raise NotImplementedError(self.unsupported_options()["graphs"])
+
+    def graph_settings(self) -> Hashable | None:
+        """The process's settings that a graph would freeze. None if no graph can be used right now."""
+        return ()
 
     def compile(self, forward: Forward) -> Forward:
         return torch.compile(forward)
@@ -90,4 +121,4 @@ class Backend:
     def synchronize(self, device: torch.device) -> None:
         """Wait until the device has finished its queued work."""
         if device.type != "cpu":
-            torch.get_device_module(device).synchronize()
+            torch.get_device_module(device).synchronize(device)

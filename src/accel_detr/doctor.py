@@ -51,7 +51,8 @@ def diagnose() -> Diagnosis:
         if candidate.backend is None or candidate.unavailable_reasons:
             backends[candidate.name] = BackendHealth(False, candidate.unavailable_reasons)
         else:
-            remarks = [*candidate.backend.limitations(), *filter(None, [candidate.backend.build_kernels()])]
+            problem = candidate.backend.build_kernels(candidate.backend.device_for(torch.device("cpu")), every=True)
+            remarks = [*candidate.backend.limitations(), *filter(None, [problem])]
             backends[candidate.name] = BackendHealth(True, remarks)
 
     try:

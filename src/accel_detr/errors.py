@@ -17,8 +17,8 @@ class BackendUnavailableError(AccelDetrError, RuntimeError):
     """The backend that was asked for is unknown or cannot run here."""
 
 
-class UnsupportedOptionError(AccelDetrError):
-    """Raised by a backend for a speed option that it lacks. `optimize` turns it into a `Notice`."""
+class KernelError(AccelDetrError, RuntimeError):
+    """A native kernel cannot be built, loaded or launched."""
 
 
 class Notice(UserWarning):

@@ -10,11 +10,24 @@ from accel_detr.reference.deformable import Shapes
 
 _FORWARD = "accel_detr::deformable_attention"
 _BACKWARD = "accel_detr::deformable_attention_backward"
+_ASSIGNMENT = "accel_detr::linear_assignment"
 # `sizes` is flat: (h0, w0, h1, w1, ...).
 _ARGUMENTS = "Tensor value, SymInt[] sizes, Tensor locations, Tensor weights, int[] points, bool discrete"
 
 torch.library.define(_FORWARD, f"({_ARGUMENTS}) -> Tensor")
 torch.library.define(_BACKWARD, f"(Tensor grad_output, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+torch.library.define(_ASSIGNMENT, "(Tensor cost, Tensor counts) -> Tensor")
+
+
+def needs_plain_pytorch() -> bool:
+    """An exported trace has to run without this package, and torch.func cannot differentiate a library operator."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.jit.is_tracing() or getattr(torch._C, "_are_functorch_transforms_active", bool)()
+
+
+def register_linear_assignment(device_type: str, solve: Callable[[Tensor, Tensor], Tensor]) -> None:
+    torch.library.impl(_ASSIGNMENT, device_type, solve)
 
 
 def register_deformable_attention(device_type: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
@@ -41,6 +54,11 @@ def _backward_shapes(
     grad_output: Tensor, value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, *rest: Any
 ) -> Any:
     return tuple(tensor.new_empty(tensor.shape) for tensor in (value, locations, weights))
+
+
+@torch.library.register_fake(_ASSIGNMENT)
+def _assignment_shape(cost: Tensor, counts: Tensor) -> Tensor:
+    return cost.new_empty(cost.shape[0], cost.shape[2], dtype=torch.long)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

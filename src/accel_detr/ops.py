@@ -10,6 +10,7 @@ from torch import Tensor
 from accel_detr import registry
 from accel_detr.backend import Backend
 from accel_detr.errors import InputError
+from accel_detr.reference import assignment
 from accel_detr.reference.deformable import Shapes, check_arguments, mismatch
 
 __all__ = ["deformable_attention", "linear_assignment"]
@@ -49,7 +50,7 @@ def deformable_attention(
         points_per_level = [operator.index(locations.shape[4])] * len(shapes)
         locations, weights = locations.flatten(3, 4), weights.flatten(3, 4)
     check_arguments(value, shapes, locations, weights, points_per_level)
-    _choose_backend(value.device.type, True)
+    _choose_backend(value.device, True)
     backend = _backends[value.device.type]
     return backend.deformable_attention(value, shapes, locations, weights, points_per_level, method == "discrete")
 
@@ -60,18 +61,15 @@ def linear_assignment(cost: Tensor, counts: Tensor) -> Tensor:
     Args:
         cost: [N,Q,T]. Columns past a problem's count are never read. A pair with a NaN or infinite cost is used only
             where no assignment of the same size avoids it.
-        counts: [N] integers from 0 to T, on the CPU or on the device of `cost`.
+        counts: [N] integers from 0 to T, on the CPU or on the device of `cost`. Any other count raises, or if it
+            is on a GPU, where that would need a synchronisation, counts as 0.
 
     Returns:
         [N,T] int64, on the device of `cost`: each target's query. -1 for padding, and for the targets that are left
         over where there are more than Q.
     """
-    if cost.ndim != 3 or counts.shape != cost.shape[:1] or not cost.is_floating_point() or counts.is_floating_point():
-        raise InputError(
-            "linear_assignment: cost must be floating-point [N,Q,T] and counts integer [N]. Got cost "
-            f"{cost.dtype} {list(cost.shape)} and counts {counts.dtype} {list(counts.shape)}."
-        )
-    _choose_backend(cost.device.type, False)
+    assignment.check_arguments(cost, counts)
+    _choose_backend(cost.device, False)
     return _backends[cost.device.type].linear_assignment(cost, counts)
 
 
@@ -89,10 +87,11 @@ def _as_integers(shapes: Shapes) -> Shapes:
 
 
 @torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
-def _choose_backend(device_type: str, needs_kernels: bool) -> None:
+def _choose_backend(device: torch.device, needs_kernels: bool) -> None:
+    device_type = device.type
     if device_type not in _backends or (needs_kernels and device_type not in _kernels_checked):
-        selection = registry.for_tensors(torch.device(device_type))
+        selection = registry.for_tensors(device)
         if needs_kernels:
-            selection.require_kernels()
+            selection.require_kernels(device)
             _kernels_checked.add(device_type)
         _backends[device_type] = selection.backend

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel_detr.graphs import GraphCache
 from accel_detr.models import fusion
 from accel_detr.models.attention import FusedAttention
 from accel_detr.models.deformable import DeformableAttention
@@ -29,6 +30,9 @@ class Explanation:
     mode: str = "eager"
     precision: str = "fp32"
     convolutions: fusion.Census | None = None
+    #: How many graphs are held right now, and how often they have been replayed.
+    graphs: int = 0
+    replays: int = 0
     #: Kind of module -> how many were replaced.
     replaced: dict[str, int] = field(default_factory=dict)
     #: Part of the model -> why it is still stock.
@@ -46,7 +50,7 @@ class Explanation:
             return f"{title}: not optimized"
         sections = {
             "backend": [f"{self.backend} ({self.backend_reason})"],
-            "mode": [self.mode],
+            "mode": [self.mode + (f" ({self.graphs} held, {self.replays} replays)" if self.graphs else "")],
             "precision": [self.precision],
             "replaced": [*self._convolution_lines(), *(f"{kind}: {count}" for kind, count in self.replaced.items())],
             "not replaced": [f"{part}: {reason}" for part, reason in self.not_replaced.items()],
@@ -81,6 +85,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
     stored = next((name for name, dtype in PRECISIONS.items() if dtype == weight.dtype), str(weight.dtype))
     parts: list[Any] = [*(m for m in detector.modules() if isinstance(m, Override)), detector._criterion()]
     modes = [name for name, enabled in (("graphs", runtime.graphs), ("compiled", runtime.compile)) if enabled]
+    graphs = [value for value in runtime.cache.values() if isinstance(value, GraphCache)]
     return Explanation(
         *identity,
         backend=runtime.backend.name,
@@ -88,6 +93,8 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
         mode=", ".join(modes) or "eager",
         precision=runtime.precision if weight.dtype == torch.float32 or runtime.precision != "fp32" else stored,
         convolutions=census,
+        graphs=sum(map(len, graphs)),
+        replays=sum(cache.replays for cache in graphs),
         replaced=dict(Counter(part.summary for part in parts if part is not None and part.summary)),
         not_replaced=_not_replaced(detector, census),
         declined=dict(runtime.declined),

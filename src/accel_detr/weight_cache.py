@@ -7,9 +7,11 @@ from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from accel_detr.fingerprint import Fingerprint
 
 T = TypeVar("T")
 
@@ -22,18 +24,22 @@ def is_intercepted(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
 
 
+def has_global_hooks() -> bool:
+    tables = ("_global_forward_hooks", "_global_forward_pre_hooks")
+    return any(getattr(nn.modules.module, table, None) for table in tables)
+
+
 @dataclass
 class _Entry:
-    fingerprint: list[Hashable]
-    tensors: dict[int, Tensor]  # held so that their ids cannot be reused
+    fingerprint: Fingerprint
     variants: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class WeightCache:
     """Values derived from a module's weights and structure, such as packed convolutions.
 
-    Every look-up checks a fingerprint, which catches replaced modules, new hooks and ordinary in-place edits. Fused
-    optimizers and inference tensors leave no such trace, so optimizer steps and the model's own methods call `drop`.
+    Every look-up checks a fingerprint. Fused optimizers and inference tensors leave no trace in it,
+    so optimizer steps and the model's own methods call `drop`.
     """
 
     def __init__(self) -> None:
@@ -44,13 +50,10 @@ class WeightCache:
         return WeightCache, ()  # a copy of the model has weights of its own
 
     def get(self, module: nn.Module, variant: Hashable, derive: Callable[[], T]) -> T:
-        fingerprint: list[Hashable] = []
-        tensors: dict[int, Tensor] = {}
-        _take_fingerprint(module, fingerprint, tensors)
         with self._lock:
             entry = self._entries.get(module)
-            if entry is None or entry.fingerprint != fingerprint:
-                entry = self._entries[module] = _Entry(fingerprint, tensors)
+            if entry is None or not entry.fingerprint.holds():
+                entry = self._entries[module] = _Entry(Fingerprint(module))
                 _watch_optimizers(self)
             if variant not in entry.variants:
                 entry.variants[variant] = derive()
@@ -68,23 +71,8 @@ class WeightCache:
         with self._lock:
             if self._entries:
                 stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-                if any(not stepped.isdisjoint(entry.tensors) for entry in self._entries.values()):
+                if any(not stepped.isdisjoint(entry.fingerprint.tensor_ids) for entry in self._entries.values()):
                     self._entries.clear()
-
-
-def _take_fingerprint(module: nn.Module, fingerprint: list[Hashable], tensors: dict[int, Tensor]) -> None:
-    fingerprint.append((id(module), module.training, is_intercepted(module)))
-    if isinstance(module, nn.Conv2d):
-        fingerprint.append((module.stride, module.padding, module.dilation, module.groups, module.padding_mode))
-    fingerprint.append(module.__dict__.get("eps"))
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
-        if tensor is not None:
-            tensors[id(tensor)] = tensor
-            version = None if tensor.is_inference() else getattr(tensor, "_version", None)
-            fingerprint.append((id(tensor), version, tensor.data_ptr() if tensor.is_cpu or tensor.is_cuda else None))
-    for child in module._modules.values():
-        if child is not None:
-            _take_fingerprint(child, fingerprint, tensors)
 
 
 def _watch_optimizers(weight_cache: WeightCache) -> None:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from accel_detr.cpu import build, native
+from accel_detr.errors import KernelError
 from tests.support.deformable import assert_solved, kernel, random_problem
 
 
@@ -118,7 +119,7 @@ def test_an_unwritable_home(workshop, monkeypatch):
 def test_a_filled_cache_needs_no_building(workshop, monkeypatch, variable, value, message):
     with monkeypatch.context() as unable:
         unable.setenv(variable, value)
-        with pytest.raises(build.BuildError, match=message):
+        with pytest.raises(KernelError, match=message):
             build.load_library()
     build.load_library()
     monkeypatch.setenv(variable, value)
@@ -127,7 +128,7 @@ def test_a_filled_cache_needs_no_building(workshop, monkeypatch, variable, value
 
 def test_a_compiler_error_is_quoted(workshop):
     (workshop / "sources/answer.cpp").write_text("#error out of cheese")
-    with pytest.raises(build.BuildError, match="out of cheese"):
+    with pytest.raises(KernelError, match="out of cheese"):
         build.load_library()
 
 

@@ -62,7 +62,7 @@ def random_problem(seed):
 
 def kernel(*arguments):
     """The native kernel, with no fallback."""
-    assert CpuBackend().build_kernels() is None
+    assert CpuBackend().build_kernels(torch.device("cpu")) is None
     return library.deformable_attention(*arguments)
 
 

@@ -28,7 +28,7 @@ class _PythonReads(TorchFunctionMode):
         return result
 
 
-def _depends_on_data(func, args):
+def depends_on_data(func, args):
     if func.name() in ("aten::index.Tensor", "aten::index_put_", "aten::index_put"):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
@@ -41,6 +41,6 @@ def host_traffic():
     with _PythonReads(reads) as python, RecordedOps() as ops:
         yield reads, uploads
     assert ops.calls
-    reads += [func.name() for func, args, _ in ops.calls if _depends_on_data(func, args)]
+    reads += [func.name() for func, args, _ in ops.calls if depends_on_data(func, args)]
     from_python = [result for *_, result in ops.named("lift_fresh")]
     uploads += [tuple(t.shape) for t in from_python if not any(t is scalar for scalar in python.host_scalars)]

@@ -1,6 +1,7 @@
 """Compares the outputs of two forms of one model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,3 +70,19 @@ def compare_outputs(
         for name, allowed in TOLERANCES.items()
         if name in expected
     }
+
+
+def compare_as_sets(expected: Mapping[str, Any], actual: Mapping[str, Any], half: bool) -> Difference:
+    """The median distance from a query's main output to the nearest one of the other side, in any order of queries."""
+    name = next(name for name in ("pred_boxes", "decoder_coord_logits", *TOLERANCES) if name in expected)
+    wanted, got = (outputs[name].float().cpu() for outputs in (expected, actual))
+    nearest = torch.cdist(wanted, got, p=torch.inf).amin(-1) if got.isfinite().all() else torch.tensor(torch.inf)
+    return Difference(nearest.median().item(), TOLERANCES[name][half])
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """By default cuDNN rounds fp32 operands to TF32, and then two right models differ by more than the limits."""
+    cudnn = torch.backends.cudnn
+    with cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False):
+        yield

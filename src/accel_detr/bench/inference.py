@@ -8,7 +8,7 @@ import torch
 
 from accel_detr import registry
 from accel_detr.api import explain, optimize
-from accel_detr.bench.agreement import compare_outputs
+from accel_detr.bench.agreement import compare_as_sets, compare_outputs, exact_float32
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.result import Comparison, describe_device
 from accel_detr.bench.timing import time_side_by_side
@@ -46,25 +46,38 @@ def bench_inference(
         _blame_the_size(lambda: run(stock), size)
         raise
     report = explain(twin)
+    half, differences = report.precision != "fp32", {}
     census = report.convolutions
     assert census is not None
     if census.prepared < census.fused and "compiled" not in report.mode:
         raise AccelDetrError(f"Only {census.prepared} of {census.fused} convolutions took the fused path.\n{report}")
 
     fast_paths = {"fused convolutions": census.prepared, **report.replaced}
+    if "graphs" in report.mode:
+        if not report.replays:
+            raise AccelDetrError(f"No graph was replayed.\n{report}")
+        fast_paths["graph replays"] = report.replays
+    if report.mode != "eager":
+        # Operators and query selection cannot be seen inside a graph, so it is held to the plain optimized model.
+        with exact_float32():
+            fast = [run_optimized() for _ in range(3)][-1]
+            optimize(twin, backend, precision=report.precision)
+            differences = {f"{report.mode} detections": compare_as_sets(run_optimized(), fast, half)}
     layers = report.replaced.get(DeformableAttention.summary or "", 0)
-    if layers and chosen.has_kernels and "eager" in report.mode and chosen.build_kernels() is None:
+    if layers and chosen.has_kernels and chosen.build_kernels(device) is None:
         with OperatorCounts() as operators:
             run_optimized()
         if operators.native_kernel_calls < layers:
             raise AccelDetrError(f"Only {operators.native_kernel_calls} of {layers} layers ran the native kernel.")
         fast_paths["native kernel calls"] = operators.native_kernel_calls
+    with exact_float32():
+        differences |= compare_outputs(lambda: run(stock), run_optimized, half)
     return Comparison(
         work=f"{report.model}, batch {batch}, {size[0]}x{size[1]}",
         setup=f"{report.backend} backend, {report.precision}, {report.mode}; {describe_device(device)}",
         stock=timings["stock"],
         optimized=timings["optimized"],
-        differences=compare_outputs(lambda: run(stock), run_optimized, half=report.precision != "fp32"),
+        differences=differences,
         fast_paths="; ".join([*(f"{kind}: {count}" for kind, count in fast_paths.items()), *report.limitations]),
     )
 

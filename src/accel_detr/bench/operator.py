@@ -40,7 +40,7 @@ def encoder_problem(size: tuple[int, int], batch: int, nearby: bool) -> tuple[Sh
 
 def bench_operator(size: tuple[int, int], batch: int, runs: int, backend: str, precision: str) -> list[Comparison]:
     selection = registry.select(backend, torch.device("cpu"))
-    problem = selection.require_kernels()
+    problem = selection.require_kernels(selection.backend.device_for(torch.device("cpu")))
     return [
         _compare(selection.backend, size, batch, runs, precision, nearby, backward, problem)
         for nearby in (True, False)

@@ -47,4 +47,6 @@ class Comparison:
 
 
 def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
     return f"{cpu_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)

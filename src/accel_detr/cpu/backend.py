@@ -18,13 +18,6 @@ def _has_kernel() -> bool:
     return native.problem() is None
 
 
-def _needs_plain_pytorch() -> bool:
-    """An exported trace has to run without this package, and torch.func cannot differentiate a library operator."""
-    if torch.compiler.is_compiling():
-        return False
-    return torch.jit.is_tracing() or getattr(torch._C, "_are_functorch_transforms_active", bool)()
-
-
 class CpuBackend(Backend):
     name = "cpu"
     priority = 10
@@ -37,14 +30,14 @@ class CpuBackend(Backend):
             return []
         return [f"convolutions are folded but not packed: {problem}; an official x86-64 torch wheel has oneDNN"]
 
-    def build_kernels(self) -> str | None:
+    def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         return native.problem()
 
     def deformable_attention(
         self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
     ) -> Tensor:
         fits = value.is_cpu and value.dtype in deformable.VALUE_TYPES and value.shape[1] <= deformable.MAX_PIXELS
-        if fits and not _needs_plain_pytorch() and _has_kernel():
+        if fits and not library.needs_plain_pytorch() and _has_kernel():
             return library.deformable_attention(value, shapes, locations, weights, points, discrete)
         return super().deformable_attention(value, shapes, locations, weights, points, discrete)
 

@@ -5,7 +5,6 @@ rename, so a killed build leaves nothing that could be loaded, and damage shows 
 """
 
 import ctypes
-import hashlib
 import os
 import platform
 import shlex
@@ -17,16 +16,15 @@ from pathlib import Path
 
 import filelock
 
+from accel_detr import kernel_cache
+from accel_detr.errors import KernelError
+from accel_detr.kernel_cache import digest
 from accel_detr.reference.hardware import cpu_flags, cpu_name
 
 SOURCES = Path(__file__).parent / "csrc"
 _LOCK_SECONDS = 300
 _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-shared", "-pthread", "-fno-trapping-math", "-ffp-contract=fast"]
 _X86_FLAGS = ["-march=native", "-mprefer-vector-width=512"]  # NEON needs no flag
-
-
-class BuildError(Exception):
-    """The message names the cause and the fix."""
 
 
 @dataclass(frozen=True)
@@ -40,37 +38,30 @@ def load_library() -> ctypes.CDLL:
     flags += shlex.split(os.environ.get("ACCEL_DETR_CXXFLAGS", ""))
     sources = (file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in (".cpp", ".h"))
     machine = (platform.system(), platform.machine(), platform.libc_ver(), cpu_name(), sorted(cpu_flags()))
-    key = _digest(repr((flags, machine)).encode(), *sources)
+    key = digest(repr((flags, machine)).encode(), *sources)
     compiler = _find_compiler()
     try:
-        return _load_or_build(_cache_root() / key, compiler, flags)
+        return _load_or_build(kernel_cache.root() / key, compiler, flags)
+    except KernelError:
+        raise
     except (OSError, RuntimeError):  # the cache is read-only, full or mounted noexec, or there is no home
         pass
     try:
         with tempfile.TemporaryDirectory(prefix="accel_detr-", ignore_cleanup_errors=True) as scratch:
             return _load_or_build(Path(scratch), compiler, flags)
     except OSError as error:
-        raise BuildError(
+        raise KernelError(
             f"there is nowhere to build it ({error}); set ACCEL_DETR_CACHE to a writable folder"
         ) from error
-
-
-def _cache_root() -> Path:
-    if chosen := os.environ.get("ACCEL_DETR_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "accel_detr"
 
 
 def _load_or_build(folder: Path, compiler: _Compiler | None, flags: list[str]) -> ctypes.CDLL:
     library = _find_library(folder, compiler)
     if library is None:
-        if os.environ.get("ACCEL_DETR_NO_BUILD", "0") not in ("", "0"):
-            raise BuildError(
-                "it is not in the cache and ACCEL_DETR_NO_BUILD is set; run `accel-detr doctor` without it"
-            )
+        kernel_cache.check_building_is_allowed()
         if compiler is None:
             wanted = f"CXX={os.environ['CXX']} does not run" if os.environ.get("CXX") else "no C++ compiler was found"
-            raise BuildError(f"{wanted}; install g++ or clang++ (apt install g++), or point CXX at one")
+            raise KernelError(f"{wanted}; install g++ or clang++ (apt install g++), or point CXX at one")
         folder.mkdir(parents=True, exist_ok=True)
         # The system releases this lock when its holder dies.
         with filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS):
@@ -81,7 +72,7 @@ def _load_or_build(folder: Path, compiler: _Compiler | None, flags: list[str]) -
 def _find_library(folder: Path, compiler: _Compiler | None) -> Path | None:
     """Without a compiler, any compiler's build will do: an image can be built with one and shipped without."""
     for library in sorted(folder.glob(f"{compiler.key if compiler else '*'}-*.so")):
-        if library.stem.endswith(_digest(library.read_bytes())):
+        if library.stem.endswith(digest(library.read_bytes())):
             return library
     return None
 
@@ -103,9 +94,9 @@ def _build(folder: Path, compiler: _Compiler, flags: list[str]) -> Path:
         if result.returncode:
             lines = result.stdout.decode(errors="replace").splitlines() or ["no output"]
             cause = next((line for line in lines if "error:" in line.lower()), lines[-1])
-            raise BuildError(f"{compiler.command[0]} failed ({cause.strip()}); point CXX at GCC 9+ or Clang 10+")
+            raise KernelError(f"{compiler.command[0]} failed ({cause.strip()}); point CXX at GCC 9+ or Clang 10+")
         built = work / "kernels.so"
-        return built.replace(folder / f"{compiler.key}-{_digest(built.read_bytes())}.so")
+        return built.replace(folder / f"{compiler.key}-{digest(built.read_bytes())}.so")
 
 
 def _find_compiler() -> _Compiler | None:
@@ -119,7 +110,7 @@ def _find_compiler() -> _Compiler | None:
             version = subprocess.run([*command, "--version"], capture_output=True, check=True).stdout
         except (OSError, subprocess.CalledProcessError):
             continue
-        return _Compiler(command, _digest(repr(command).encode(), version))
+        return _Compiler(command, digest(repr(command).encode(), version))
     return None
 
 
@@ -130,9 +121,5 @@ def _ninja() -> str:
         BIN_DIR = None
     program = shutil.which("ninja", path=BIN_DIR or None) or shutil.which("ninja")
     if program is None:
-        raise BuildError("ninja was not found; pip install ninja")
+        raise KernelError("ninja was not found; pip install ninja")
     return program
-
-
-def _digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

@@ -20,8 +20,7 @@ def fuse(conv: FoldedConv) -> FusedConv:
     if not conv.weight.is_cpu or onednn_problem(conv.weight.dtype):
         return conv
     # oneDNN's ReLU turns NaN into 0, which would make a diverged model look healthy.
-    diverged = not (conv.weight.sum(dtype=torch.float32) + conv.bias.sum(dtype=torch.float32)).isfinite()
-    return conv if diverged else PackedConv(conv)
+    return PackedConv(conv) if conv.is_finite() else conv
 
 
 class PackedConv:
@@ -29,6 +28,7 @@ class PackedConv:
 
     def __init__(self, conv: FoldedConv) -> None:
         self._geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
+        self._output_shape = conv.output_shape
         self._weight = conv.weight
         self._bias = conv.bias
         self._activation = conv.activation
@@ -70,21 +70,6 @@ class PackedConv:
 
     def _activate(self, y: Tensor) -> Tensor:
         return y if self._activation is None else ACTIVATIONS[self._activation](y)
-
-    def _output_shape(self, x: Tensor) -> tuple[int, ...]:
-        """Also checks the input, since oneDNN's own errors do not say what is wrong."""
-        padding, stride, dilation, groups = self._geometry
-        outputs, inputs, *kernel = self._weight.shape
-        sides = [
-            (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
-            for side, pad, gap, taps, step in zip(x.shape[2:], padding, dilation, kernel, stride, strict=True)
-        ]
-        if x.shape[1] != inputs * groups or min(sides) < 1:
-            raise RuntimeError(
-                f"A convolution with {inputs * groups} input channels and a {kernel[0]}x{kernel[1]} kernel "
-                f"cannot take an input of shape {list(x.shape)}."
-            )
-        return (x.shape[0], outputs, *sides)
 
 
 def onednn_problem(dtype: torch.dtype) -> str | None:

@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from accel_detr.cpu.build import BuildError, load_library
-from accel_detr.errors import BackendUnavailableError
+from accel_detr.cpu.build import load_library
+from accel_detr.errors import BackendUnavailableError, KernelError
 
 _lock = threading.Lock()
 
@@ -34,7 +34,7 @@ def _torch_fork_join() -> int | None:
 def _attempt() -> ctypes.CDLL | str:
     try:
         return load_library()
-    except BuildError as error:
+    except KernelError as error:
         return f"the C++ kernel for deformable attention is missing: {error}"
 
 

@@ -87,7 +87,7 @@ def _blank(overrides: Any, stock: Any) -> Override:
 def install(module: Any, runtime: Runtime, *overrides: type[Override]) -> None:
     """The first override is the outermost."""
     module.__dict__["_runtime"] = runtime
-    module.__class__ = _subclass(overrides, module.__class__)
+    module.__class__ = _subclass(overrides, module.__class__)  # type: ignore[arg-type]
     module._on_install()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.models.override import Override
-from accel_detr.models.tensors import first_parameter, map_tensors
+from accel_detr.tensors import first_parameter, map_tensors
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 

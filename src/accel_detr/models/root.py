@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +11,10 @@ from accel_detr.errors import InputError, one_line
 from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.targets import prepare_targets, unpad_targets
 from accel_detr.models.override import WatchesWeights, by_name
-from accel_detr.models.precision import compute_dtype, float32_loss
+from accel_detr.models.precision import float32_loss
+from accel_detr.models.replay import run_through_graphs
 from accel_detr.models.runtime import PRECISIONS
-from accel_detr.models.tensors import first_parameter, map_tensors
+from accel_detr.tensors import first_parameter, map_tensors
 
 _STOCK_LOSSES = [loss for loss in LOSS_MAPPING.values() if getattr(loss, "__module__", "").startswith("transformers.")]
 
@@ -87,19 +87,18 @@ class Root(WatchesWeights):
             device = next(self.buffers()).device
         else:
             device = weight.device
-            args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+            args, kwargs = map_tensors(lambda tensor: runtime.backend.upload(tensor, device), (args, kwargs))
 
         half = runtime.precision != "fp32"
         with torch.autocast(device.type, PRECISIONS[runtime.precision]) if half else nullcontext():
             if torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return self._inner_forward(*args, **kwargs)
+            run = self._compiled_forward if runtime.compile else self._inner_forward
             if torch.is_grad_enabled():
                 runtime.cache.drop()
-            elif runtime.graphs and not self.training:
-                variant = ("graphs", compute_dtype(device, torch.float32))
-                graphed = runtime.cache.get(self, variant, partial(runtime.backend.capture, self._inner_forward))
-                return graphed(*args, **kwargs)
-            return (self._compiled_forward if runtime.compile else self._inner_forward)(*args, **kwargs)
+            elif runtime.graphs and not self.training and weight is not None and len(args) <= len(self._argument_names):
+                return run_through_graphs(self, run, by_name(self, args, kwargs), device)
+            return run(*args, **kwargs)
 
     def _inner_forward(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)

@@ -16,14 +16,27 @@ def linear_assignment(cost: Tensor, counts: Tensor) -> Tensor:
     costs, sizes = _to_host(cost.detach().to(torch.promote_types(cost.dtype, torch.float32)), counts)
     assignment = np.full((problems, targets), -1)
     tame = costs.dtype == np.float32 and np.isfinite(costs).all()
+    check_counts(sizes, targets)
     for index, count in enumerate(sizes):
-        if not 0 <= count <= targets:
-            raise InputError(f"linear_assignment: counts[{index}] is {count}, but cost has room for {targets} targets.")
         if count and queries:
             problem = costs[index, :, :count]
             chosen, assigned = linear_sum_assignment(problem if tame else _finite(problem))
             assignment[index, assigned] = chosen
     return torch.from_numpy(assignment).to(cost.device, torch.long)
+
+
+def check_arguments(cost: Tensor, counts: Tensor) -> None:
+    if cost.ndim != 3 or counts.shape != cost.shape[:1] or not cost.is_floating_point() or counts.is_floating_point():
+        raise InputError(
+            "linear_assignment: cost must be floating-point [N,Q,T] and counts integer [N]. Got cost "
+            f"{cost.dtype} {list(cost.shape)} and counts {counts.dtype} {list(counts.shape)}."
+        )
+
+
+def check_counts(counts: list[int], targets: int) -> None:
+    for index, count in enumerate(counts):
+        if not 0 <= count <= targets:
+            raise InputError(f"linear_assignment: counts[{index}] is {count}, but cost has room for {targets} targets.")
 
 
 def _to_host(cost: Tensor, counts: Tensor) -> tuple[np.ndarray, list[int]]:

@@ -30,6 +30,25 @@ class FoldedConv:
             y = y + residual
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
+    def output_shape(self, x: Tensor) -> tuple[int, ...]:
+        """Also checks the input, since the errors of fused kernels do not say what is wrong."""
+        outputs, inputs, *kernel = self.weight.shape
+        sides = [
+            (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
+            for side, pad, gap, taps, step in zip(
+                x.shape[2:], self.padding, self.dilation, kernel, self.stride, strict=True
+            )
+        ]
+        if x.shape[1] != inputs * self.groups or min(sides) < 1:
+            raise RuntimeError(
+                f"A convolution with {inputs * self.groups} input channels and a {kernel[0]}x{kernel[1]} kernel "
+                f"cannot take an input of shape {list(x.shape)}."
+            )
+        return (x.shape[0], outputs, *sides)
+
+    def is_finite(self) -> bool:
+        return bool((self.weight.sum(dtype=torch.float32) + self.bias.sum(dtype=torch.float32)).isfinite())
+
     def normalised(self, mean: Tensor, variance: Tensor, eps: float, gain: Tensor, shift: Tensor) -> "FoldedConv":
         """This convolution followed by a batch norm with fixed statistics."""
         mean, variance, gain, shift = (t.to(self.weight.dtype) for t in (mean, variance, gain, shift))

@@ -14,6 +14,7 @@ from accel_detr.models.fusion.trace import Graph, trace
 from accel_detr.models.override import Override, WatchesWeights, install
 from accel_detr.models.precision import compute_dtype
 from accel_detr.models.runtime import Runtime
+from accel_detr.weight_cache import has_global_hooks
 
 
 class Region(WatchesWeights):
@@ -42,7 +43,7 @@ class Region(WatchesWeights):
             cache.drop()
             return None
         plain_image = type(x) is Tensor and x.ndim == 4 and x.is_floating_point() and x.numel() > 0
-        if self.training or not plain_image or _has_global_hooks() or getattr(self, "_is_replica", False):
+        if self.training or not plain_image or has_global_hooks() or getattr(self, "_is_replica", False):
             return None
         return cache.get(self, compute_dtype(x.device, torch.float32), lambda: self._make_plan(x.device))
 
@@ -56,11 +57,6 @@ def _protect_gradient(output: Any) -> None:
     at_risk = isinstance(output, Tensor) and output.requires_grad and output.is_cpu and output.shape[0] == 1
     if at_risk and output.is_contiguous():
         output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
-
-
-def _has_global_hooks() -> bool:
-    tables = ("_global_forward_hooks", "_global_forward_pre_hooks")
-    return any(getattr(nn.modules.module, table, None) for table in tables)
 
 
 def _fused_graph(module: nn.Module, assume_eval: bool = False) -> Graph | None:

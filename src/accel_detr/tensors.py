@@ -15,6 +15,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return type(value)(map_tensors(function, item) for item in value)
     if type(value) is dict or isinstance(value, UserDict):  # processors return labels as UserDicts
         return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, dict) and hasattr(value, "to_tuple"):  # transformers' outputs
+        return type(value)(**{key: map_tensors(function, item) for key, item in value.items()})
     return value
 
 

@@ -1,0 +1,271 @@
+// Multi-scale deformable attention. reference/deformable.py states the maths.
+//
+// A row is one query and head. LANES neighbouring threads form a group, in which each thread covers WIDTH channels.
+// Each locates one of the row's points, and then they visit those points together. Where rows are too few to fill the
+// GPU, several groups ("slices") share a row's points.
+//
+// Compiled with VALUE (the type), WIDTH (1, or 16 bytes of channels) and LANES (a power of two).
+#include "packs.cuh"
+
+constexpr int kThreads = 128, kMaxLevels = 32;
+constexpr unsigned kWarp = 0xffffffffu;
+
+// Asking for no more than four blocks on a multiprocessor leaves registers for many loads in flight, and none spill.
+#define KERNEL extern "C" __global__ void __launch_bounds__(kThreads, 4)
+
+typedef VALUE Value;
+typedef Pack<Value, WIDTH> Channels;
+
+struct Level {
+  int width, height, first_pixel, end_point;
+};
+
+// One corner of one sample, in the list of those that read the same pixel and head.
+struct alignas(8) Link {
+  int next;  // -1 at the end
+  float share;
+};
+
+// Mirrors cuda/deformable.py. Tensors are contiguous and start on 16 bytes.
+struct Problem {
+  const Value* value;      // [B,S,H,D]
+  const float* locations;  // [B,Q,H,P,2]
+  const float* weights;    // [B,Q,H,P]
+  const Value* upstream;   // [B,Q,H,D]: the output's gradient
+  Value* output;           // [B,Q,H,D]; for `gather`, the value's gradient [B,S,H,D]
+  float* grad_locations;
+  float* grad_weights;
+  float* sums;             // [B,S,H,D], zeroed: the value's gradient, for `backward_atomic`
+  Link* links;             // [B,Q,H,P,4]
+  int* first_links;        // [B,S,H], filled with -1
+  int* slots;              // [B,Q,H,P,4]: which of [B,S,H] each corner reads, or -1
+  const long long* order;  // the corners, sorted by slot
+  int batch, pixels, heads, channels, queries, points, slices, discrete;
+  Level levels[kMaxLevels];
+};
+
+// Corners run top left, top right, bottom left, bottom right.
+struct Sample {
+  int top_left, width;
+  unsigned inside;    // a bit for each corner that is on the map
+  float right, down;  // shares of the right and the lower corners; NaN for a NaN location
+  float weight;
+
+  __device__ bool has(int corner) const { return inside >> corner & 1; }
+  __device__ int pixel(int corner) const { return top_left + (corner & 1) + (corner >> 1) * width; }
+  __device__ float share(int corner) const {
+    return weight * (corner & 1 ? right : 1 - right) * (corner >> 1 ? down : 1 - down);
+  }
+
+  // The sample of another thread in the group.
+  __device__ Sample of(int lane) const {
+    const unsigned both = __shfl_sync(kWarp, unsigned(width) << 4 | inside, lane, LANES);
+    return {__shfl_sync(kWarp, top_left, lane, LANES), int(both >> 4), both & 15,
+            __shfl_sync(kWarp, right, lane, LANES), __shfl_sync(kWarp, down, lane, LANES),
+            __shfl_sync(kWarp, weight, lane, LANES)};
+  }
+};
+
+// What a thread works on. Those past the last row stay, because shuffles need the whole warp.
+struct Place {
+  long long row;
+  long long first_slot;  // of the row's image and head in [B,S,H]
+  int member;            // among the row's threads
+  bool active;
+
+  __device__ explicit Place(const Problem& p) {
+    const unsigned team = LANES * p.slices;
+    const unsigned index = blockIdx.x * (kThreads / team) + threadIdx.x / team;
+    row = index;
+    first_slot = (long long)(index / p.heads / p.queries) * p.pixels * p.heads + index % p.heads;
+    member = threadIdx.x % team;
+    active = row < (long long)p.batch * p.queries * p.heads;
+  }
+
+  __device__ long long slot(const Problem& p, int pixel) const { return first_slot + (long long)pixel * p.heads; }
+};
+
+__device__ inline const Level& level_of(const Problem& p, int point) {
+  int level = 0;
+  while (level < kMaxLevels - 1 && point >= p.levels[level].end_point) ++level;
+  return p.levels[level];
+}
+
+// Keeps the conversion to an integer exact. NaN gives `low`.
+__device__ inline float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+
+__device__ inline Sample locate(const Problem& p, const Place& place, int point) {
+  if (!place.active || point >= p.points) return {};
+  const long long index = place.row * p.points + point;
+  const float2 xy = __ldg(reinterpret_cast<const float2*>(p.locations) + index);
+  const float weight = __ldg(p.weights + index);
+  const Level& level = level_of(p, point);
+  const int width = level.width, height = level.height;
+  const bool is_number = xy.x == xy.x && xy.y == xy.y;
+  const float zero_or_nan = is_number ? 0.0f : xy.x + xy.y;
+
+  if (p.discrete) {
+    // Rounded twice, as PyTorch does: a fused multiply-add would pick another pixel now and then.
+    const int column = min(int(clamp(__fmul_rn(xy.x, width) + 0.5f, 0, width)), width - 1);
+    const int row = min(int(clamp(__fmul_rn(xy.y, height) + 0.5f, 0, height)), height - 1);
+    return {level.first_pixel + row * width + column, width, is_number && width > 0, zero_or_nan, zero_or_nan, weight};
+  }
+  const float x = clamp(xy.x * width - 0.5f, -2, width), y = clamp(xy.y * height - 0.5f, -2, height);
+  const int column = int(floorf(x)), row = int(floorf(y));
+  const unsigned columns = (unsigned(column) < unsigned(width)) | (unsigned(column + 1) < unsigned(width)) << 1;
+  const unsigned rows = (unsigned(row) < unsigned(height)) | (unsigned(row + 1) < unsigned(height)) << 2;
+  return {level.first_pixel + row * width + column, width, columns * rows,
+          x - column + zero_or_nan, y - row + zero_or_nan, weight};
+}
+
+__device__ inline Channels read(const Problem& p, const Place& place, const Sample& sample, int corner, int channel) {
+  const long long offset = place.slot(p, sample.pixel(corner)) * p.channels + channel;
+  return Channels::load(p.value, offset, sample.has(corner) && channel < p.channels);
+}
+
+KERNEL forward(const __grid_constant__ Problem p) {
+  const Place place(p);
+  const int team = LANES * p.slices;
+  for (int first_channel = 0; first_channel < p.channels; first_channel += LANES * WIDTH) {
+    const int channel = first_channel + place.member % LANES * WIDTH;
+    float sums[WIDTH] = {};
+    for (int first_point = 0; first_point < p.points; first_point += team) {
+      const Sample own = locate(p, place, first_point + place.member);
+#pragma unroll 4
+      for (int lane = 0; lane < LANES; ++lane) {
+        const Sample sample = own.of(lane);
+        Channels corners[4];
+#pragma unroll
+        for (int corner = 0; corner < 4; ++corner) corners[corner] = read(p, place, sample, corner, channel);
+#pragma unroll
+        for (int corner = 0; corner < 4; ++corner) {
+#pragma unroll
+          for (int i = 0; i < WIDTH; ++i) sums[i] += sample.share(corner) * corners[corner][i];
+        }
+      }
+    }
+    for (int distance = LANES; distance < team; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) sums[i] += __shfl_xor_sync(kWarp, sums[i], distance);
+    }
+    if (place.active && place.member < LANES && channel < p.channels) {
+      Channels::store(p.output + place.row * p.channels + channel, sums);
+    }
+  }
+}
+
+__device__ inline float sum_over_group(float x) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) x += __shfl_xor_sync(kWarp, x, distance);
+  return x;
+}
+
+// Four channels at a time whatever WIDTH is, so that each instruction of a group covers one stretch of memory.
+__device__ inline void scatter(const Problem& p, const Place& place, const Sample& sample) {
+  constexpr int kStep = WIDTH == 1 ? 1 : 4;
+#pragma unroll 1
+  for (int channel = place.member % LANES * kStep; channel < p.channels; channel += LANES * kStep) {
+    const auto upstream = Pack<Value, kStep>::load(p.upstream, place.row * p.channels + channel, place.active);
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      if (!sample.has(corner)) continue;
+      add_scaled(p.sums + place.slot(p, sample.pixel(corner)) * p.channels + channel, upstream, sample.share(corner));
+    }
+  }
+}
+
+// How the value's gradient is collected. The last two leave the sums to `gather`.
+enum class Route { kAtomic, kLinked, kSorted };
+
+template <Route route>
+__device__ inline void link_corners(const Problem& p, const Place& place, const Sample& sample, long long index) {
+  int next[4] = {-1, -1, -1, -1};
+#pragma unroll
+  for (int corner = 0; corner < 4; ++corner) {
+    const int link = int(4 * index + corner), slot = sample.has(corner) ? int(place.slot(p, sample.pixel(corner))) : -1;
+    if (route == Route::kSorted) p.slots[link] = slot;
+    if (route == Route::kLinked && slot >= 0) next[corner] = atomicExch(p.first_links + slot, link);
+  }
+#pragma unroll
+  for (int corner = 0; corner < 4; ++corner) p.links[4 * index + corner] = {next[corner], sample.share(corner)};
+}
+
+template <Route route>
+__device__ inline void backward(const Problem& p) {
+  const Place place(p);
+  for (int first_point = 0; first_point < p.points; first_point += LANES * p.slices) {
+    const int point = first_point + place.member;
+    const Sample own = locate(p, place, point);
+    float grad_weight = 0, along_x = 0, along_y = 0;
+#pragma unroll 2
+    for (int lane = 0; lane < LANES; ++lane) {
+      const Sample sample = own.of(lane);
+      float dots[4] = {};
+#pragma unroll 1
+      for (int channel = place.member % LANES * WIDTH; channel < p.channels; channel += LANES * WIDTH) {
+        const Channels upstream = Channels::load(p.upstream, place.row * p.channels + channel, sample.inside);
+#pragma unroll
+        for (int corner = 0; corner < 4; ++corner) {
+          const Channels pixel = read(p, place, sample, corner, channel);
+#pragma unroll
+          for (int i = 0; i < WIDTH; ++i) dots[corner] += upstream[i] * pixel[i];
+        }
+      }
+      if (route == Route::kAtomic) scatter(p, place, sample);
+      const float left = 1 - sample.right, up = 1 - sample.down;
+      const float top = left * dots[0] + sample.right * dots[1], bottom = left * dots[2] + sample.right * dots[3];
+      const float level = sum_over_group(up * top + sample.down * bottom);
+      const float slope_x = sum_over_group(up * (dots[1] - dots[0]) + sample.down * (dots[3] - dots[2]));
+      const float slope_y = sum_over_group(bottom - top);
+      if (lane == place.member % LANES) grad_weight = level, along_x = slope_x, along_y = slope_y;
+    }
+    if (!place.active || point >= p.points) continue;
+
+    const long long index = place.row * p.points + point;
+    const float2 slope = {own.weight * along_x * own.width, own.weight * along_y * level_of(p, point).height};
+    reinterpret_cast<float2*>(p.grad_locations)[index] = p.discrete ? float2{} : slope;
+    p.grad_weights[index] = grad_weight;
+    if (route != Route::kAtomic) link_corners<route>(p, place, own, index);
+  }
+}
+
+KERNEL backward_atomic(const __grid_constant__ Problem p) {
+  backward<Route::kAtomic>(p);
+}
+
+KERNEL backward_linked(const __grid_constant__ Problem p) {
+  backward<Route::kLinked>(p);
+}
+
+KERNEL backward_sorted(const __grid_constant__ Problem p) {
+  backward<Route::kSorted>(p);
+}
+
+// One thread for each corner. `slots` has been sorted, so the lists come out in a fixed order.
+KERNEL link_sorted(const __grid_constant__ Problem p) {
+  const long long i = (long long)blockIdx.x * kThreads + threadIdx.x;
+  if (i >= 4LL * p.batch * p.queries * p.heads * p.points || p.slots[i] < 0) return;
+  if (i > 0 && p.slots[i - 1] == p.slots[i]) {
+    p.links[p.order[i - 1]].next = int(p.order[i]);
+  } else {
+    p.first_links[p.slots[i]] = int(p.order[i]);
+  }
+}
+
+// One group for each pixel and head: sums its list in fp32, and writes its gradient once.
+KERNEL gather(const __grid_constant__ Problem p) {
+  const long long slot = (long long)blockIdx.x * (kThreads / LANES) + threadIdx.x / LANES;
+  if (slot >= (long long)p.batch * p.pixels * p.heads) return;
+  for (int channel = threadIdx.x % LANES * WIDTH; channel < p.channels; channel += LANES * WIDTH) {
+    float sums[WIDTH] = {};
+    for (int index = p.first_links[slot]; index >= 0;) {
+      const Link link = p.links[index];
+      const long long row = unsigned(index) / (4u * p.points);
+      const Channels upstream = Channels::load(p.upstream, row * p.channels + channel, true);
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) sums[i] += link.share * upstream[i];
+      index = link.next;
+    }
+    Channels::store(p.output + slot * p.channels + channel, sums);
+  }
+}

@@ -1,0 +1,211 @@
+"""Registers csrc/deformable_attention.cu as the CUDA kernel of the deformable attention operator."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache, lru_cache, partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from accel_detr import library
+from accel_detr.cuda import driver, kernels
+from accel_detr.cuda.nvrtc import Variant
+from accel_detr.errors import InputError
+from accel_detr.reference import deformable as reference
+
+VALUE_TYPES = {torch.float32: "Float32", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_ENTRY_POINTS = ("forward", "backward_atomic", "backward_linked", "backward_sorted", "link_sorted", "gather")
+_THREADS, _MAX_LEVELS = 128, 32
+_MAX_PIXELS = 2**27  # a level's width shares a word with four flags
+_MAX_INDEX = 2**31 - 1  # of rows, links and slots. Offsets into tensors have 64 bits
+_THREADS_THAT_FILL_A_GPU = 2**18
+
+#: How the value's gradient is summed: by atomic adds, or along a list for each pixel, in arrival or in sorted order.
+Route = Literal["atomic", "linked", "sorted"]
+_Levels = ctypes.c_int32 * (4 * _MAX_LEVELS)
+
+
+class Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("value", "locations", "weights", "upstream", "output")),
+        *((name, ctypes.c_void_p) for name in ("grad_locations", "grad_weights", "sums")),
+        *((name, ctypes.c_void_p) for name in ("links", "first_links", "slots", "order")),
+        *((name, ctypes.c_int32) for name in ("batch", "pixels", "heads", "channels", "queries", "points")),
+        *((name, ctypes.c_int32) for name in ("slices", "discrete")),
+        ("levels", _Levels),
+    )
+
+
+def fits(value: Tensor, locations: Tensor, levels: int) -> bool:
+    rows = locations.shape[0] * locations.shape[1] * locations.shape[2]
+    return value.dtype in VALUE_TYPES and levels <= _MAX_LEVELS and value.shape[1] <= _MAX_PIXELS and rows <= _MAX_INDEX
+
+
+def _layout(dtype: torch.dtype, channels: int) -> tuple[int, int]:
+    """Channels for each thread, and threads for each group."""
+    width = 16 // dtype.itemsize
+    if channels % width:
+        return 1, 8
+    return width, next((lanes for lanes in (2, 4) if channels <= lanes * width), 8)
+
+
+@cache
+def kernel_for(dtype: torch.dtype, channels: int) -> kernels.Kernel:
+    width, lanes = _layout(dtype, channels)
+    variant = Variant("deformable_attention.cu", (f"VALUE={VALUE_TYPES[dtype]}", f"WIDTH={width}", f"LANES={lanes}"))
+    return kernels.Kernel(variant, _ENTRY_POINTS, partial(_is_right, dtype, 3 if width == 1 else width * lanes))
+
+
+@lru_cache(maxsize=64)
+def _level_table(sizes: tuple[int, ...], points: tuple[int, ...]) -> ctypes.Array[ctypes.c_int32]:
+    table: list[int] = []
+    first_pixel = end_point = 0
+    for height, width, count in zip(sizes[0::2], sizes[1::2], points, strict=True):
+        end_point += count
+        table += [*((width, height) if height * width else (0, 0)), first_pixel, end_point]
+        first_pixel += height * width
+    return _Levels(*table)
+
+
+class Launcher:
+    """The operator's arguments, bound to a loaded module."""
+
+    def __init__(
+        self,
+        module: driver.Module,
+        value: Tensor,
+        sizes: Sequence[int],
+        locations: Tensor,
+        weights: Tensor,
+        points: Sequence[int],
+        discrete: bool,
+    ) -> None:
+        self._module = module
+        self._value = driver.aligned(value)
+        self._locations, self._weights = (driver.aligned(t, torch.float32) for t in (locations, weights))
+        self._lanes = _layout(value.dtype, value.shape[3])[1]
+        self._settings = {"discrete": discrete, "levels": _level_table(tuple(sizes), tuple(points))}
+
+    def forward(self) -> Tensor:
+        output = self._value.new_empty(*self._weights.shape[:3], self._value.shape[3])
+        self._over_rows("forward", slice(None), output=output)
+        return output.flatten(2)
+
+    def backward(self, grad_output: Tensor, route: Route) -> tuple[Tensor, Tensor, Tensor]:
+        value = self._value
+        tensors = {
+            "upstream": driver.aligned(grad_output, value.dtype).view(*self._weights.shape[:3], value.shape[3]),
+            "grad_locations": torch.empty_like(self._locations),
+            "grad_weights": torch.empty_like(self._weights),
+        }
+        if route == "atomic":
+            grad_value = value.new_zeros(value.shape, dtype=torch.float32)
+            self._over_rows("backward_atomic", slice(None), sums=grad_value, **tensors)
+        else:
+            grad_value = value.new_empty(value.shape)
+            # Sorting takes 100 bytes for each sample, so it goes image by image.
+            for images in [slice(None)] if route == "linked" else [slice(i, i + 1) for i in range(len(value))]:
+                self._along_lists(
+                    route, images, output=grad_value[images], **{k: t[images] for k, t in tensors.items()}
+                )
+        return grad_value.to(value.dtype), tensors["grad_locations"], tensors["grad_weights"]
+
+    def best_route(self) -> Route:
+        if torch.are_deterministic_algorithms_enabled():
+            return "sorted"
+        # A decoder touches few pixels. Lists then spare zeroing and converting an fp32 copy of all of them.
+        _, queries, _, points = self._weights.shape
+        is_sparse = queries * points <= self._value.shape[1] and 4 * self._value.shape[:3].numel() <= _MAX_INDEX
+        return "linked" if is_sparse else "atomic"
+
+    def _along_lists(self, route: Route, images: slice, **tensors: Tensor) -> None:
+        corners, slots = 4 * self._weights[images].numel(), self._value[images].shape[:3].numel()
+        if max(corners, slots) > _MAX_INDEX:
+            raise InputError(
+                f"deformable_attention: {corners // 4} samples of {slots} pixels and heads in one image are too many "
+                "for the deterministic backward. Use a smaller image, or torch.use_deterministic_algorithms(False)."
+            )
+        integers = partial(self._value.new_empty, dtype=torch.int32)
+        tensors |= {"links": integers(corners, 2), "first_links": integers(slots).fill_(-1)}
+        if route == "sorted":
+            tensors["slots"] = integers(corners)
+        self._over_rows(f"backward_{route}", images, **tensors)
+        if route == "sorted":
+            tensors["slots"], tensors["order"] = tensors["slots"].sort(stable=True)
+            self._launch("link_sorted", corners, images, tensors)
+        self._launch("gather", slots * self._lanes, images, tensors)
+
+    def _over_rows(self, kernel: str, images: slice, **tensors: Tensor) -> None:
+        rows, points, team = self._weights[images].shape[:3].numel(), self._weights.shape[3], self._lanes
+        while team < min(points, 32) and rows * team < _THREADS_THAT_FILL_A_GPU:
+            team *= 2
+        self._launch(kernel, rows * team, images, tensors, slices=team // self._lanes)
+
+    def _launch(self, kernel: str, threads: int, images: slice, tensors: dict[str, Tensor], slices: int = 1) -> None:
+        tensors = tensors | {"value": self._value, "locations": self._locations, "weights": self._weights}
+        if images != slice(None):
+            tensors |= {name: tensors[name][images] for name in ("value", "locations", "weights")}
+        problem = Problem(**{name: tensor.data_ptr() for name, tensor in tensors.items()}, **self._settings)
+        problem.batch, problem.pixels, problem.heads, problem.channels = tensors["value"].shape
+        problem.queries, problem.points, problem.slices = self._weights.shape[1], self._weights.shape[3], slices
+        self._module.launch(kernel, -(-threads // _THREADS), _THREADS, problem)
+
+
+def _is_right(dtype: torch.dtype, channels: int, module: driver.Module, device: torch.device) -> bool:
+    draw = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    shapes, points, grid = [(4, 8), (2, 2)], [6, 5], (2, 5, 3, 11)
+    # Odd multiples of 1/64 lie on no pixel's centre or edge, where rounding would decide the result.
+    locations = ((48 * draw(*grid, 2)).floor() * 2 - 15) / 64
+    value, weights, upstream = draw(2, 36, 3, channels).to(dtype), draw(*grid), draw(2, 5, 3 * channels).to(dtype)
+    for discrete in (False, True):
+        exact = [tensor.double().requires_grad_() for tensor in (value, locations, weights)]
+        output = reference.deformable_attention(exact[0], shapes, exact[1], exact[2], points, discrete)
+        gradients = torch.autograd.grad(output, exact, upstream.double(), materialize_grads=True)
+        inputs = (value.to(device), [4, 8, 2, 2], locations.to(device), weights.to(device))
+        launcher = Launcher(module, *inputs, points, discrete)
+        pairs = [(launcher.forward(), output)]
+        for route in ("atomic", "linked", "sorted"):
+            pairs += zip(launcher.backward(upstream.to(device), route), gradients, strict=True)
+        for actual, expected in pairs:
+            if not torch.allclose(actual.cpu().double(), expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-3):
+                return False
+    return True
+
+
+def bind(
+    value: Tensor, sizes: Sequence[int], locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
+) -> Launcher:
+    reference.check_arguments(value, list(zip(sizes[0::2], sizes[1::2], strict=True)), locations, weights, points)
+    if not fits(value, locations, len(points)):
+        raise InputError(
+            f"The CUDA kernel cannot take a {value.dtype} value of shape {list(value.shape)} in {len(points)} levels. "
+            "Call accel_detr.ops.deformable_attention, which can."
+        )
+    module = kernels.module(kernel_for(value.dtype, value.shape[3]), value.device)
+    return Launcher(module, value, sizes, locations, weights, points, discrete)
+
+
+def forward(
+    value: Tensor, sizes: Sequence[int], locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
+) -> Tensor:
+    return bind(value, sizes, locations, weights, points, discrete).forward()
+
+
+def backward(
+    grad_output: Tensor,
+    value: Tensor,
+    sizes: Sequence[int],
+    locations: Tensor,
+    weights: Tensor,
+    points: Sequence[int],
+    discrete: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if grad_output.device != value.device:
+        raise InputError(f"deformable_attention: the gradient is on {grad_output.device}, but value on {value.device}.")
+    launcher = bind(value, sizes, locations, weights, points, discrete)
+    grad_value, grad_locations, grad_weights = launcher.backward(grad_output, launcher.best_route())
+    return grad_value, grad_locations.to(locations.dtype), grad_weights.to(weights.dtype)
+
+
+library.register_deformable_attention("cuda", forward, backward)

@@ -1,0 +1,72 @@
+"""Loads and launches kernels through the CUDA driver, in torch's context and on torch's current stream."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.errors import KernelError
+
+
+@cache
+def _api() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_api(), name)(*arguments)
+    if status:
+        raise KernelError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    """The one that torch uses. Like torch, we hold it until the process ends."""
+    _call("cuInit", 0)
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+
+
+def index_of(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def aligned(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Contiguous, and starting on 16 bytes, which a view into a larger tensor may not."""
+    tensor = tensor.to(dtype or tensor.dtype).contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+class Module:
+    """Compiled kernels on one GPU. Each takes one struct, by value."""
+
+    def __init__(self, image: bytes, index: int, kernels: tuple[str, ...]) -> None:
+        self._index = index
+        self._context = _primary_context(index)
+        module = self._in_context("cuModuleLoadData", image)
+        # Looking a kernel up is what loads it, and that must not happen while a graph is being captured.
+        self._kernels = {name: self._in_context("cuModuleGetFunction", module, name.encode()) for name in kernels}
+
+    def launch(self, kernel: str, blocks: int, threads: int, argument: ctypes.Structure) -> None:
+        """The driver copies `argument` before this returns, also during a capture."""
+        if blocks:
+            stream = torch.cuda.current_stream(self._index).cuda_stream
+            pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+            geometry = (blocks, 1, 1, threads, 1, 1)
+            self._in_context(
+                "cuLaunchKernel", self._kernels[kernel], *geometry, 0, stream, ctypes.addressof(pointers), 0
+            )
+
+    def _in_context(self, name: str, *arguments: Any) -> Any:
+        """A thread such as autograd's may have no context yet, and torch's current GPU may be another one."""
+        if int(_call("cuCtxGetCurrent")) == int(self._context):
+            return _call(name, *arguments)
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            return _call(name, *arguments)
+        finally:
+            _call("cuCtxPopCurrent")

@@ -1,0 +1,81 @@
+"""Records one call as a CUDA graph, and replays it."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import TensorFunction
+
+
+@dataclass
+class _Turn:
+    """Graphs of one model share their working memory, so they must not overlap."""
+
+    stream: torch.cuda.Stream
+
+
+class CudaGraph:
+    def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: "CudaGraph | None") -> None:
+        self._inputs, self._device = inputs, inputs[0].device
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        caller, side = torch.cuda.current_stream(self._device), _capture_stream(self._device)
+        self._home = caller
+        self._turn: _Turn = sibling._turn if sibling else _Turn(caller)
+        side.wait_stream(caller)
+        # Not torch.cuda.graph, which leaves its stream current after a failure.
+        with torch.cuda.device(self._device), torch.cuda.stream(side):
+            try:
+                function(inputs)  # cuBLAS and cuDNN set themselves up for each stream
+            finally:
+                torch.cuda.synchronize(self._device)
+            torch.cuda.empty_cache()  # no memory can be freed once the capture has begun
+            with _without_garbage_collection():
+                self._outputs = self._record(function, sibling)
+
+    def _record(self, function: TensorFunction, sibling: "CudaGraph | None") -> Sequence[Tensor]:
+        # thread_local lets other threads, such as a data loader's, go on using the GPU.
+        self._graph.capture_begin(pool=sibling._graph.pool() if sibling else None, capture_error_mode="thread_local")
+        try:
+            outputs = function(self._inputs)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # it would hide the cause
+                self._graph.capture_end()
+            raise
+        self._graph.capture_end()
+        return outputs
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        stream = torch.cuda.current_stream(self._device)
+        if stream != self._turn.stream:
+            stream.wait_stream(self._turn.stream)
+            self._turn.stream = stream
+        for own, given in zip(self._inputs, inputs, strict=True):
+            own.copy_(given)
+            if stream != self._home:
+                own.record_stream(stream)
+        with torch.cuda.device(self._device):
+            self._graph.replay()
+        return self._outputs
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The allocator shares memory between captures only if they use the same stream."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collecting an old graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

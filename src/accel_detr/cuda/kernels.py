@@ -1,0 +1,66 @@
+"""The kernels of this process. Each variant is compiled, loaded and checked once for each GPU."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from accel_detr.cuda import driver, nvrtc
+from accel_detr.errors import BackendUnavailableError, KernelError, one_line
+
+
+class Kernel(NamedTuple):
+    variant: nvrtc.Variant
+    entry_points: tuple[str, ...]
+    #: Whether the loaded module gives the reference's results on a device.
+    is_right: Callable[[driver.Module, torch.device], bool]
+
+
+_lock = threading.Lock()
+#: The module, or why there is none.
+_outcomes: dict[tuple[nvrtc.Variant, torch.device], driver.Module | str] = {}
+
+
+def must_wait(kernel: Kernel, device: torch.device) -> bool:
+    """Whether it has yet to be checked while a graph is being captured, which the check would spoil."""
+    return (kernel.variant, device) not in _outcomes and torch.cuda.is_current_stream_capturing()
+
+
+def problem(kernel: Kernel, device: torch.device) -> str | None:
+    outcome = _outcome(kernel, device)
+    return outcome if isinstance(outcome, str) else None
+
+
+def module(kernel: Kernel, device: torch.device) -> driver.Module:
+    if must_wait(kernel, device):
+        raise BackendUnavailableError("A CUDA kernel cannot first be used inside a graph capture. Run once before it.")
+    outcome = _outcome(kernel, device)
+    if isinstance(outcome, str):
+        raise BackendUnavailableError(f"Cannot run on {device}, because {outcome}.")
+    return outcome
+
+
+def _outcome(kernel: Kernel, device: torch.device) -> driver.Module | str:
+    key = (kernel.variant, device)
+    if key not in _outcomes:
+        with _lock:
+            if key not in _outcomes:
+                # A new thread is free of the caller's autocast, inference mode, tracing and saved-tensor hooks.
+                thread = threading.Thread(target=_prepare, args=(kernel, device))
+                thread.start()
+                thread.join()
+    return _outcomes[key]
+
+
+def _prepare(kernel: Kernel, device: torch.device) -> None:
+    outcome: driver.Module | str
+    try:
+        major, minor = torch.cuda.get_device_capability(device)
+        image = nvrtc.image_for(kernel.variant, 10 * major + minor)
+        outcome = driver.Module(image, driver.index_of(device), kernel.entry_points)
+        if not kernel.is_right(outcome, device):
+            raise KernelError("it disagreed with the reference; please report this, with `accel-detr doctor`'s output")
+    except Exception as error:  # torch and the bindings raise errors of their own
+        outcome = f"the CUDA kernel {kernel.variant.source} is missing: {one_line(error)}"
+    _outcomes[kernel.variant, device] = outcome

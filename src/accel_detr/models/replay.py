@@ -1,0 +1,51 @@
+"""Decides whether a model's inference call may go through its graphs."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel_detr.backend import Forward
+from accel_detr.errors import Notice
+from accel_detr.graphs import CaptureError, GraphCache
+from accel_detr.models.fusion.plan import Plan
+from accel_detr.models.runtime import Runtime
+from accel_detr.weight_cache import has_global_hooks
+
+# These calls take transformers' own forward, or the loss.
+_NOT_REPLAYED = ("labels", "encoder_outputs", "inputs_embeds")
+_OUTPUT_SETTINGS = ("output_attentions", "output_hidden_states", "return_dict")
+
+
+def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], device: torch.device) -> Any:
+    runtime: Runtime = model._runtime
+    if any(arguments.get(name) is not None for name in _NOT_REPLAYED) or has_global_hooks():
+        return forward(**arguments)
+    graphs = runtime.cache.get(model, ("graphs", runtime.compile), lambda: _new_graphs(model, runtime))
+    if graphs is None:
+        return forward(**arguments)
+    try:
+        return graphs(forward, arguments, device, tuple(getattr(model.config, name) for name in _OUTPUT_SETTINGS))
+    except CaptureError as error:
+        reason = str(error)
+    runtime.graphs = False
+    runtime.cache.drop()
+    runtime.decline("graphs", reason)
+    return forward(**arguments)
+
+
+def _new_graphs(model: nn.Module, runtime: Runtime) -> GraphCache | None:
+    for name, module in model.named_modules():
+        if module is not model and (module.training or _is_hooked_by_user(module)):
+            obstacle = "is in training mode" if module.training else "has a hook, which a replay would skip"
+            warnings.warn(f"accel_detr: graphs are paused while {name} {obstacle}.", Notice, stacklevel=1)
+            return None
+    cache = runtime.cache
+    return GraphCache(runtime.backend, lambda: [v for v in cache.values() if isinstance(v, Plan)], runtime.compile)
+
+
+def _is_hooked_by_user(module: nn.Module) -> bool:
+    """transformers' own hooks only collect outputs, and a replay refreshes those."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.__dict__.get("forward")]
+    return any(hook and not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

@@ -1,0 +1,143 @@
+"""Stands in for torch.cuda, and lets the real CUDA backend run on CPU tensors."""
+
+import contextlib
+import ctypes
+import itertools
+import threading
+import types
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from accel_detr import registry
+from accel_detr.cuda import CudaBackend, assignment, convolution, deformable, driver, graph, kernels, nvrtc
+from tests.cuda.emulator import build
+from tests.support.recording import Recording
+
+_state = threading.local()
+_stream_numbers = itertools.count(1)
+_modules = {}
+
+
+class Stream:
+    def __init__(self, device=None, number=None):
+        self.cuda_stream = next(_stream_numbers) % 999 + 1 if number is None else number
+        self.waited_for = []
+
+    def wait_stream(self, other):
+        self.waited_for.append(other)
+
+
+_DEFAULT_STREAM = Stream(number=0)
+
+
+def current_stream(device=None):
+    return getattr(_state, "stream", _DEFAULT_STREAM)
+
+
+@contextlib.contextmanager
+def stream(chosen):
+    previous, _state.stream = current_stream(), chosen
+    try:
+        yield
+    finally:
+        _state.stream = previous
+
+
+def is_current_stream_capturing():
+    return getattr(_state, "capturing", False)
+
+
+def _not_while_capturing(*_):
+    if is_current_stream_capturing():
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+
+class CUDAGraph:
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        _not_while_capturing()
+        if current_stream() is _DEFAULT_STREAM:
+            raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
+        self._pool, self._recording = pool or [], Recording(refuses_uploads=True).__enter__()
+        _state.capturing = True
+
+    def capture_end(self):
+        _state.capturing = False
+        self._recording.__exit__(None, None, None)
+        self._recording.spoil_results()  # nothing runs during a real capture
+        self._pool.append(self._recording)
+
+    def pool(self):
+        return self._pool
+
+    def replay(self):
+        for neighbour in self._pool:
+            neighbour.spoil_results()  # graphs in one pool may use the same memory
+        self._recording.replay()
+
+
+cuda = types.SimpleNamespace(
+    CUDAGraph=CUDAGraph,
+    Stream=Stream,
+    current_device=lambda: 0,
+    current_stream=current_stream,
+    device=lambda device: contextlib.nullcontext(),
+    empty_cache=_not_while_capturing,
+    get_device_capability=lambda device: (9, 0),
+    is_current_stream_capturing=is_current_stream_capturing,
+    stream=stream,
+    synchronize=_not_while_capturing,
+)
+
+
+class _Torch:
+    cuda = cuda
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+def driver_variable(name):
+    return (ctypes.c_size_t if name == "last_stream" else ctypes.c_int).in_dll(build.driver(), name).value
+
+
+def _cudnn_add_relu(x, weight, z, alpha, bias, stride, padding, dilation, groups):
+    y = F.conv2d(x, weight, bias, stride, padding, dilation, groups) + alpha * z
+    return y.nan_to_num(0, torch.inf, -torch.inf).relu()
+
+
+def _cudnn_relu(x, weight, *rest):
+    return _cudnn_add_relu(x, weight, 0, 0, *rest)
+
+
+@contextlib.contextmanager
+def emulated_gpu():
+    """Yields the device whose tensors the backend called "cuda" now takes."""
+    pytest.importorskip("cuda.bindings.driver")
+    assert not torch.cuda.is_available()  # which also has torch look for a driver before ours is there
+    build.driver()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        torch.library._scoped_library("accel_detr", "IMPL") as ours,
+        torch.library._scoped_library("aten", "IMPL") as aten,
+    ):
+        for module in (driver, graph, kernels):
+            patch.setattr(module, "torch", _Torch())
+        patch.setattr(torch.cuda, "is_current_stream_capturing", is_current_stream_capturing)
+        patch.setattr(torch.Tensor, "record_stream", lambda *_: None, raising=False)
+        patch.setattr(nvrtc, "image_for", build.image_for)
+        patch.setattr(kernels, "_outcomes", _modules)
+        patch.setattr("accel_detr.ops._backends", {})
+        patch.setattr(CudaBackend, "device_type", "cpu")
+        patch.setattr(CudaBackend, "unavailable_reasons", lambda _: [])
+        patch.setattr(CudaBackend, "supports", lambda *_: True)
+        # This key comes before the CPU's, where the C++ kernel is.
+        ours.impl("deformable_attention", deformable.forward, "BackendSelect")
+        ours.impl("deformable_attention_backward", deformable.backward, "BackendSelect")
+        ours.impl("linear_assignment", assignment.solve, "BackendSelect")
+        aten.impl("cudnn_convolution_relu", _cudnn_relu, "CPU")
+        aten.impl("cudnn_convolution_add_relu", _cudnn_add_relu, "CPU")
+        convolution._cudnn_is_right.cache_clear()
+        assert registry.select("auto", torch.device("cpu")).backend.name == "cuda"
+        yield torch.device("cpu")

@@ -1,0 +1,37 @@
+"""Faults to plant in the kernels, to show that the checks can fail. Each is (source, old, new).
+
+`python -m tests.cuda.planted_bugs NAME` runs one of those that only a sanitizer sees.
+"""
+
+import sys
+
+import torch
+
+from accel_detr.cuda import assignment, deformable, driver
+from tests.cuda.emulator import build, runtime
+
+ATTENTION, SOLVER = "deformable_attention.cu", "linear_assignment.cu"
+WRONG_RESULTS = {
+    "half a pixel off": (ATTENTION, "xy.x * width - 0.5f", "xy.x * width"),
+    "leaves before a shuffle": (
+        ATTENTION,
+        "  const int team = LANES * p.slices;",
+        "  if (threadIdx.x == 3) return; const int team = LANES * p.slices;",
+    ),
+    "stale prices": (SOLVER, "s.column_price[column] -= slack;", ""),
+}
+SILENT = {
+    "overflow": (ATTENTION, "if (!place.active || point >= p.points) return {};", "if (point >= p.points) return {};"),
+    "no-barrier": (SOLVER, "  __syncthreads();\n  if (threadIdx.x == 0) {", "  if (threadIdx.x == 0) {"),
+    "no-atomic": (
+        ATTENTION,
+        "atomicExch(p.first_links + slot, link)",
+        "p.first_links[slot], p.first_links[slot] = link",
+    ),
+}
+
+if __name__ == "__main__":
+    source, *bug = SILENT[sys.argv[1]]
+    kernel = assignment.kernel_for(torch.float32) if source == SOLVER else deformable.kernel_for(torch.float32, 32)
+    with runtime.emulated_gpu() as device:
+        kernel.is_right(driver.Module(build.image_for(kernel.variant, 90, bug), 0, kernel.entry_points), device)

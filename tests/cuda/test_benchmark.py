@@ -1,0 +1,13 @@
+import pytest
+
+from benchmarks import cuda
+from tests.cuda import rehearsal
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_and_checks_every_peer(emulator, capsys):
+    cuda.main(rehearsal.Toy(), [])
+    report = capsys.readouterr().out
+    assert report.count("optimized, graphs, without the kernel") == 2
+    assert report.count("(chosen)") == report.count("stock, compiled") == 4
+    assert report.count("SciPy") == 2

@@ -1,0 +1,141 @@
+"""Whole models on the CUDA backend, against stock on the same device."""
+
+import contextlib
+
+import pytest
+import torch
+
+import accel_detr
+from accel_detr.bench.agreement import run_alike
+from accel_detr.cuda import convolution
+from accel_detr.reference.convolution import FoldedConv
+from tests.support import tiny
+from tests.support.checks import assert_same_gradients, assert_same_outputs, with_current_loss
+from tests.support.host import host_traffic
+from tests.support.ops import RecordedOps
+from tests.support.tiny import cases, padded_batch, stock_model
+
+
+def setup(case, device, **options):
+    stock = stock_model(case, shallow=True).to(device)
+    optimized = accel_detr.optimize(stock_model(case, shallow=True), "cuda", **options)
+    assert optimized.device == device
+    return stock, optimized, {name: tensor.to(device) for name, tensor in padded_batch(stock).items()}
+
+
+def labels_on(device):
+    return [{name: tensor.to(device) for name, tensor in label.items()} for label in tiny.random_labels()]
+
+
+@cases(
+    "detr", "conditional", "dab", "deformable-two-stage", "rt-detr", "rt-detr-v2-discrete", "d-fine", "grounding-dino"
+)
+def test_outputs(gpu, case):
+    stock, optimized, inputs = setup(case, gpu)
+    assert_same_outputs(stock, optimized, inputs)
+    with torch.no_grad(), RecordedOps() as ops:
+        optimized(**inputs)
+    report = accel_detr.explain(optimized)
+    assert ops.count("accel_detr::deformable_attention") == report.replaced.get("deformable attention layers", 0)
+    assert report.convolutions.prepared == report.convolutions.fused > 0
+    assert case not in ("detr", "rt-detr") or ops.count("cudnn_convolution_add_relu")
+
+
+@cases("detr", "deformable", "rt-detr")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision(gpu, case, precision):
+    stock, optimized, inputs = setup(case, gpu, precision=precision)
+    with torch.no_grad():
+        expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
+    assert accel_detr.explain(optimized).precision == precision
+    assert actual["pred_boxes"].dtype == torch.float32
+    assert 0 < (actual["pred_boxes"] - expected["pred_boxes"]).abs().mean() < {"bf16": 0.03, "fp16": 0.004}[precision]
+
+
+@cases("detr", "deformable", "rt-detr", "d-fine")
+def test_training_takes_stocks_step(gpu, case):
+    stock, optimized, inputs = setup(case, gpu)
+    with_current_loss(stock)
+    expected, actual = run_alike(*(lambda m=m: m.train()(**inputs, labels=labels_on(gpu)) for m in (stock, optimized)))
+    torch.testing.assert_close(actual["loss"], expected["loss"], rtol=1e-3, atol=1e-4)
+    for outputs in (expected, actual):
+        outputs["loss"].backward()
+    assert_same_gradients(stock, optimized, tolerance=1e-2)
+
+
+@contextlib.contextmanager
+def no_waiting(device):
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        with host_traffic() as (reads, _):
+            yield
+        assert not reads
+
+
+@cases("detr", "deformable-two-stage", "rt-detr", "d-fine")
+def test_a_training_step_never_waits_for_the_host(gpu, case, monkeypatch):
+    if gpu.type == "cpu":  # labels on a GPU are not read
+        monkeypatch.setattr("accel_detr.losses.targets._is_readable", lambda *_: False)
+    model = accel_detr.optimize(
+        tiny.with_denoising(case) if "d-" in case or "rt" in case else stock_model(case), "cuda"
+    )
+    inputs = padded_batch(model) | {"labels": labels_on(gpu)}
+    model.train()(**inputs).loss.backward()
+    with no_waiting(gpu), RecordedOps() as ops:
+        model(**inputs).loss.backward()
+    assert ops.count("accel_detr::linear_assignment") == 1
+
+
+def test_bad_labels_on_the_device_spoil_the_loss(gpu, monkeypatch):
+    monkeypatch.setattr("accel_detr.losses.targets._is_readable", lambda *_: False)
+    _, model, inputs = setup("detr", gpu)
+    labels = labels_on(gpu)
+    labels[1]["class_labels"][0] = 99
+    assert model(**inputs, labels=labels).loss.isnan()
+
+
+@pytest.mark.slow
+def test_compile_uses_the_kernels(gpu):
+    torch.compiler.reset()
+    stock, optimized, inputs = setup("deformable", gpu)
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(str(graph.graph))
+        return torch._dynamo.lookup_backend("inductor" if gpu.type == "cuda" else "aot_eager")(graph, example_inputs)
+
+    for model in (stock, torch.compile(optimized, backend=backend)):
+        model.train()(**inputs, labels=labels_on(gpu)).loss.backward()
+    assert_same_gradients(stock, optimized, tolerance=1e-2)
+    assert all(f"accel_detr.{op}" in "".join(graphs) for op in ("deformable_attention", "linear_assignment"))
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu", "gelu"])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (16, 1), (16, 2)])
+def test_convolutions(gpu, activation, channels, groups):
+    weight, bias, x = (torch.randn(s, device=gpu) for s in ((8, channels // groups, 3, 2), 8, (2, channels, 9, 11)))
+    conv = FoldedConv(weight, bias, (2, 1), (1, 2), (1, 2), groups, activation)
+    fused = convolution.fuse(conv)
+    for residual in (None, torch.randn_like(conv(x)), torch.randn(1, 8, 1, 1, device=gpu)):
+        before = None if residual is None else residual.clone()
+        torch.testing.assert_close(fused(x, residual), conv(x, residual), rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(residual, before)
+    assert fused._in_cudnn == ((activation, channels, groups) == ("relu", 16, 1))
+
+
+def test_a_shape_that_cudnn_refuses_and_diverged_weights(gpu, monkeypatch):
+    x = torch.randn(1, 8, 4, 4, device=gpu)
+    conv = FoldedConv(
+        torch.randn(8, 8, 1, 1, device=gpu), torch.randn(8, device=gpu), (1, 1), (0, 0), (1, 1), 1, "relu"
+    )
+    fused = convolution.fuse(conv)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cudnn_convolution_relu", lambda *_: torch.ones(2) @ torch.ones(3))
+        torch.testing.assert_close(fused(x), conv(x))
+    conv.weight[0] = torch.nan
+    assert convolution.fuse(conv)(x).isnan().any()

@@ -1,0 +1,98 @@
+"""The real compiler, which needs no GPU."""
+
+import ctypes
+import re
+
+import pytest
+import torch
+
+from accel_detr.cuda import assignment, deformable, nvrtc
+from accel_detr.errors import KernelError
+
+pytest.importorskip("cuda.bindings.nvrtc")
+KERNELS = {
+    kernel.variant: kernel
+    for kernel in (
+        *(deformable.kernel_for(dtype, channels) for dtype in deformable.VALUE_TYPES for channels in range(300)),
+        *(assignment.kernel_for(dtype) for dtype in (torch.float16, torch.float32, torch.float64)),
+    )
+}
+SOLVER = assignment.kernel_for(torch.float32).variant
+HALF = deformable.kernel_for(torch.float16, 32).variant
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCEL_DETR_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", KERNELS, ids=str)
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+def test_every_variant_compiles_without_spills(variant, architecture):
+    image, log = nvrtc.compile_variant(variant, f"sm_{architecture}", "--ptxas-options=-v", "--no-cache")
+    assert image.startswith(b"\x7fELF")
+    assert "warning" not in log
+    frames = re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes", log)
+    assert sorted(frames) == sorted((name, "0", "0", "0") for name in KERNELS[variant].entry_points)
+
+
+def ptx(variant, architecture=90):
+    return nvrtc.compile_variant(variant, f"compute_{architecture}").image.decode()
+
+
+def test_loads_are_16_bytes_and_atomics_are_vectors_from_sm_90():
+    assert re.search(r"ld\.global\.nc\.v4\.[ub]32", ptx(HALF))
+    vector_atomic = r"(atom|red)\S*\.v4\.f32"
+    assert re.search(vector_atomic, ptx(HALF, 90))
+    assert not re.search(vector_atomic, ptx(HALF, 80))
+
+
+@pytest.mark.parametrize(("variant", "struct"), [(HALF, deformable.Problem), (SOLVER, assignment.Problems)], ids=str)
+def test_python_lays_the_argument_out_as_nvrtc_does(variant, struct, tmp_path, monkeypatch):
+    for file in nvrtc.SOURCES.glob("*.cu*"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    name = struct.__name__
+    probes = [f"(char*)&p->{field} - (char*)p" for field, _ in struct._fields_] + [f"sizeof({name})"]
+    stores = "".join(f"out[0] = {probe};" for probe in probes)
+    with (tmp_path / variant.source).open("a") as source:
+        source.write(f'extern "C" __global__ void layout({name}* p, volatile int* out) {{ {stores} }}')
+    monkeypatch.setattr(nvrtc, "SOURCES", tmp_path)
+    body = ptx(variant).partition(".entry layout")[2]
+    registers = dict(re.findall(r"mov\.[ub]32\s+(%r\d+), (\d+);", body))
+    offsets = [int(registers.get(stored, stored)) for stored in re.findall(r"st\.volatile\S+\s+\[\S+\], (\S+);", body)]
+    assert offsets == [*(getattr(struct, field).offset for field, _ in struct._fields_), ctypes.sizeof(struct)]
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_gpu_that_is_too_new_gets_ptx_and_one_too_old_an_error():
+    image = nvrtc.image_for(SOLVER, 990)
+    assert b".entry solve" in image
+    assert image.endswith(b"\0")
+    with pytest.raises(KernelError, match="sm_70, and the kernels need sm_75"):
+        nvrtc.image_for(SOLVER, 70)
+
+
+def test_the_cache_is_used_and_repaired(cache, monkeypatch):
+    image = nvrtc.image_for(SOLVER, 80)
+    (file,) = (cache / "cuda").iterdir()
+    with monkeypatch.context() as patch:
+        patch.setenv("ACCEL_DETR_NO_BUILD", "1")
+        assert nvrtc.image_for(SOLVER, 80) == image
+        with pytest.raises(KernelError, match="ACCEL_DETR_NO_BUILD"):
+            nvrtc.image_for(SOLVER, 90)
+    file.write_bytes(image[:100])
+    assert nvrtc.image_for(SOLVER, 80) == image == file.read_bytes()
+
+
+def test_it_compiles_with_no_cache_and_no_tools(cache, monkeypatch):
+    cache.write_text("not a folder")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    assert nvrtc.image_for(SOLVER, 86).startswith(b"\x7fELF")
+
+
+def test_a_compile_error_is_one_line():
+    with pytest.raises(KernelError, match=r"^NVRTC cannot compile it for sm_90 \(.*nonsense.*\); reinstall"):
+        nvrtc.compile_variant(SOLVER._replace(macros=("COST=nonsense",)), "sm_90")
