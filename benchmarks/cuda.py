@@ -4,6 +4,7 @@ import argparse
 import copy
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -195,10 +196,17 @@ def main(bench: Bench, argv: Sequence[str] | None = None) -> None:
         return bench.models(only[0], only[1], only_compile=True)
     hub = "installed" if hub_kernel() else "not installed"
     print(f"{describe_device(bench.device)}, torch {torch.__version__}. The hub's kernel is {hub}.")
+    failures = 0
     for step in bench.steps():
         torch.manual_seed(0)
         torch.compiler.reset()
-        step()
+        try:
+            step()
+        except Exception:  # the other tables are still worth having
+            traceback.print_exc()
+            failures += 1
+    if failures:
+        raise SystemExit(f"{failures} of the benchmarks failed.")
 
 
 if __name__ == "__main__":

@@ -8,10 +8,13 @@ import transformers
 
 from accel_detr.backend import Backend
 from accel_detr.cpu import native
+from tests.hpu import hardware
 
 
 def pytest_report_header():
-    return f"torch {torch.__version__}, transformers {transformers.__version__}"
+    skipped = hardware.why_skipped()
+    gaudi = f"Gaudi hardware tests are skipped: {skipped}" if skipped else "Gaudi hardware tests are on"
+    return [f"torch {torch.__version__}, transformers {transformers.__version__}", gaudi]
 
 
 def pytest_addoption(parser):
@@ -30,7 +33,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _clean_start(monkeypatch):
+def _clean_start(monkeypatch, request):
+    if request.path.parent.name != "hpu":  # on a Gaudi, `auto` would take the CPU's tests there
+        monkeypatch.setattr("accel_detr.hpu.bridge.problem", lambda: "it is hidden from this test")
     monkeypatch.delenv("ACCEL_DETR_BACKEND", raising=False)
     torch.manual_seed(0)
 

@@ -17,6 +17,7 @@ from accel_detr.cli.main import run_plainly
 from accel_detr.data.drawing import Detection, draw_detections
 from accel_detr.data.images import load_image
 from accel_detr.errors import InputError, one_line
+from accel_detr.hpu.mode import prefer_lazy
 
 COCO_CATS = "http://images.cocodataset.org/val2017/000000039769.jpg"
 
@@ -71,6 +72,9 @@ def main(args: argparse.Namespace) -> int:
     image = load_image(source)
     if args.save_image:
         check_destination(args.save_image, source)
+
+    if args.use_hpu_graphs:
+        prefer_lazy()
 
     # These take seconds to import, so a wrong path is reported first.
     import torch

@@ -60,6 +60,9 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool, compile: bool) 
     problems = runtime.backend.unsupported_options()
     if {"no_reads", "no_uploads"} & set(family.lacks):
         problems.setdefault("graphs", f"{family.title}'s forward exchanges data with the host, which no graph can hold")
+    if graphs and "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs:
+        problems["graphs"] += ", so torch.compile is used instead"
+        compile = True
     for option, wanted in (("graphs", graphs), ("compile", compile)):
         if wanted and option in problems:
             runtime.decline(option, problems[option], stacklevel=3)

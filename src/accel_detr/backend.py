@@ -48,6 +48,10 @@ class Backend:
     device_type: ClassVar[str | None] = None
     #: Whether the operators run as `torch.ops.accel_detr` kernels, and not as plain PyTorch.
     has_kernels: ClassVar[bool] = False
+    #: Whether the device's autocast also lowers plain arithmetic, so that coordinates must be kept out of it.
+    autocasts_arithmetic: ClassVar[bool] = False
+    #: Whether `graphs=True` should compile where graphs are not to be had.
+    compiles_in_place_of_graphs: ClassVar[bool] = False
     #: Set by the registry if the backend was asked for by name. A missing kernel is then an error.
     strict = False
 
@@ -117,6 +121,9 @@ class Backend:
 
     def compile(self, forward: Forward) -> Forward:
         return torch.compile(forward)
+
+    def mark_step(self, training: bool = False) -> None:
+        """On a lazy device, run the work that has piled up. `training` says that an optimizer step may follow."""
 
     def synchronize(self, device: torch.device) -> None:
         """Wait until the device has finished its queued work."""

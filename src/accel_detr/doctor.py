@@ -73,6 +73,8 @@ def _devices() -> dict[str, str]:
     }
     if torch.cuda.is_available():
         devices |= {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
+    if hasattr(torch, "hpu") and torch.hpu.is_available():
+        devices["hpu"] = f"{torch.hpu.device_count()} Gaudi devices"
     if torch.backends.mps.is_available():
         devices["mps"] = "Apple GPU"
     return devices

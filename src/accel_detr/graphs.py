@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from accel_detr.backend import Backend, Forward, TensorFunction
 from accel_detr.errors import InputError, one_line
-from accel_detr.tensors import map_tensors
+from accel_detr.tensors import is_plain_parameter, map_tensors
 
 LIMIT_VARIABLE = "ACCEL_DETR_MAX_GRAPHS"
 _DEFAULT_LIMIT = 16
@@ -23,7 +23,7 @@ _DEFAULT_LIMIT = 16
 IDLE_CALLS = 256
 _REMEMBERED_SHAPES = 1024
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"}
-_HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__"}
+_HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "new_tensor"}
 
 _one_capture_at_a_time = threading.Lock()
 
@@ -85,6 +85,7 @@ class GraphCache:
                     graph.last_used = self._calls
                     self.replays += 1
                     copies = [output.clone() for output in graph.replay(tensors)]
+                    self._backend.mark_step()  # lazy copies must be made before the next replay
                     return _with_tensors(graph.outputs, copies)
             outputs = forward(**arguments)
         with self._lock:
@@ -174,15 +175,28 @@ class _Recording(TorchFunctionMode):
         self._device, self._cast_weights = device, cast_weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", None)
-        if name in _HOST_READS and args and isinstance(args[0], Tensor) and args[0].device == self._device:
-            raise CaptureError(f"the model reads a tensor on the host, with {name}")
+        name = getattr(func, "__name__", "")
+        if self._involves_the_host(name, args, kwargs or {}):
+            raise CaptureError(f"the model exchanges data with the host, through {name}")
         if func is F.linear and torch.is_autocast_enabled(self._device.type):
             args = tuple(map(self._cast_once, args))
         return func(*args, **(kwargs or {}))
 
+    def _involves_the_host(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        if not args or not isinstance(args[0], Tensor):
+            return name in ("tensor", "as_tensor") and kwargs.get("device") is not None
+        if name == "to":
+            targets = [torch.device(t) for t in (*args[1:], kwargs.get("device")) if isinstance(t, str | torch.device)]
+            return any(target.type != args[0].device.type for target in targets)
+        if name == "__getitem__":
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in indices)
+        return args[0].device == self._device and (
+            name in _HOST_READS or (name == "where" and len(args) + len(kwargs) == 1)
+        )
+
     def _cast_once(self, operand: Any) -> Any:
-        if type(operand) is not nn.Parameter or operand.dtype != torch.float32:
+        if not is_plain_parameter(operand) or operand.dtype != torch.float32:
             return operand
         key = (id(operand), torch.get_autocast_dtype(self._device.type))
         if key not in self._cast_weights:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_detr import registry
+from accel_detr.autocast import without_autocast
 from accel_detr.backend import Backend
 from accel_detr.errors import InputError
 from accel_detr.reference import assignment
@@ -52,7 +53,8 @@ def deformable_attention(
     check_arguments(value, shapes, locations, weights, points_per_level)
     _choose_backend(value.device, True)
     backend = _backends[value.device.type]
-    return backend.deformable_attention(value, shapes, locations, weights, points_per_level, method == "discrete")
+    with without_autocast(value.device):
+        return backend.deformable_attention(value, shapes, locations, weights, points_per_level, method == "discrete")
 
 
 def linear_assignment(cost: Tensor, counts: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ ENTRY_POINT_GROUP = "accel_detr.backends"
 ENVIRONMENT_VARIABLE = "ACCEL_DETR_BACKEND"
 _BUILT_IN = {
     "cuda": "accel_detr.cuda:CudaBackend",
+    "hpu": "accel_detr.hpu.backend:HpuBackend",
     "cpu": "accel_detr.cpu:CpuBackend",
     "reference": "accel_detr.backend:Backend",
 }

@@ -25,3 +25,8 @@ def first_parameter(module: nn.Module) -> Tensor | None:
     for parameter in module.parameters():
         return parameter
     return None
+
+
+def is_plain_parameter(value: Any) -> bool:
+    """Not quantised, sharded or pruned. Gaudi's lazy mode moves every parameter to a class of its own."""
+    return type(value) is nn.Parameter or type(value).__name__ == "HabanaParameterWrapper"

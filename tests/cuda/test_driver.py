@@ -121,6 +121,16 @@ def test_no_check_runs_during_a_capture(emulator, monkeypatch):
     assert runtime.driver_variable("launches") > launches
 
 
+@pytest.mark.usefixtures("nothing_loaded")
+def test_running_out_of_memory_during_a_check_is_not_held_against_the_kernel(gpu):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        kernels.problem(SOLVER._replace(is_right=out_of_memory), gpu)
+    assert kernels.problem(SOLVER, gpu) is None
+
+
 def test_missing_bindings_name_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", types.ModuleType("without nvrtc"))
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)

@@ -68,3 +68,24 @@ def test_an_error_during_a_capture_ends_it_and_restores_the_stream(gpu, cuda):
     assert cuda.current_stream() == before
     assert not cuda.is_current_stream_capturing()
     assert CudaGraph(lambda inputs: [inputs[0] + 1], [x.clone()], None)([2 * x])[0].tolist() == [3, 3, 3]
+
+
+def test_a_graph_outlives_another_models(gpu):
+    """Destroying a graph frees cuBLAS's usual workspace, which products with a long inner side use."""
+    if gpu.type == "cpu":
+        pytest.skip("needs cuBLAS")
+    operands = [torch.randn(shape, device=gpu).half() / 16 for shape in ((64, 65536), (65536, 64))]
+    first, second = (CudaGraph(lambda x: [x[0] @ x[1]], [t.clone() for t in operands], None) for _ in range(2))
+    del first
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(second(operands)[0], operands[0] @ operands[1], rtol=0.02, atol=0.02)
+
+
+@pytest.mark.slow  # so that it runs in another process than most tests
+def test_the_gpu_is_usable_after_a_capture_that_cuda_invalidated(gpu, cuda):
+    x = torch.ones(3, device=gpu)
+    with pytest.raises(RuntimeError, match="captur"):
+        CudaGraph(lambda inputs: [inputs[0] + 1, cuda.synchronize()], [x], None)
+    assert torch.rand(3, device=gpu).max() < 1
+    cuda.empty_cache()
+    assert CudaGraph(lambda inputs: [inputs[0] + 1], [x.clone()], None)([x])[0].tolist() == [2, 2, 2]

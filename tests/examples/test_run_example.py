@@ -1,4 +1,3 @@
-import ast
 import importlib.util
 import os
 import re
@@ -11,24 +10,9 @@ import pytest
 import transformers
 from PIL import Image
 
+from tests.support.example import CATS, EXAMPLE, QUICK, detections
 from tests.support.server import serving
 from tests.support.tiny import stock_model
-
-EXAMPLE = str(Path(__file__).parents[2] / "examples/object-detection/run_example.py")
-QUICK = ["--warmup", "0", "--n_iterations", "1"]
-# What stock transformers finds with facebook/detr-resnet-50.
-CATS = [
-    ("remote", 0.998, [40.16, 70.81, 175.55, 117.98]),
-    ("remote", 0.996, [333.24, 72.55, 368.33, 187.66]),
-    ("couch", 0.995, [-0.02, 1.15, 639.73, 473.76]),
-    ("cat", 0.999, [13.24, 52.05, 314.02, 470.93]),
-    ("cat", 0.999, [345.4, 23.85, 640.37, 368.72]),
-]
-
-
-def detections(output):
-    lines = re.findall(r"^Detected (.+) with confidence ([\d.]+) at location (\[.+\])$", output, re.MULTILINE)
-    return [(label, float(score), ast.literal_eval(box)) for label, score, box in lines]
 
 
 @pytest.fixture
@@ -145,7 +129,8 @@ def test_no_network_gives_one_line(tmp_path):
     with serving(tmp_path) as closed:
         pass
     environment = {**os.environ, "HF_ENDPOINT": closed, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    result = subprocess.run([sys.executable, EXAMPLE], env=environment, capture_output=True, text=True)
+    impatient = f"import runpy, time; time.sleep = lambda _: None; runpy.run_path({EXAMPLE!r}, run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", impatient], env=environment, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("error: Cannot load model facebook/detr-resnet-50")
     assert result.stderr.count("\n") == 1

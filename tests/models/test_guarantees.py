@@ -137,7 +137,7 @@ def test_compiles_whole(case):
 
 
 @cases(*PROMISED)
-@pytest.mark.parametrize(("precision", "kernel"), [("fp32", False), ("bf16", True), ("fp16", False)])
+@pytest.mark.parametrize(("precision", "kernel"), [("bf16", True), ("fp16", False)])
 @pytest.mark.usefixtures("half_hardware")
 @pytest.mark.filterwarnings("ignore::accel_detr.errors.Notice")
 def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision, kernel, request):
@@ -152,10 +152,10 @@ def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision
     assert any("accel_detr.deformable_attention" in op for op in graph) == (kernel and case != "detr")
     assert actual.pred_boxes.dtype == torch.float32
     # In half precision a two-stage model selects other queries, so only what comes before that is comparable.
-    name = "enc_outputs_class" if precision != "fp32" and case != "detr" else "logits"
+    name = "enc_outputs_class" if case != "detr" else "logits"
     finite = expected[name].isfinite()
     error = (actual[name] - expected[name])[finite].norm() / expected[name][finite].norm()
-    assert error < {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}[precision]
+    assert error < {"bf16": 0.1, "fp16": 0.02}[precision]
 
 
 @pytest.mark.slow

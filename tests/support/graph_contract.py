@@ -12,6 +12,13 @@ from accel_detr import graphs
 from tests.support import tiny
 from tests.support.tiny import cases, padded_batch, stock_model
 
+HOST_TRAFFIC = {
+    "item": lambda x: x.abs().max().item(),
+    "__getitem__": lambda x: x[x > 0].mean(),
+    "where": lambda x: len(torch.where(x > 0)[0]) / x.numel(),
+    "tensor": lambda x: torch.tensor([1.0, 2, 3, 4], device=x.device),
+}
+
 
 def batch(model, seed=0, height=64, width=96):
     """Other pixels and another mask for each seed."""
@@ -130,6 +137,11 @@ class GraphContract:
         plain.config.output_hidden_states = graphed.config.output_hidden_states = True
         assert_alike(graphed(**inputs), plain(**inputs))
 
+    def test_an_edited_config_is_followed(self, pair):
+        plain, graphed = pair("rt-detr")
+        graphed.config.num_queries = 5
+        assert graphed(**batch(plain)).logits.shape[1] == 5
+
     def test_labels_and_gradients_bypass_graphs(self, pair):
         plain, graphed = pair()
         for seed in range(3):
@@ -184,18 +196,19 @@ class GraphContract:
             graphed(**batch(graphed))
         assert replays(graphed) == 1
 
-    def test_a_failed_capture_falls_back_with_its_reason(self, pair):
+    @pytest.mark.parametrize("through", HOST_TRAFFIC)
+    def test_a_failed_capture_falls_back_with_its_reason(self, pair, through):
         class Reads(torch.nn.Module):
             def forward(self, x):
-                return x[..., :4] * x.abs().max().item()
+                return x[..., :4] * HOST_TRAFFIC[through](x)
 
         plain, graphed = pair()
         plain.bbox_predictor = graphed.bbox_predictor = Reads().eval()
         graphed(**batch(plain))
-        with pytest.warns(accel_detr.Notice, match="graphs is off: the capture failed.*with item"):
+        with pytest.warns(accel_detr.Notice, match=f"graphs is off: the capture failed.*through {through}"):
             assert_alike(graphed(**batch(plain)), plain(**batch(plain)))
         assert_alike(graphed(**batch(plain, 1)), plain(**batch(plain, 1)))
-        assert "item" in accel_detr.explain(graphed).declined["graphs"]
+        assert through in accel_detr.explain(graphed).declined["graphs"]
         pair()  # and other models can still be captured
 
     def test_bad_input_raises_its_own_error_and_leaves_graphs_on(self, pair):

@@ -10,7 +10,7 @@ from tests.support.ops import RecordedOps
 _UNDISPATCHED_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu, torch.Tensor.__array__}
 
 
-class _PythonReads(TorchFunctionMode):
+class PythonReads(TorchFunctionMode):
     """On a CPU these never reach the dispatcher."""
 
     def __init__(self, found):
@@ -38,7 +38,7 @@ def depends_on_data(func, args):
 def host_traffic():
     """Yields (reads, uploads), which are filled in on exit."""
     reads, uploads = [], []
-    with _PythonReads(reads) as python, RecordedOps() as ops:
+    with PythonReads(reads) as python, RecordedOps() as ops:
         yield reads, uploads
     assert ops.calls
     reads += [func.name() for func, args, _ in ops.calls if depends_on_data(func, args)]

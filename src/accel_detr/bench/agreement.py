@@ -83,6 +83,11 @@ def compare_as_sets(expected: Mapping[str, Any], actual: Mapping[str, Any], half
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """By default cuDNN rounds fp32 operands to TF32, and then two right models differ by more than the limits."""
-    cudnn = torch.backends.cudnn
-    with cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False):
+    settings = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)  # torch 2.9 has a new name for it
+    name, exact = ("allow_tf32", False) if settings is torch.backends.cudnn else ("fp32_precision", "ieee")
+    before = getattr(settings, name)
+    setattr(settings, name, exact)
+    try:
         yield
+    finally:
+        setattr(settings, name, before)

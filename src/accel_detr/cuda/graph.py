@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,20 +35,33 @@ class CudaGraph:
             finally:
                 torch.cuda.synchronize(self._device)
             torch.cuda.empty_cache()  # no memory can be freed once the capture has begun
-            with _without_garbage_collection():
+            with _without_garbage_collection(), _own_cublas_workspace():
                 self._outputs = self._record(function, sibling)
 
     def _record(self, function: TensorFunction, sibling: "CudaGraph | None") -> Sequence[Tensor]:
+        pool = sibling._graph.pool() if sibling else torch.cuda.graph_pool_handle()
         # thread_local lets other threads, such as a data loader's, go on using the GPU.
-        self._graph.capture_begin(pool=sibling._graph.pool() if sibling else None, capture_error_mode="thread_local")
+        self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             outputs = function(self._inputs)
+            self._graph.capture_end()
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # it would hide the cause
-                self._graph.capture_end()
+            self._abandon(pool)
             raise
-        self._graph.capture_end()
         return outputs
+
+    def _abandon(self, pool: Any) -> None:
+        """When CUDA has invalidated a capture, torch leaves its allocator and its random generator capturing."""
+        with contextlib.suppress(RuntimeError):  # these would hide the cause
+            return self._graph.capture_end()
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                getattr(torch._C, name)(self._device.index, pool)
+        with contextlib.suppress(RuntimeError):
+            harmless = torch.cuda.CUDAGraph()
+            harmless.capture_begin(capture_error_mode="thread_local")
+            self._inputs[0].clone()
+            harmless.capture_end()
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         stream = torch.cuda.current_stream(self._device)
@@ -79,3 +93,14 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Has cuBLAS allocate its workspace in the graph's pool, as Inductor does. Others may free the usual one."""
+    clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+    clear()
+    try:
+        yield
+    finally:
+        clear()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -47,20 +48,26 @@ def _outcome(kernel: Kernel, device: torch.device) -> driver.Module | str:
         with _lock:
             if key not in _outcomes:
                 # A new thread is free of the caller's autocast, inference mode, tracing and saved-tensor hooks.
-                thread = threading.Thread(target=_prepare, args=(kernel, device))
-                thread.start()
-                thread.join()
+                with ThreadPoolExecutor(1) as thread:
+                    _outcomes[key] = thread.submit(_prepare, kernel, device).result()
     return _outcomes[key]
 
 
-def _prepare(kernel: Kernel, device: torch.device) -> None:
-    outcome: driver.Module | str
+def _prepare(kernel: Kernel, device: torch.device) -> driver.Module | str:
+    debug_mode = torch.cuda.get_sync_debug_mode()
     try:
+        if debug_mode:  # the check reads its results
+            torch.cuda.set_sync_debug_mode(0)
         major, minor = torch.cuda.get_device_capability(device)
         image = nvrtc.image_for(kernel.variant, 10 * major + minor)
-        outcome = driver.Module(image, driver.index_of(device), kernel.entry_points)
-        if not kernel.is_right(outcome, device):
+        loaded = driver.Module(image, driver.index_of(device), kernel.entry_points)
+        if not kernel.is_right(loaded, device):
             raise KernelError("it disagreed with the reference; please report this, with `accel-detr doctor`'s output")
+        return loaded
+    except torch.OutOfMemoryError:  # no verdict on the kernel
+        raise
     except Exception as error:  # torch and the bindings raise errors of their own
-        outcome = f"the CUDA kernel {kernel.variant.source} is missing: {one_line(error)}"
-    _outcomes[kernel.variant, device] = outcome
+        return f"the CUDA kernel {kernel.variant.source} is missing: {one_line(error)}"
+    finally:
+        if debug_mode:
+            torch.cuda.set_sync_debug_mode(debug_mode)

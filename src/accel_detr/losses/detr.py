@@ -32,6 +32,7 @@ class CrossEntropyCriterion(Criterion):
         if config.auxiliary_loss:
             earlier = range(len(layer_logits) - 1)
             auxiliary = [{"logits": layer_logits[i], "pred_boxes": layer_boxes[i]} for i in earlier]
+        if auxiliary:
             every_logit, boxes = (
                 torch.cat([layer_logits.detach()[:-1], every_logit]),
                 torch.cat([layer_boxes[:-1], boxes]),
@@ -43,7 +44,7 @@ class CrossEntropyCriterion(Criterion):
         matches = matcher(scores, boxes, targets, self.solve)
         sums, divisor = self._classification(config, scores, matches, totals)
         classification = sums.of(logits[None])
-        if config.auxiliary_loss:
+        if auxiliary:
             classification = torch.cat([sums.of(layer_logits)[:-1], classification])
 
         per_box = totals.divisor(totals.values["boxes"])

@@ -42,7 +42,7 @@ class Targets(NamedTuple):
         """`index` [L,B,Q] gives each query's target, or -1."""
         matched, index = index >= 0, index.clamp(min=0)
         layers = len(index)
-        classes = self.classes.expand(layers, -1, -1).gather(2, index)
+        classes = self.classes.int().expand(layers, -1, -1).gather(2, index).long()  # Gaudi cannot gather int64
         boxes = self.boxes.expand(layers, -1, -1, -1).gather(2, index[..., None].expand(-1, -1, -1, 4))
         return Matches(matched, classes, boxes)
 
@@ -72,9 +72,11 @@ class Matcher:
         cost = self.costs(logits.detach(), boxes.detach(), targets).flatten(0, 1).transpose(1, 2)  # [L*B,Q,T]
         query_of_target = solve(cost, targets.counts.repeat(layers))  # [L*B,T]
         # Targets without a query (-1) all land in a first column, which is dropped.
-        numbers = torch.arange(query_of_target.shape[1], device=logits.device).expand_as(query_of_target)
+        numbers = torch.arange(query_of_target.shape[1], dtype=torch.int32, device=logits.device).expand_as(
+            query_of_target
+        )
         target_of_query = numbers.new_full((layers * batch, 1 + queries), -1).scatter(1, query_of_target + 1, numbers)
-        return targets.for_queries(target_of_query[:, 1:].reshape(layers, batch, queries))
+        return targets.for_queries(target_of_query[:, 1:].reshape(layers, batch, queries).long())
 
     def costs(self, logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
         """[L,B,T,Q]: each image against its own targets only. Queries come last, as the longer side."""

@@ -14,6 +14,8 @@ from accel_detr.errors import InputError
 #: Beyond the last one, its multiples.
 BUCKETS = (8, 16, 32, 64, 128)
 _CERTAINLY_PIXELS = 4.0
+#: Padding there would compile a graph for each combination of box counts, which costs more than fetching the labels.
+_COMPILING_DEVICES = ("hpu", "lazy")
 
 
 class PaddedTargets(TypedDict):
@@ -55,6 +57,8 @@ def _unpack(label: Any, image: int) -> tuple[Tensor, Tensor]:
     if not isinstance(label, Mapping) or not {"class_labels", "boxes"} <= label.keys():
         raise InputError(f"The labels of image {image} must be a dict with 'class_labels' and 'boxes'.")
     classes, boxes = torch.as_tensor(label["class_labels"]), torch.as_tensor(label["boxes"])
+    if boxes.device.type in _COMPILING_DEVICES:
+        classes, boxes = classes.cpu(), boxes.cpu()
     if classes.numel() == boxes.numel() == 0:  # an empty list has no shape or type to speak of
         classes, boxes = classes.reshape(0).long(), boxes.reshape(0, 4)
     if classes.ndim != 1 or boxes.shape != (len(classes), 4):

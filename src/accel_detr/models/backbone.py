@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_detr.autocast import widened
 from accel_detr.models.override import Override
-from accel_detr.models.precision import widened
 
 
 class KeepsNaN(Override):

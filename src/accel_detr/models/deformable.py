@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_detr.autocast import widen, without_autocast
 from accel_detr.models.geometry import level_sizes
 from accel_detr.models.override import Override
-from accel_detr.models.precision import widen, without_autocast
 from accel_detr.weight_cache import is_intercepted
 
 

@@ -173,6 +173,7 @@ FAMILIES = {
         "Deimv2",
         {
             "Model": geometry.Float32Anchors,
+            "SinePositionEmbedding": positions.UncachedGridPositions,
             "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
             "MultiscaleDeformableAttention": deformable.DFineAttention,

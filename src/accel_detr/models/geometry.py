@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_detr.autocast import widen, widened
 from accel_detr.models.override import Override
-from accel_detr.models.precision import widen, widened
 from accel_detr.reference.deformable import Shapes
 
 _ANCHOR_SIZE = 0.05  # on the finest level; it doubles with each coarser one

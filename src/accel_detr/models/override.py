@@ -91,6 +91,14 @@ def install(module: Any, runtime: Runtime, *overrides: type[Override]) -> None:
     module._on_install()
 
 
+def add(module: Any, runtime: Runtime, override: type[Override]) -> None:
+    """One more override, innermost, on a module that may have some already. It gets no `_on_install`."""
+    if isinstance(module, Override):
+        module.__class__ = _subclass((*module._overrides, override), module._stock_class)  # type: ignore[arg-type]
+    else:
+        install(module, runtime, override)
+
+
 def remove_all(model: nn.Module) -> None:
     overridden = {name: module for name, module in model.named_modules() if isinstance(module, Override)}
     for name, module in overridden.items():

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_detr.autocast import widen
 from accel_detr.errors import InputError
 from accel_detr.models.override import Override
-from accel_detr.models.precision import widen
 
 
 class PerceiverPositions(Override):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_detr.autocast import compute_dtype, widen, widened, without_autocast
 from accel_detr.models.override import Override
-from accel_detr.models.precision import compute_dtype, widen, widened, without_autocast
 
 
 class SinePositions(Override):
@@ -19,6 +19,8 @@ class SinePositions(Override):
         if args and isinstance(args[0], Tensor):  # (features, mask): only the features' shape and type are read
             features, *rest = args
             device, dtype = features.device, features.dtype
+            if not type(self).__name__.startswith("Mask2Former"):  # Gaudi has no cumsum of booleans
+                rest = [mask.to(widened(dtype)) if isinstance(mask, Tensor) else mask for mask in rest]
             args = (features.new_zeros((), dtype=widened(dtype)).expand(features.shape), *rest)
         elif "dtype" in kwargs:
             device, dtype = torch.device(kwargs["device"]), kwargs["dtype"]
@@ -49,7 +51,8 @@ class TextPositions(Override):
     """A Grounding DINO encoder layer. 4.55's fp32 embedding promotes half-precision text; 5.x's rounds its input."""
 
     def get_text_position_embeddings(self, text_features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        embedding = super().get_text_position_embeddings(widen(text_features), *args, **kwargs)  # type: ignore[misc]
+        with without_autocast(text_features.device):
+            embedding = super().get_text_position_embeddings(widen(text_features), *args, **kwargs)  # type: ignore[misc]
         return embedding.to(text_features.dtype)
 
 
@@ -57,7 +60,8 @@ class UncachedGridPositions(Override):
     """The RT-DETR line on 5.x. A process-wide cache makes the first step unlike the rest, and frees what graphs use."""
 
     def _cached_build_2d_sinusoidal_position_embedding(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._build(*args, **kwargs)  # type: ignore[operator]
+        with without_autocast(torch.device(kwargs.get("device") or "cpu")):
+            return self._build(*args, **kwargs)  # type: ignore[operator]
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:

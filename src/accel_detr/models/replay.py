@@ -15,7 +15,6 @@ from accel_detr.weight_cache import has_global_hooks
 
 # These calls take transformers' own forward, or the loss.
 _NOT_REPLAYED = ("labels", "encoder_outputs", "inputs_embeds")
-_OUTPUT_SETTINGS = ("output_attentions", "output_hidden_states", "return_dict")
 
 
 def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], device: torch.device) -> Any:
@@ -25,8 +24,10 @@ def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], 
     graphs = runtime.cache.get(model, ("graphs", runtime.compile), lambda: _new_graphs(model, runtime))
     if graphs is None:
         return forward(**arguments)
+    # Forwards read their config on every call: what to return, and how many queries to select.
+    settings = tuple([item for item in vars(model.config).items() if type(item[1]) in (bool, int, float)])
     try:
-        return graphs(forward, arguments, device, tuple(getattr(model.config, name) for name in _OUTPUT_SETTINGS))
+        return graphs(forward, arguments, device, settings)
     except CaptureError as error:
         reason = str(error)
     runtime.graphs = False

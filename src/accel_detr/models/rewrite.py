@@ -6,9 +6,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accel_detr.errors import UnsupportedModelError
-from accel_detr.models import fusion
+from accel_detr.models import fusion, islands
 from accel_detr.models.families import FAMILIES, Family, installed_families
-from accel_detr.models.override import Override, install
+from accel_detr.models.override import Override, add, install
 from accel_detr.models.precision import Float32Head
 from accel_detr.models.root import Root
 from accel_detr.models.runtime import Runtime
@@ -60,6 +60,10 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
         if not isinstance(head, Override):  # heads are often shared
             install(head, runtime, Float32Head)
     fusion.install_regions(detector, runtime)
+    if runtime.backend.autocasts_arithmetic:
+        for block in islands.blocks_of(detector, family.prefix):
+            if not isinstance(block, Float32Head | islands.Island):
+                add(block, runtime, islands.Island)
 
 
 def _override_for(module: nn.Module, family: Family) -> type[Override] | None:

@@ -10,10 +10,12 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from accel_detr.errors import InputError, one_line
 from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.targets import prepare_targets, unpad_targets
+from accel_detr.models.islands import suspended_autocast
 from accel_detr.models.override import WatchesWeights, by_name
 from accel_detr.models.precision import float32_loss
 from accel_detr.models.replay import run_through_graphs
 from accel_detr.models.runtime import PRECISIONS
+from accel_detr.models.unpatched import unpatched
 from accel_detr.tensors import first_parameter, map_tensors
 
 _STOCK_LOSSES = [loss for loss in LOSS_MAPPING.values() if getattr(loss, "__module__", "").startswith("transformers.")]
@@ -37,7 +39,7 @@ class Root(WatchesWeights):
     def loss_function(self) -> Callable[..., Any]:
         criterion = self._criterion()
         if criterion is None:
-            return float32_loss(super().loss_function)  # type: ignore[misc]
+            return float32_loss(unpatched(super().loss_function))  # type: ignore[misc]
         across_ranks = self.training and torch.is_grad_enabled()
         return float32_loss(criterion(self._runtime.backend.linear_assignment, across_ranks))
 
@@ -93,15 +95,25 @@ class Root(WatchesWeights):
         with torch.autocast(device.type, PRECISIONS[runtime.precision]) if half else nullcontext():
             if torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return self._inner_forward(*args, **kwargs)
+            training = torch.is_grad_enabled()
+            runtime.backend.mark_step(training)  # what came before differs from call to call, and would compile anew
             run = self._compiled_forward if runtime.compile else self._inner_forward
-            if torch.is_grad_enabled():
+            if training:
                 runtime.cache.drop()
-            elif runtime.graphs and not self.training and weight is not None and len(args) <= len(self._argument_names):
-                return run_through_graphs(self, run, by_name(self, args, kwargs), device)
-            return run(*args, **kwargs)
+            can_replay = runtime.graphs and not (training or self.training) and weight is not None
+            if can_replay and len(args) <= len(self._argument_names):
+                outputs = run_through_graphs(self, run, by_name(self, args, kwargs), device)
+            else:
+                outputs = run(*args, **kwargs)
+            if not training:  # otherwise the rest of the loss joins the backward's graph
+                runtime.backend.mark_step()
+            return outputs
 
-    def _inner_forward(self, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs)
+    def _inner_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._runtime.backend.autocasts_arithmetic:
+            return super().forward(*args, **kwargs)
+        with suspended_autocast(self.device):
+            return super().forward(*args, **kwargs)
 
     def _compiled_forward(self, *args: Any, **kwargs: Any) -> Any:
         runtime = self._runtime

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_detr.autocast import widened, without_autocast
 from accel_detr.models.attention import Attended, DabAttention, DetrAttention
 from accel_detr.models.override import Override
-from accel_detr.models.precision import widened, without_autocast
 
 
 class ConditionalAttention(DabAttention):

@@ -1,6 +1,6 @@
 """Multi-scale deformable attention: each query sums a few weighted samples from each of several feature maps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,10 +10,23 @@ from accel_detr.errors import InputError
 
 #: (height, width) of each level.
 Shapes = Sequence[tuple[int, int]]
+#: [N,D,h*w], h, w, [N,Q,P,2] -> [N,D,Q,P]
+Sampler = Callable[[Tensor, int, int, Tensor], Tensor]
+
+
+def bilinear(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
+    """Pixel i covers [i, i + 1) / size, and the map is surrounded by zeros."""
+    return F.grid_sample(level.unflatten(-1, (height, width)), 2 * where - 1, padding_mode="zeros", align_corners=False)
 
 
 def deformable_attention(
-    value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
+    value: Tensor,
+    shapes: Shapes,
+    locations: Tensor,
+    weights: Tensor,
+    points: Sequence[int],
+    discrete: bool,
+    sampler: Sampler = bilinear,
 ) -> Tensor:
     """[B,S,H,D], [B,Q,H,P,2] as (x, y) in [0, 1], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels."""
     batch, _, heads, channels = value.shape
@@ -23,9 +36,9 @@ def deformable_attention(
     locations, weights = (t.to(exact).transpose(1, 2).flatten(0, 1) for t in (locations, weights))  # [B*H,Q,P,...]
 
     # Past [-1, 2] every map is left behind. A NaN location reads nothing, and makes its head's output NaN.
-    locations = (locations.detach() if discrete else locations).clamp(-1, 2)
-    weights = weights + 0 * locations.sum(-1)
-    locations = locations.nan_to_num(-1.0)
+    locations = locations.detach() if discrete else locations
+    weights = weights + torch.zeros_like(weights).masked_fill(locations.isnan().any(-1), torch.nan)
+    locations = locations.nan_to_num(-1.0).clamp(-1, 2)  # in this order: Gaudi's clamp may drop a NaN
 
     total = maps.new_zeros(batch * heads, channels, queries) + 0 * weights.sum(-1)[:, None]
     for (height, width), level, where, weight in zip(
@@ -36,14 +49,9 @@ def deformable_attention(
         strict=True,
     ):
         if height * width > 0:
-            samples = (_nearest if discrete else _bilinear)(level, height, width, where)  # [B*H,D,Q,P]
+            samples = (_nearest if discrete else sampler)(level, height, width, where)  # [B*H,D,Q,P]
             total = total + (samples * weight[:, None]).sum(-1)
     return total.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2).contiguous().to(value.dtype)
-
-
-def _bilinear(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
-    """Pixel i covers [i, i + 1) / size, and the map is surrounded by zeros."""
-    return F.grid_sample(level.unflatten(-1, (height, width)), 2 * where - 1, padding_mode="zeros", align_corners=False)
 
 
 def _nearest(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class CUDAGraph:
         _not_while_capturing()
         if current_stream() is _DEFAULT_STREAM:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        self._pool, self._recording = pool or [], Recording(refuses_uploads=True).__enter__()
+        self._pool, self._recording = [] if pool is None else pool, Recording(refuses_uploads=True).__enter__()
         _state.capturing = True
 
     def capture_end(self):
@@ -85,6 +85,8 @@ cuda = types.SimpleNamespace(
     device=lambda device: contextlib.nullcontext(),
     empty_cache=_not_while_capturing,
     get_device_capability=lambda device: (9, 0),
+    get_sync_debug_mode=lambda: 0,
+    graph_pool_handle=list,
     is_current_stream_capturing=is_current_stream_capturing,
     stream=stream,
     synchronize=_not_while_capturing,
@@ -93,6 +95,7 @@ cuda = types.SimpleNamespace(
 
 class _Torch:
     cuda = cuda
+    _C = types.SimpleNamespace()
 
     def __getattr__(self, name):
         return getattr(torch, name)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel_detr.models.precision import widen
+from accel_detr.autocast import widen
 from accel_detr.reference.convolution import Activation, FoldedConv
+from accel_detr.tensors import is_plain_parameter
 
 _FROZEN_NORM_EPS = 1e-5  # fixed in transformers' forward
 _ACTIVATIONS: dict[str, Activation] = {
@@ -23,7 +24,7 @@ def is_conv(module: nn.Module) -> bool:
         type(module) is nn.Conv2d
         and module.padding_mode == "zeros"
         and not isinstance(module.padding, str)
-        and type(module.weight) is nn.Parameter  # not quantised, sharded or pruned
+        and is_plain_parameter(module.weight)
     )
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel_detr.autocast import compute_dtype, without_autocast
 from accel_detr.backend import Backend
 from accel_detr.models.fusion import layers, patterns
 from accel_detr.models.fusion.trace import Graph, Node
-from accel_detr.models.precision import compute_dtype
 from accel_detr.reference.convolution import FoldedConv
 
 
@@ -59,7 +59,8 @@ def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device) -> C
         return operator.add
     if node.kind != "conv":
         return node.module
-    folded = reduce(FoldedConv.plus, (layers.fold(conv, norm) for conv, norm in node.branches))
     dtype = compute_dtype(device, node.branches[0][0].weight.dtype)
-    fused = backend.fuse_conv(replace(folded, activation=node.activation).to(dtype))
+    with without_autocast(device):
+        folded = reduce(FoldedConv.plus, (layers.fold(conv, norm) for conv, norm in node.branches))
+        fused = backend.fuse_conv(replace(folded, activation=node.activation).to(dtype))
     return partial(fused, overwrite_residual=True) if patterns.may_overwrite_residual(graph, node) else fused

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_detr.autocast import compute_dtype
 from accel_detr.models.fusion import patterns
 from accel_detr.models.fusion.plan import NotATensorError, Plan
 from accel_detr.models.fusion.trace import Graph, trace
 from accel_detr.models.override import Override, WatchesWeights, install
-from accel_detr.models.precision import compute_dtype
 from accel_detr.models.runtime import Runtime
 from accel_detr.weight_cache import has_global_hooks
 

@@ -1,0 +1,51 @@
+"""Bilinear sampling for bridges that differentiate `grid_sample` on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from accel_detr.reference.deformable import bilinear
+
+
+def bilinear_with_gathered_gradient(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
+    return _Bilinear.apply(level, height, width, where)
+
+
+class _Bilinear(torch.autograd.Function):
+    """The forward is native. The backward gathers the four corners again, so that none is kept in between."""
+
+    @staticmethod
+    def forward(ctx: Any, level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
+        ctx.size = height, width
+        ctx.save_for_backward(level, where)
+        return bilinear(level, height, width, where)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, Tensor]:
+        (level, where), (height, width) = ctx.saved_tensors, ctx.size  # [N,D,h*w], [N,Q,P,2]
+        maps, channels, _ = level.shape
+        # Two rings of zeros take every corner that is off the map, so none needs a mask.
+        rows, columns = height + 4, width + 4
+        pixels = F.pad(level.unflatten(-1, (height, width)), (2, 2, 2, 2)).permute(0, 2, 3, 1).reshape(-1, channels)
+        x, y = (
+            (where[..., axis] * side + 1.5).clamp(0, side + 2).flatten(1) for axis, side in enumerate((width, height))
+        )
+        right, down = (x - x.floor()).flatten(), (y - y.floor()).flatten()
+        first_rows = torch.arange(maps, dtype=torch.int32, device=level.device)[:, None] * rows
+        top_left = ((first_rows + y.int()) * columns + x.int()).flatten()
+
+        upstream = upstream.permute(0, 2, 3, 1).reshape(-1, channels)
+        grad_pixels, dots = torch.zeros_like(pixels), []
+        for row_step, row_share in ((0, 1 - down), (columns, down)):
+            for column_step, column_share in ((0, 1 - right), (1, right)):
+                corner = top_left + (row_step + column_step)
+                dots.append((pixels.index_select(0, corner) * upstream).sum(-1))
+                grad_pixels.index_add_(0, corner, upstream * (row_share * column_share)[:, None])
+        along_x = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2])
+        along_y = (1 - right) * (dots[2] - dots[0]) + right * (dots[3] - dots[1])
+        grad_level = grad_pixels.view(maps, rows, columns, channels)[:, 2:-2, 2:-2].flatten(1, 2).transpose(1, 2)
+        return grad_level, None, None, torch.stack([along_x * width, along_y * height], -1).view(where.shape)

@@ -1,0 +1,152 @@
+"""Every family on the stand-in: the same results, native operators only, and geometry outside Gaudi's autocast."""
+
+import traceback
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+import accel_detr
+from accel_detr.bench.agreement import run_alike
+from accel_detr.tensors import map_tensors
+from tests.hpu.native_ops import falls_back
+from tests.support import lazy as lazy_device
+from tests.support import tiny
+from tests.support.checks import assert_same_gradients, assert_same_outputs, assert_same_training
+from tests.support.ops import RecordedOps
+from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model
+
+ONE_OF_EACH = [name for name in tiny.DETECTORS if not name.endswith(("-native", "-timm", "-refine"))]
+
+
+@cases(*ONE_OF_EACH)
+def test_outputs_and_gradients(standin, case, monkeypatch):
+    kernels, calls = standin().hpex.kernels, []
+    forward = kernels.FusedSDPA.forward
+    monkeypatch.setattr(kernels.FusedSDPA, "forward", staticmethod(lambda *args: calls.append(1) or forward(*args)))
+    stock, optimized = model_pair(case, "hpu")
+    assert_same_outputs(stock, optimized)
+    assert len(calls) == accel_detr.explain(optimized).replaced.get("fused attention layers", 0)
+    assert_same_training(stock, optimized)
+
+
+def step(model):
+    """Inference, then training: on our loss, or else on the outputs, since transformers' losses run on the host."""
+    with _disable_current_modes():
+        inputs, labels = padded_batch(model), random_labels()
+    with torch.no_grad():
+        model.eval()(**inputs)
+    if model._criterion():
+        return model.train()(**inputs, labels=labels).loss.backward()
+    outputs = [value for value in model.train()(**inputs).values() if getattr(value, "requires_grad", False)]
+    sum(output.nan_to_num(0, 0, 0).sum() for output in outputs).backward()
+
+
+def with_everything(case):
+    return tiny.with_denoising(case) if case.startswith(("rt-", "d-")) else stock_model(case)
+
+
+@cases(*tiny.CASES)
+def test_no_operator_falls_back_to_the_cpu(standin, case):
+    standin()
+    model = accel_detr.optimize(with_everything(case), "hpu")
+    with RecordedOps() as ops:
+        step(model)
+    found = {func.name() for func, args, _ in ops.calls if falls_back(func, args)}
+    # RF-DETR resizes its position table with antialiasing, which 1.19 lacks and later bridges have.
+    assert found == (
+        {"aten::_upsample_bicubic2d_aa", "aten::_upsample_bicubic2d_aa_backward"} if case == "rf-detr" else set()
+    )
+    for func, _, result in ops.calls:  # a Gaudi narrows both of these to 32 bits
+        if torch.is_tensor(result) and result.numel() and result.dtype in (torch.long, torch.float64):
+            assert "empty" in func.name() or result.abs().max() < 2**31, func
+
+
+def test_stock_does_fall_back():
+    model = stock_model("deformable")
+    with RecordedOps() as ops:
+        model(**padded_batch(model)).logits.sum().backward()
+    assert "aten::grid_sampler_2d_backward" in {func.name() for func, args, _ in ops.calls if falls_back(func, args)}
+
+
+def lowered_products(bridge, run):
+    """The classes in whose methods a product of fp32 numbers was rounded to bf16."""
+    found = set()
+
+    def note(operands):
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        owners = (frame.f_locals.get("self") for frame in frames)
+        found.add(next(type(owner).__name__ for owner in owners if isinstance(owner, torch.nn.Module)))
+
+    bridge._autocast.listeners.append(note)
+    run()
+    return {name for name in found if not name.endswith(("Norm", "Norm2d", "AffineBlock", "ConvEncoder", "BertModel"))}
+
+
+@cases(*ONE_OF_EACH)
+def test_in_bf16_only_features_are_lowered(standin, case):
+    bridge = standin()
+    stock, optimized = stock_model(case), accel_detr.optimize(with_everything(case), "hpu", "bf16")
+    with RecordedOps() as ops:
+        assert not lowered_products(bridge, lambda: step(optimized))
+    assert {result.dtype for *_, result in ops.named("aten::convolution") if torch.is_tensor(result)} == {
+        torch.bfloat16
+    }
+    assert {args[1].dtype for _, args, _ in ops.named("grid_sampler") if case != "mask2former"} <= {torch.float32}
+    products = [result.dtype for *_, result in ops.named("addmm")]
+    assert products.count(torch.bfloat16) > len(products) / 3
+
+    optimized = accel_detr.optimize(stock_model(case), "hpu", "bf16")
+    with torch.no_grad():
+        expected, actual = run_alike(*(lambda m=m: m(**padded_batch(m)) for m in (stock, optimized)))
+    if "pred_boxes" in expected:
+        assert actual["pred_boxes"].dtype == torch.float32
+        assert (actual["pred_boxes"] - expected["pred_boxes"]).abs().mean() < 0.04
+
+
+def test_an_autocast_of_the_callers_is_tamed_too_and_stock_is_not(standin):
+    bridge = standin()
+    stock, optimized = model_pair("deformable", "hpu")
+    with torch.autocast("cpu"):
+        assert not lowered_products(bridge, lambda: optimized(**padded_batch(stock)))
+        assert "DeformableDetrEncoder" in lowered_products(bridge, lambda: stock(**padded_batch(stock)))
+    assert_same_outputs(stock, optimized)
+
+
+def test_gradient_checkpointing_recomputes_in_the_same_types(standin):
+    standin()
+    plain, checkpointed = (accel_detr.optimize(stock_model("deformable"), "hpu", "bf16") for _ in range(2))
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
+    for model in (plain, checkpointed):
+        model.train()(**padded_batch(model), labels=random_labels()).loss.backward()
+    assert_same_gradients(plain, checkpointed, tolerance=1e-6)
+
+
+@cases("detr", "deformable")
+def test_nothing_compiles_after_warm_up_on_a_lazy_device(standin, case, monkeypatch):
+    """Only the backend marks steps here."""
+    lazy, metrics = lazy_device.start()
+    standin().core.listeners.append(lazy.mark_step)
+    monkeypatch.setattr("accel_detr.hpu.backend.HpuBackend.device_type", "lazy")
+    model = stock_model(case, shallow=True)
+    accel_detr.optimize(model, "hpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def compilations(width, counts=None):
+        inputs = padded_batch(model, 64, 64)
+        inputs["pixel_mask"][0, :, width:] = 0
+        labels = counts and map_tensors(lambda tensor: tensor.to("lazy"), random_labels(counts))  # as Trainer does
+        metrics.reset()
+        with torch.set_grad_enabled(bool(counts)), lazy_device.WorkingSplits():
+            outputs = model.train(bool(counts))(**inputs, labels=labels)
+        if counts:
+            outputs.loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert outputs.logits.device.type == "lazy"
+        assert outputs.logits.cpu().isfinite().all()
+        return metrics.counter_value("UncachedCompile") or 0
+
+    assert compilations(64) + compilations(64) > 0
+    assert compilations(40) == compilations(20) == 0
+    assert compilations(64, (3, 1)) + compilations(64, (3, 1)) > 0
+    assert compilations(40, (7, 0)) == compilations(20, (0, 0)) == 0

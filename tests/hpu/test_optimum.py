@@ -1,0 +1,48 @@
+"""With the real optimum-habana, which patches transformers for the whole process. It runs on the stand-in bridge."""
+
+import copy
+import importlib.util
+
+import pytest
+import torch
+
+import accel_detr
+from tests.hpu.process import run_python
+from tests.support.checks import assert_same_outputs
+from tests.support.tiny import padded_batch, random_labels, stock_model
+
+CASES = ("detr", "detr-native", "detr-segmentation", "conditional", "deformable", "rt-detr", "grounding-dino")
+needs_optimum = pytest.mark.skipif(
+    not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")),
+    reason="needs the hpu extra, which needs transformers 4.55",
+)
+
+
+@needs_optimum
+@pytest.mark.usefixtures("standin")
+def test_models_optimized_before_and_after_the_patches_are_right_and_train(tmp_path):
+    assert run_python(tmp_path, ["-m", "tests.hpu.test_optimum"], mode="1").split()[-len(CASES) :] == list(CASES)
+
+
+def main():
+    stock = {case: stock_model(case) for case in CASES}
+    expected = {case: model(**padded_batch(model), labels=random_labels()) for case, model in stock.items()}
+    early = {case: accel_detr.optimize(copy.deepcopy(model), "hpu") for case, model in stock.items()}
+
+    from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+
+    adapt_transformers_to_gaudi()
+    with pytest.raises(AttributeError, match="get_targets_without_no_objects"):  # the patches are in force
+        stock["deformable"](**padded_batch(stock["deformable"]), labels=random_labels())
+    for case in CASES:
+        for model in (early[case], accel_detr.optimize(stock[case], "hpu")):
+            outputs = model(**padded_batch(model), labels=random_labels())
+            assert_same_outputs(lambda: expected[case], lambda: outputs, {})  # noqa: B023
+            torch.testing.assert_close(outputs.loss, expected[case].loss, rtol=1e-3, atol=0)
+            model.train()(**padded_batch(model), labels=random_labels()).loss.backward()
+            assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
+        print(case)
+
+
+if __name__ == "__main__":
+    main()
