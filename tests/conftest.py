@@ -7,8 +7,10 @@ import torch
 import transformers
 
 from accel_detr.backend import Backend
+from accel_detr.cli.main import main
 from accel_detr.cpu import native
 from tests.hpu import hardware
+from tests.support.photos import save_checkpoint
 
 
 def pytest_report_header():
@@ -68,3 +70,19 @@ def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setattr("accel_detr.backend._reported", set())
     monkeypatch.setattr("accel_detr.ops._backends", {})
     monkeypatch.setattr("accel_detr.ops._kernels_checked", set())
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs accel-detr in this process. Returns the exit code, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

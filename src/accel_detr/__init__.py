@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from accel_detr import ops
     from accel_detr.api import explain, optimize, restore
     from accel_detr.backend import Backend
+    from accel_detr.detection.detector import Detector
+    from accel_detr.detection.results import Detections
+    from accel_detr.jobs.evaluate import evaluate
     from accel_detr.losses.targets import pad_targets
 
 __version__ = "0.1.0"
@@ -16,8 +19,11 @@ __all__ = [
     "AccelDetrError",
     "Backend",
     "BackendUnavailableError",
+    "Detections",
+    "Detector",
     "Notice",
     "UnsupportedModelError",
+    "evaluate",
     "explain",
     "ops",
     "optimize",
@@ -26,7 +32,16 @@ __all__ = [
 ]
 
 # Importing torch takes seconds and fixes settings that a program may still want to choose, so it waits for first use.
-_LAZY = {"Backend": "backend", "explain": "api", "optimize": "api", "pad_targets": "losses.targets", "restore": "api"}
+_LAZY = {
+    "Detector": "detection.detector",
+    "Detections": "detection.results",
+    "evaluate": "jobs.evaluate",
+    "Backend": "backend",
+    "explain": "api",
+    "optimize": "api",
+    "pad_targets": "losses.targets",
+    "restore": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def optimize(
-    model: Model, backend: str = "auto", precision: str = "fp32", graphs: bool = False, compile: bool = False
+    model: Model, backend: str = "auto", precision: str = "fp32", graphs: bool | None = False, compile: bool = False
 ) -> Model:
     """Make a Hugging Face detector fast, in place, and return it.
 
@@ -30,7 +30,7 @@ def optimize(
         model: A supported transformers model, or a wrapper around one (PEFT, DDP).
         backend: "auto" for the best that can run, or a name from `accel-detr doctor`. The model moves to its device.
         precision: "fp32", "bf16" or "fp16". Weights keep their type; coordinates, boxes and losses stay in fp32.
-        graphs: Record the inference forward once per input shape and replay it.
+        graphs: Record the inference forward once per input shape and replay it. None: wherever that works.
         compile: Run the forward through `torch.compile`.
 
     An option that the backend or hardware lacks is left off, with one `Notice`.
@@ -56,10 +56,11 @@ def optimize(
     return model
 
 
-def _choose_mode(runtime: Runtime, family: Family, graphs: bool, compile: bool) -> None:
+def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile: bool) -> None:
     problems = runtime.backend.unsupported_options()
     if {"no_reads", "no_uploads"} & set(family.lacks):
         problems.setdefault("graphs", f"{family.title}'s forward exchanges data with the host, which no graph can hold")
+    graphs = "graphs" not in problems if graphs is None else graphs
     if graphs and "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs:
         problems["graphs"] += ", so torch.compile is used instead"
         compile = True

@@ -1,5 +1,6 @@
 """Which inference calls are recorded as graphs, and how they are replayed safely. Backends only do the recording."""
 
+import gc
 import os
 import threading
 from collections import OrderedDict
@@ -123,12 +124,24 @@ class GraphCache:
 
         sibling = next((graph.replay for graph in self._graphs.values()), None)
         try:
-            with _one_capture_at_a_time:
+            with _one_capture_at_a_time, _without_garbage_collection():
                 # A graph writes each later call's inputs into these, so they must not be the caller's.
                 replay = self._backend.capture(function, [tensor.clone() for tensor in tensors], sibling)
         except Exception as error:  # the same call has worked before, so the fault is the capture's
             raise CaptureError(f"the capture failed ({one_line(error)})") from error
         return _Graph(replay, outputs, self._operands())
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collecting an old graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

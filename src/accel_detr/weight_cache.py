@@ -19,9 +19,16 @@ _in_use: "WeakSet[WeightCache]" = WeakSet()
 _in_use_lock = threading.Lock()
 
 
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's forward."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
+def is_intercepted(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
+    """Whether calling the module runs more than its class's forward, and hooks from the `harmless` packages."""
+    if "forward" in module.__dict__:
+        return True
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    # In lazy mode, Gaudi's bridge hooks every module to name its operators.
+    packages = ("habana_frameworks.", *harmless)
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return not all(getattr(hook, "__module__", "").startswith(packages) for hook in hooks)
 
 
 def has_global_hooks() -> bool:

@@ -1,11 +1,17 @@
+import io
+import socket
+import struct
+import warnings
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from accel_detr.data import images
+from accel_detr.data import download, images
 from accel_detr.data.drawing import Detection, draw_detections
 from accel_detr.data.images import load_image
 from accel_detr.errors import InputError
+from tests.support.photos import photo
 from tests.support.server import serving
 
 GREYS = np.arange(48 * 32).reshape(32, 48) // 6
@@ -79,7 +85,7 @@ def test_urls(tmp_path, monkeypatch):
         assert distance(load_image(f"{url}/a%20%E7%8C%AB.png"), PICTURE) == 0
         with pytest.raises(InputError, match=r"none\.png \(HTTP Error 404"):
             load_image(f"{url}/none.png")
-        monkeypatch.setattr(images, "DOWNLOAD_LIMIT_BYTES", 10)
+        monkeypatch.setattr(download, "LIMIT_BYTES", 10)
         with pytest.raises(InputError, match="larger than"):
             load_image(f"{url}/a 猫.png")
     with pytest.raises(InputError, match="Cannot download"):
@@ -92,3 +98,66 @@ def test_boxes_are_drawn_where_they_are_even_past_the_edge():
     assert picture.getpixel((50, 100)) == picture.getpixel((199, 100)) == picture.getpixel((120, 150)) != (0, 0, 0)
     assert picture.getpixel((120, 100)) == picture.getpixel((20, 100)) == (0, 0, 0)
     assert black.getbbox() is None
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, suffix, orientation):
+    exif, path = Image.Exif(), tmp_path / f"turned.{suffix}"
+    exif[0x0112] = orientation
+    photo().save(path, exif=exif)
+    with Image.open(path) as stored:
+        expected = ImageOps.exif_transpose(stored)
+    assert expected.size == images.read_header(path).size == ((64, 96) if 4 < orientation < 9 else (96, 64))
+    assert distance(load_image(path), expected) == distance(load_image(path.read_bytes()), expected) == 0
+
+
+@pytest.mark.parametrize("size", [(1600, 1200), (1601, 1207)])
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_a_large_jpeg_is_decoded_small_and_stays_in_place(tmp_path, size, orientation):
+    exif, path = Image.Exif(), tmp_path / "large.jpg"
+    exif[0x0112] = orientation
+    stripes = np.add.outer(np.arange(size[1]) // 160, np.arange(size[0]) // 160) % 2 * 255
+    Image.fromarray(stripes.astype(np.uint8)).save(path, exif=exif)
+    wanted = (150, 200) if orientation == 6 else (200, 150)
+    reduced, full = images.read_picture(path, lambda _: wanted), load_image(path)
+    assert reduced.size == full.size
+    assert reduced.image.size == wanted
+    assert distance(reduced.image, full.resize(wanted, Image.Resampling.BOX)) < 4
+
+
+def jpeg_claiming(width, height):
+    file = io.BytesIO()
+    PICTURE.save(file, "JPEG")
+    return file.getvalue().replace(b"\x08\x00\x20\x00\x30", b"\x08" + struct.pack(">HH", height, width))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_pixel_limit_is_above_phones_and_is_ours_alone():
+    limit = Image.MAX_IMAGE_PIXELS
+    assert images.read_picture(jpeg_claiming(16320, 12240), lambda _: (1066, 800)).image.size == (2040, 1530)
+    with pytest.raises(InputError, match="20000x20000, and must have 1 to 300,000,000 pixels"):
+        load_image(jpeg_claiming(20000, 20000))
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"])
+def test_damaged_files_give_a_picture_or_our_error(kind):
+    draw, file, refused = np.random.default_rng(0), io.BytesIO(), 0
+    photo().save(file, kind)
+    for trial in range(60):
+        data = np.frombuffer(file.getvalue(), np.uint8).copy()
+        data[draw.integers(min(len(data), 200), size=3)] = draw.integers(256, size=3)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                assert load_image(data[: draw.integers(len(data)) if trial % 2 else None].tobytes()).mode == "RGB"
+        except InputError:
+            refused += 1
+    assert refused >= 25
+
+
+def test_a_slow_url_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "LIMIT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InputError, match="timed out"):
+        load_image(f"http://127.0.0.1:{silent.getsockname()[1]}/a.jpg")

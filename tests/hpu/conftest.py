@@ -1,3 +1,4 @@
+import copy
 import importlib.util
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import transformers
 
 from accel_detr.hpu import bridge, steps
 from accel_detr.hpu.backend import HpuBackend
+from tests.support import tiny
 
 STANDIN = Path(__file__).parent / "standin"
 #: The release, and PT_HPU_LAZY_MODE.
@@ -31,6 +33,20 @@ def standin(monkeypatch):
         bridge._load.cache_clear()
         bridge.problem()
         torch.compiler.reset()
+
+        def hooked_copy(model):  # tiny models are built once, perhaps before the bridge was there
+            model = copy.deepcopy(model)
+            for module in list(model.modules())[1:]:
+                sys.modules["habana_frameworks.torch.core"].add_bridge_hooks(module)
+            return model
+
+        def built_without_the_bridge(*args, build=tiny.random_model, **kwargs):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("habana_frameworks.torch.core.add_bridge_hooks", lambda _: None)
+                return build(*args, **kwargs)
+
+        monkeypatch.setattr(tiny, "deepcopy", hooked_copy)
+        monkeypatch.setattr(tiny, "random_model", built_without_the_bridge)
         return sys.modules["habana_frameworks.torch"]
 
     yield install

@@ -35,4 +35,5 @@ def run_python(tmp_path, arguments, release="1.22", mode=None, torch_fork=True):
     }
     result = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
+    assert "accel_detr:" not in result.stderr, result.stderr  # such as a notice that graphs are paused
     return result.stdout

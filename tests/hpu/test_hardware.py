@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import accel_detr
+from accel_detr import registry
 from accel_detr.hpu import bridge
 from accel_detr.models.loading import load_model, load_processor
 from tests.hpu import hardware
 from tests.support.checks import assert_same_gradients
+from tests.support.deformable import problem
 from tests.support.tiny import padded_batch, random_labels, stock_model
 
 MODEL = "facebook/detr-resnet-50"
@@ -104,6 +106,22 @@ def test_a_training_step(gaudi):
     for twin, parameter in zip(on_cpu.parameters(), model.parameters(), strict=True):
         twin.grad = None if parameter.grad is None else parameter.grad.cpu()
     assert_same_gradients(gaudi.stock, on_cpu, tolerance=0.05)
+
+
+def test_deformable_attention_and_its_gradients(gaudi):
+    """Fewer samples than pixels, with repeats, as in a decoder."""
+    backend = registry.select("hpu", torch.device("cpu")).backend
+    device, results = backend.device_for(torch.device("cpu")), []
+    case = problem(queries=100, heads=8, channels=32, shapes=[(40, 40), (5, 5)], points=[4, 4])
+
+    def on_the_device(value, shapes, locations, weights, *rest):
+        return backend.deformable_attention(
+            value.to(device), shapes, locations.to(device), weights.to(device), *rest
+        ).cpu()
+
+    fallbacks = counted("cpu_fallback", lambda: results.extend(case.solve(on_the_device)))
+    torch.testing.assert_close(results, [tensor.float() for tensor in case.exact()], rtol=1e-3, atol=1e-2)
+    assert fallbacks["TotalNumber"] == 0 or not gaudi.real, fallbacks  # the stand-in also sees the test's own operators
 
 
 @pytest.mark.parametrize("training", [False, True])

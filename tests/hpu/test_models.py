@@ -25,6 +25,8 @@ def test_outputs_and_gradients(standin, case, monkeypatch):
     monkeypatch.setattr(kernels.FusedSDPA, "forward", staticmethod(lambda *args: calls.append(1) or forward(*args)))
     stock, optimized = model_pair(case, "hpu")
     assert_same_outputs(stock, optimized)
+    census = accel_detr.explain(optimized).convolutions
+    assert census.prepared == census.fused == accel_detr.explain(model_pair(case, "reference")[1]).convolutions.fused
     assert len(calls) == accel_detr.explain(optimized).replaced.get("fused attention layers", 0)
     assert_same_training(stock, optimized)
 
@@ -109,7 +111,8 @@ def test_an_autocast_of_the_callers_is_tamed_too_and_stock_is_not(standin):
     with torch.autocast("cpu"):
         assert not lowered_products(bridge, lambda: optimized(**padded_batch(stock)))
         assert "DeformableDetrEncoder" in lowered_products(bridge, lambda: stock(**padded_batch(stock)))
-    assert_same_outputs(stock, optimized)
+    with torch.autocast("cpu", enabled=False, cache_enabled=False):
+        assert_same_outputs(stock, optimized)
 
 
 def test_gradient_checkpointing_recomputes_in_the_same_types(standin):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import accel_detr
 from accel_detr import graphs
 from tests.support import tiny
+from tests.support.photos import photo
 from tests.support.tiny import cases, padded_batch, stock_model
 
 HOST_TRAFFIC = {
@@ -252,3 +253,12 @@ class GraphContract:
         monkeypatch.setenv(graphs.LIMIT_VARIABLE, "many")
         with pytest.raises(ValueError, match="ACCEL_DETR_MAX_GRAPHS is 'many'"):
             accel_detr.optimize(stock_model(), backend, graphs=True)
+
+    def test_a_detector_replays_one_graph_for_each_bucket(self, backend, checkpoint):
+        images = [photo(width, 64, seed=width) for width in (70, 120, 90, 80, 128, 75, 100, 96, 66)]
+        options = {"backend": backend, "threshold": 0, "batch_size": 2}
+        detector = accel_detr.Detector.from_pretrained(checkpoint, **options)
+        plain = accel_detr.Detector.from_pretrained(checkpoint, graphs=False, buckets=True, **options)
+        for actual, expected in zip(detector(images), plain(images), strict=True):
+            assert_close(actual.scores, expected.scores, rtol=0, atol=1e-4)
+        assert (accel_detr.explain(detector.model).graphs, replays(detector.model)) == (2, 3)

@@ -1,7 +1,7 @@
 """Small models of every family, with random weights."""
 
-import copy
 import functools
+from copy import deepcopy
 
 import pytest
 import torch
@@ -214,7 +214,7 @@ def _built(case, seed, shallow, **changes):
 
 
 def stock_model(case="detr", seed=0, shallow=False, **changes):
-    return copy.deepcopy(_built(case, seed, shallow, **changes))
+    return deepcopy(_built(case, seed, shallow, **changes))
 
 
 def with_denoising(case):

@@ -3,6 +3,9 @@
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import Path
+
+DEFAULT_MODEL = "facebook/detr-resnet-50"
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -25,3 +28,7 @@ def image_size(text: str) -> tuple[int, int]:
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 800x1066 (height x width) or 640")
     return int(match[1]), int(match[2] or match[1])
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()

@@ -5,20 +5,18 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import at_least, image_size
+from accel_detr.cli.arguments import DEFAULT_MODEL, at_least, image_size
 from accel_detr.errors import AccelDetrError
 
 if TYPE_CHECKING:
     from accel_detr.bench.result import Comparison
-
-_DEFAULT_MODEL = "facebook/detr-resnet-50"
 
 
 def register(commands: Any) -> None:
     summary = "time stock and optimized side by side, and check that they agree"
     parser = commands.add_parser("bench", help=summary, description=summary)
     work = parser.add_mutually_exclusive_group()
-    work.add_argument("--model", default=_DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    work.add_argument("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     work.add_argument("--family", help="a model type such as conditional_detr, with random weights")
     work.add_argument("--operator", action="store_true", help="deformable attention alone, at an encoder's size")
     parser.add_argument("--loss", action="store_true", help="matching and the loss alone, of --family (default: detr)")
@@ -37,7 +35,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.loss and (arguments.operator or arguments.model != _DEFAULT_MODEL):
+    if arguments.loss and (arguments.operator or arguments.model != DEFAULT_MODEL):
         raise AccelDetrError("--loss goes with --family, and not with --model or --operator.")
     comparisons = _measure(arguments)
     if arguments.json:

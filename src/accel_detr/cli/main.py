@@ -1,13 +1,15 @@
 """Dispatches to a subcommand. Each one imports torch only when it runs, so that --help is instant."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import accel_detr
-from accel_detr.cli import bench, doctor
+from accel_detr.cli import bench, detect, doctor, evaluate
+from accel_detr.cli.text import printable
 from accel_detr.errors import AccelDetrError
 
 
@@ -15,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="accel-detr", description=accel_detr.__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {accel_detr.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (bench, doctor):
+    for command in (detect, evaluate, bench, doctor):
         command.register(commands)
     arguments = parser.parse_args(argv)
     return run_plainly(lambda: arguments.run(arguments))
@@ -32,7 +34,10 @@ def run_plainly(job: Callable[[], int]) -> int:
         try:
             return job()
         except AccelDetrError as error:
-            print(f"error: {error}", file=sys.stderr)
+            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             return 130
+        except BrokenPipeError:  # piped into `head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141

@@ -1,7 +1,6 @@
 """Records one call as a CUDA graph, and replays it."""
 
 import contextlib
-import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -35,7 +34,7 @@ class CudaGraph:
             finally:
                 torch.cuda.synchronize(self._device)
             torch.cuda.empty_cache()  # no memory can be freed once the capture has begun
-            with _without_garbage_collection(), _own_cublas_workspace():
+            with _own_cublas_workspace():
                 self._outputs = self._record(function, sibling)
 
     def _record(self, function: TensorFunction, sibling: "CudaGraph | None") -> Sequence[Tensor]:
@@ -81,18 +80,6 @@ class CudaGraph:
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """The allocator shares memory between captures only if they use the same stream."""
     return torch.cuda.Stream(device)
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Collecting an old graph in the middle of a capture would spoil it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextlib.contextmanager

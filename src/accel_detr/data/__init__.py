@@ -1,1 +1,1 @@
-"""Reading and drawing images."""
+"""Images and their labels: finding, reading, resizing and drawing."""

@@ -1,75 +1,133 @@
-"""Turns a file or URL into the upright RGB picture that a viewer would show."""
+"""Reads a file, URL or image in memory as the upright RGB picture that a viewer would show."""
 
-import http.client
+import contextlib
 import io
 import os
-import time
-import urllib.parse
-import urllib.request
+import struct
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from accel_detr.data.download import download, is_url
+from accel_detr.data.pixels import to_rgb
 from accel_detr.errors import InputError, one_line
 
-DOWNLOAD_LIMIT_BYTES = 200 * 2**20
-DOWNLOAD_LIMIT_SECONDS = 30.0
+Source = str | os.PathLike[str] | bytes | Image.Image
+Size = tuple[int, int]  # width, height
+
+MAX_PIXELS = 300_000_000
+_ORIENTATION = 0x0112
+_TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
+_RUN_PROGRAMS = ("EPS", "WMF")
 
 
-def load_image(source: str | os.PathLike[str]) -> Image.Image:
-    name = os.fspath(source)
-    is_url = name.lower().startswith(("http://", "https://"))
+class Picture(NamedTuple):
+    #: Upright and RGB. A large JPEG may have been decoded at a reduced size.
+    image: Image.Image
+    #: Of the upright original.
+    size: Size
+
+
+class Header(NamedTuple):
+    size: Size  # upright
+    orientation: int  # EXIF's, from 1 to 8
+
+
+def load_image(source: Source) -> Image.Image:
+    return read_picture(source).image
+
+
+def read_picture(source: Source, needed: Callable[[Size], Size] | None = None) -> Picture:
+    """`needed` gives the size that the caller will resize to, from the upright size."""
+    with _opened(source) as image:
+        size, orientation = _header(image)
+        if needed and image is not source:
+            wanted = _turned(needed(size), orientation)
+            reduced = image.draft(None, wanted)
+            if reduced and reduced[1][2:] != image.size:  # the last pixels are only partly in the picture
+                image = to_rgb(image).resize(wanted, Image.Resampling.BILINEAR, reduced[1])
+        image.load()
+        image = to_rgb(image)
+        if orientation in _TURNS:
+            image = image.transpose(_TURNS[orientation])
+        return Picture(image, size)
+
+
+def read_header(source: Source) -> Header:
+    with _opened(source) as image:
+        return _header(image)
+
+
+def _header(image: Image.Image) -> Header:
+    if image.format == "TIFF":
+        image.load()  # which also turns it upright
+    orientation = 1
+    with contextlib.suppress(Exception):  # damaged metadata is no reason to refuse the pixels
+        orientation = int(image.getexif().get(_ORIENTATION, 1))
+    orientation = orientation if orientation in _TURNS else 1
+    return Header(_turned(image.size, orientation), orientation)
+
+
+def _turned(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation > 4 else size
+
+
+@contextlib.contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "given in memory"
     try:
-        with Image.open(_download(name) if is_url else Path(name).expanduser()) as image:
-            return _to_rgb(ImageOps.exif_transpose(image))
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, Image.Image):
+                image = source
+            elif isinstance(source, bytes):
+                image = _identify(io.BytesIO(source))
+            else:
+                image = _identify(
+                    download(name) if is_url(name) else stack.enter_context(open(os.path.expanduser(name), "rb"))
+                )
+            if not 0 < image.width * image.height <= MAX_PIXELS:
+                raise InputError(
+                    f"Image {name} is {image.width}x{image.height}, and must have 1 to {MAX_PIXELS:,} pixels. Scale it."
+                )
+            yield image
     except InputError:
         raise
     except FileNotFoundError:
         raise InputError(f"Image {name} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise InputError(f"{name} is a folder. Name one image in it.") from None
+    except PermissionError:
+        raise InputError(f"Image {name} may not be read. Check its permissions.") from None
     except UnidentifiedImageError:
-        raise InputError(f"{name} is not an image that Pillow can read. Save it as JPEG or PNG.") from None
+        fix = "pip install pillow-heif" if Path(name).suffix.lower() in (".heic", ".heif") else "Save it as JPEG or PNG"
+        raise InputError(f"{name} is not an image that Pillow can read. {fix}.") from None
     except Image.DecompressionBombError as error:
         raise InputError(f"Image {name} is too large ({one_line(error)}). Scale it down.") from None
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow's decoders raise all three
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:  # as decoders do
         raise InputError(f"Cannot read image {name} ({one_line(error)}). Check that the file is whole.") from None
 
 
-def _download(url: str) -> io.BytesIO:
-    deadline = time.monotonic() + DOWNLOAD_LIMIT_SECONDS
-    body = io.BytesIO()
-    try:
-        # URLs copied from a browser's address bar have spaces and other scripts unescaped.
-        escaped = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-        request = urllib.request.Request(escaped, headers={"User-Agent": "accel-detr"})
-        with urllib.request.urlopen(request, timeout=DOWNLOAD_LIMIT_SECONDS) as response:
-            while chunk := response.read1(2**20):
-                body.write(chunk)
-                if body.tell() > DOWNLOAD_LIMIT_BYTES:
-                    raise OSError(f"it is larger than {DOWNLOAD_LIMIT_BYTES / 2**20:g} MB")
-                if time.monotonic() > deadline:
-                    raise OSError(f"it took more than {DOWNLOAD_LIMIT_SECONDS:g} s")
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise InputError(
-            f"Cannot download {url} ({one_line(error)}). Check the URL and the network, or use a local file."
-        ) from None
-    return body
+def _identify(file: IO[bytes]) -> Image.Image:
+    """`Image.open` refuses a 200-megapixel photo, unless its limit is raised for the whole process."""
+    _register_formats()
+    prefix = file.read(16)
+    for kind, (factory, accepts) in sorted(Image.OPEN.items(), key=lambda item: item[1][1] is None):
+        if kind not in _RUN_PROGRAMS and (
+            accepts is None or ((verdict := accepts(prefix)) and not isinstance(verdict, str))
+        ):
+            file.seek(0)
+            with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # not this format after all
+                return factory(file, "")
+    raise UnidentifiedImageError
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bit(image)
-    if image.has_transparency_data:  # transparent pixels often hide black or noise
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    return image.convert("RGB")
+@cache
+def _register_formats() -> None:
+    Image.init()
+    with contextlib.suppress(ImportError):
+        from pillow_heif import register_heif_opener
 
-
-def _to_8_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
-    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    peak = float(pixels.max())
-    usual_whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((level for level in usual_whites if peak <= level), peak)
-    return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        register_heif_opener()

@@ -65,8 +65,9 @@ class HpuBackend(Backend):
         width = value.shape[-1]
         if width < query.shape[-1]:  # Conditional DETR's values are half as wide as its keys
             value = F.pad(value, (0, query.shape[-1] - width))
+        # Recomputing is its default. Left to look that up, it would break a compiled graph.
         output = self._fused_sdpa.apply(
-            query.contiguous(), key.contiguous(), value.contiguous(), mask, dropout, False, scale
+            query.contiguous(), key.contiguous(), value.contiguous(), mask, dropout, False, scale, "None", True
         )
         return output[..., :width]
 

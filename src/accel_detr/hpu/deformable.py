@@ -44,7 +44,9 @@ class _Bilinear(torch.autograd.Function):
             for column_step, column_share in ((0, 1 - right), (1, right)):
                 corner = top_left + (row_step + column_step)
                 dots.append((pixels.index_select(0, corner) * upstream).sum(-1))
-                grad_pixels.index_add_(0, corner, upstream * (row_share * column_share)[:, None])
+                # Not index_add, which in lazy mode lets repeated indices overwrite each other.
+                terms = upstream * (row_share * column_share)[:, None]
+                grad_pixels = grad_pixels.scatter_add(0, corner.long()[:, None].expand_as(terms), terms)
         along_x = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2])
         along_y = (1 - right) * (dots[2] - dots[0]) + right * (dots[3] - dots[1])
         grad_level = grad_pixels.view(maps, rows, columns, channels)[:, 2:-2, 2:-2].flatten(1, 2).transpose(1, 2)

@@ -36,6 +36,7 @@ class HpuGraph:
         self._holder = bridge.get().hpu.wrap_in_hpu_graph(_Holder(function), max_graphs=1)
         self._holder(*inputs)
         if self._holder.error is not None:
+            self._holder.clear_cache()
             raise self._holder.error
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import transformers
 
@@ -42,6 +43,10 @@ class Family:
     usual_size: tuple[int, int] = (800, 1066)
     #: Which of `GUARANTEES` do not hold. The tests measure each of them for every family.
     lacks: tuple[str, ...] = ()
+    #: Whether the model ignores padding, given a mask.
+    takes_mask: bool = False
+    #: How boxes are chosen: each query's best class, the best pairs of query and class, or by text prompts.
+    scoring: Literal["softmax", "top 100", "top queries", "phrases", "phrases with NMS"] = "top queries"
 
     @property
     def guarantees(self) -> dict[str, bool]:
@@ -105,13 +110,23 @@ _LW_DETR_HEADS = ("class_embed", "bbox_embed", "enc_out_class_embed", "enc_out_b
 
 #: Keyed by `config.model_type`.
 FAMILIES = {
-    "detr": Family("DETR", "Detr", _DETR_LINE | _ENCODER_LAYER, _DETR_HEADS, CrossEntropyCriterion),
+    "detr": Family(
+        "DETR",
+        "Detr",
+        _DETR_LINE | _ENCODER_LAYER,
+        _DETR_HEADS,
+        CrossEntropyCriterion,
+        takes_mask=True,
+        scoring="softmax",
+    ),
     "table-transformer": Family(
         "Table Transformer",
         "TableTransformer",
         _DETR_LINE | {"EncoderLayer": TableEncoderLayer},
         _DETR_HEADS,
         CrossEntropyCriterion,
+        takes_mask=True,
+        scoring="softmax",
     ),
     "conditional_detr": Family(
         "Conditional DETR",
@@ -125,6 +140,8 @@ FAMILIES = {
         },
         (*_DETR_HEADS, "ref_point_head"),
         FocalCriterion,
+        takes_mask=True,
+        scoring="top 100",
     ),
     "dab-detr": Family(
         "DAB-DETR",
@@ -133,6 +150,8 @@ FAMILIES = {
         | {"Attention": attention.DabAttention, "DecoderLayerSelfAttention": attention.DabSelfAttentionBlock},
         ("class_embed", "bbox_predictor", "bbox_embed", "ref_anchor_head"),
         FocalCriterion,
+        takes_mask=True,
+        scoring="top 100",
     ),
     "deformable_detr": Family(
         "Deformable DETR",
@@ -148,6 +167,8 @@ FAMILIES = {
         },
         ("class_embed", "bbox_embed", "reference_points"),
         FocalCriterion,
+        takes_mask=True,
+        scoring="top 100",
     ),
     "rt_detr": Family(
         "RT-DETR", "RTDetr", _RT_DETR_LINE | _DEFORMABLE, _RT_DETR_HEADS, VarifocalCriterion, usual_size=(640, 640)
@@ -182,8 +203,17 @@ FAMILIES = {
         lacks=("no_uploads",),
         usual_size=(640, 640),
     ),
-    "grounding-dino": Family("Grounding DINO", "GroundingDino", _GROUNDING_DINO, _GROUNDING_DINO_HEADS),
-    "mm-grounding-dino": Family("MM Grounding DINO", "MMGroundingDino", _GROUNDING_DINO, _GROUNDING_DINO_HEADS),
+    "grounding-dino": Family(
+        "Grounding DINO", "GroundingDino", _GROUNDING_DINO, _GROUNDING_DINO_HEADS, takes_mask=True, scoring="phrases"
+    ),
+    "mm-grounding-dino": Family(
+        "MM Grounding DINO",
+        "MMGroundingDino",
+        _GROUNDING_DINO,
+        _GROUNDING_DINO_HEADS,
+        takes_mask=True,
+        scoring="phrases",
+    ),
     "lw_detr": Family(
         "LW-DETR",
         "LwDetr",
@@ -191,6 +221,7 @@ FAMILIES = {
         _LW_DETR_HEADS,
         lacks=("no_uploads",),
         usual_size=(640, 640),
+        scoring="top 100",
     ),
     "rf_detr": Family(
         "RF-DETR",
@@ -206,6 +237,7 @@ FAMILIES = {
         _DEFORMABLE | {"Decoder": geometry.Float32Anchors},
         ("encoder_bbox_head", "decoder_bbox_head", "query_position_head"),
         lacks=("no_reads", "no_uploads", "one_graph"),
+        scoring="phrases with NMS",
         usual_size=(640, 640),
     ),
     "mask2former": Family(

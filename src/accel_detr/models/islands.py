@@ -28,8 +28,12 @@ _GEOMETRIC = (
 
 
 def suspended_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if not is_autocasting(device):
-        return nullcontext()
+    if not is_autocasting(device):  # others turn the cache off too, and the islands must not take that for our sign
+        return (
+            nullcontext()
+            if torch.is_autocast_cache_enabled()
+            else torch.autocast(device.type, enabled=False, cache_enabled=True)
+        )
     return torch.autocast(device.type, torch.get_autocast_dtype(device.type), enabled=False, cache_enabled=False)
 
 

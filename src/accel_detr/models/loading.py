@@ -43,10 +43,11 @@ def load_model(source: Source, allow_pickle: bool = False) -> Any:
     return model.float().eval()
 
 
-def load_processor(source: Source) -> Any:
+def load_processor(source: Source, with_tokenizer: bool = False) -> Any:
     name = _resolve(source, "preprocessor_config.json", "processor_config.json")
     with _explained(name):
-        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        kind = transformers.AutoProcessor if with_tokenizer else transformers.AutoImageProcessor
+        return kind.from_pretrained(name, trust_remote_code=False)
 
 
 def _model_class(config: Any) -> Any:

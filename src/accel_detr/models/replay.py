@@ -11,7 +11,7 @@ from accel_detr.errors import Notice
 from accel_detr.graphs import CaptureError, GraphCache
 from accel_detr.models.fusion.plan import Plan
 from accel_detr.models.runtime import Runtime
-from accel_detr.weight_cache import has_global_hooks
+from accel_detr.weight_cache import has_global_hooks, is_intercepted
 
 # These calls take transformers' own forward, or the loss.
 _NOT_REPLAYED = ("labels", "encoder_outputs", "inputs_embeds")
@@ -38,15 +38,10 @@ def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], 
 
 def _new_graphs(model: nn.Module, runtime: Runtime) -> GraphCache | None:
     for name, module in model.named_modules():
-        if module is not model and (module.training or _is_hooked_by_user(module)):
+        # transformers' own hooks only collect outputs, and a replay refreshes those.
+        if module is not model and (module.training or is_intercepted(module, harmless=("transformers.",))):
             obstacle = "is in training mode" if module.training else "has a hook, which a replay would skip"
             warnings.warn(f"accel_detr: graphs are paused while {name} {obstacle}.", Notice, stacklevel=1)
             return None
     cache = runtime.cache
     return GraphCache(runtime.backend, lambda: [v for v in cache.values() if isinstance(v, Plan)], runtime.compile)
-
-
-def _is_hooked_by_user(module: nn.Module) -> bool:
-    """transformers' own hooks only collect outputs, and a replay refreshes those."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.__dict__.get("forward")]
-    return any(hook and not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

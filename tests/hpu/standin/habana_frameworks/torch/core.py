@@ -37,11 +37,23 @@ def _to(module, *args, **kwargs):
     return _stock_to(module, *args, **kwargs)
 
 
+def _name_operators(*_):
+    pass
+
+
+def add_bridge_hooks(module):
+    if is_lazy() and isinstance(module, torch.nn.Module) and _name_operators not in module._forward_hooks.values():
+        module.register_forward_pre_hook(_name_operators)
+        module.register_forward_hook(_name_operators)
+
+
 def _uninstall():
     torch.nn.Module.to = _stock_to
+    _on_new_child.remove()
     _autocast.library._destroy()
 
 
+_on_new_child = torch.nn.modules.module.register_module_module_registration_hook(lambda *new: add_bridge_hooks(new[2]))
 _stock_to = torch.nn.Module.to
 if is_lazy():
     torch.nn.Module.to = _to

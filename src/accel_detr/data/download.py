@@ -1,0 +1,41 @@
+"""Fetches a URL, within limits of size and time."""
+
+import http.client
+import io
+import time
+import urllib.parse
+import urllib.request
+
+from accel_detr.errors import InputError, one_line
+
+LIMIT_BYTES = 200 * 2**20
+LIMIT_SECONDS = 30.0
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def download(url: str) -> io.BytesIO:
+    deadline = time.monotonic() + LIMIT_SECONDS
+    body = io.BytesIO()
+    try:
+        # URLs copied from a browser's address bar have spaces and other scripts unescaped.
+        escaped = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+        request = urllib.request.Request(escaped, headers={"User-Agent": "accel-detr"})
+        with urllib.request.urlopen(request, timeout=LIMIT_SECONDS) as response:
+            declared = response.headers.get("Content-Length", "")
+            if declared.isdecimal() and int(declared) > LIMIT_BYTES:
+                raise OSError(f"it is larger than {LIMIT_BYTES / 2**20:g} MB")
+            while chunk := response.read1(2**20):
+                body.write(chunk)
+                if body.tell() > LIMIT_BYTES:
+                    raise OSError(f"it is larger than {LIMIT_BYTES / 2**20:g} MB")
+                if time.monotonic() > deadline:
+                    raise OSError(f"it took more than {LIMIT_SECONDS:g} s")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise InputError(
+            f"Cannot download {url} ({one_line(error)}). Check the URL and the network, or use a local file."
+        ) from None
+    body.seek(0)
+    return body

@@ -1,0 +1,1 @@
+"""From images to boxes: `Detector` and its results."""

@@ -1,0 +1,216 @@
+"""`Detector`: images in, boxes out."""
+
+import difflib
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from accel_detr.api import optimize
+from accel_detr.data.class_names import ids_named
+from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
+from accel_detr.detection.results import Detections
+from accel_detr.detection.streams import map_in_batches, map_in_threads
+from accel_detr.errors import InputError
+from accel_detr.models import loading
+from accel_detr.models.preprocessing import Normaliser, Preprocessing
+from accel_detr.models.readout import PROMPTED, Readout, scoring_of
+from accel_detr.models.rewrite import find_detector
+from accel_detr.models.root import Root
+
+Classes = str | Sequence[str | int] | None
+
+
+@dataclass(frozen=True)
+class _Query:
+    readout: Readout
+    threshold: float
+    wanted: list[int] | None
+
+
+class Detector:
+    """Runs a detector over images. Decoding runs in threads, beside the model.
+
+    Args:
+        model: A supported transformers detector. It is put in eval mode, and optimized unless it already is.
+        processor: Its image processor; for a model with text prompts, the processor that also has the tokenizer.
+        threshold: The lowest score to keep. Default: 0.5, or 0.3 with text prompts.
+        classes: Names or ids to keep. For Grounding DINO and OmDet-Turbo, the phrases to look for.
+        size: The shorter side that images are resized to. Default: the processor's.
+        batch_size: Default: 1 on a CPU, 8 on an accelerator.
+        buckets: Pad images to a few shapes. Default: on an accelerator, or with `compile`.
+        clip: Cut boxes off at the image's edge.
+        workers: Decoding threads. Default: one for each core, up to 16.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        *,
+        threshold: float | None = None,
+        classes: Classes = None,
+        size: int | None = None,
+        batch_size: int | None = None,
+        buckets: bool | None = None,
+        clip: bool = True,
+        workers: int | None = None,
+    ) -> None:
+        for name, value, least in (("size", size, 32), ("batch_size", batch_size, 1), ("workers", workers, 1)):
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        self.model: Any = find_detector(model)[0]
+        self._prompted = PROMPTED.get(scoring_of(self.model))
+        self._tokenizer = getattr(processor, "tokenizer", None)
+        if self._prompted and self._tokenizer is None:
+            raise InputError(f"{type(self.model).__name__} needs a processor with a tokenizer. Use AutoProcessor.")
+        if not issubclass(type(self.model), Root):
+            optimize(model)
+        model.eval()
+
+        on_cpu, runtime = self.model.device.type == "cpu", self.model._runtime
+        buckets = (not on_cpu or runtime.graphs or runtime.compile) if buckets is None else buckets
+        settings = Preprocessing.of(processor, self.model.config)
+        sizing = settings.sizing.with_shorter_side(size) if size else settings.sizing
+        self.preprocessing = replace(settings, sizing=replace(sizing, buckets=buckets))
+        self.batch_size = batch_size or (1 if on_cpu else 8)
+        self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
+        self.classes, self.clip = classes, clip
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.workers = workers or min(16, cores)
+        if classes is not None or not self._prompted:
+            self._query(None, None)  # wrong settings are refused now
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        *,
+        backend: str = "auto",
+        precision: str = "fp32",
+        graphs: bool | None = None,
+        compile: bool = False,
+        allow_pickle: bool = False,
+        **options: Any,
+    ) -> "Detector":
+        """Load a hub model or folder and `optimize` it. Graphs default to on wherever they work.
+
+        `options` go to the constructor.
+        """
+        model = loading.load_model(name_or_path, allow_pickle)
+        processor = loading.load_processor(name_or_path, with_tokenizer=scoring_of(model) in PROMPTED)
+        return cls(optimize(model, backend, precision, graphs, compile), processor, **options)
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self._prompted is not None
+
+    def names(self, classes: Classes = None) -> dict[int, str]:
+        """The name of each label id."""
+        return dict(self._query(None, classes).readout.names)
+
+    def __call__(
+        self,
+        images: Any,
+        *,
+        threshold: float | None = None,
+        classes: Classes = None,
+        errors: Literal["raise", "record"] = "raise",
+    ) -> Any:
+        """`Detections` for one image, a list for a list or a 4-D array, and a lazy iterator for any other iterable.
+
+        An image is a path, URL, file's bytes, PIL image, or RGB array or tensor. With `errors="record"`, one that
+        cannot be read gets a result with `error` set, and the rest go on.
+        """
+        if errors not in ("raise", "record"):
+            raise InputError(f"errors must be 'raise' or 'record', not {errors!r}.")
+        query = self._query(threshold, classes)
+        if is_one_image(images) or not isinstance(images, Iterable):
+            return next(_checked(self._detect([prepare(take(images), self.preprocessing)], query, 1), errors))
+        is_finite = isinstance(images, list | tuple) or hasattr(images, "ndim")
+        fill = self.batch_size if self.preprocessing.sizing.buckets else 1
+        work = partial(prepare, settings=self.preprocessing)
+        prepared = map_in_threads(work, map(take, images), self.workers, ahead=self.workers + 2 * self.batch_size)
+        detect = partial(self._detect, query=query, least_batch=fill)
+        results = _checked(map_in_batches(detect, prepared, _canvas_shape, self.batch_size), errors)
+        return list(results) if is_finite else results
+
+    def _query(self, threshold: float | None, classes: Classes) -> _Query:
+        threshold = self.threshold if threshold is None else threshold
+        if not 0 <= threshold <= 1:
+            raise InputError(f"threshold must be between 0 and 1, not {threshold}.")
+        classes = self.classes if classes is None else classes
+        if isinstance(classes, str):  # Grounding DINO's own form is "a cat. a dog."
+            classes = classes.split(".") if self._prompted else [classes]
+        if self._prompted:
+            phrases = [phrase for text in classes or [] if (phrase := str(text).strip())]
+            if not phrases:
+                raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
+            return _Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
+        readout = Readout(self.model)
+        wanted = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
+        return _Query(readout, threshold, wanted)
+
+    @torch.no_grad()
+    def _detect(self, batch: list[Prepared], query: _Query, least_batch: int) -> list[Detections]:
+        if batch[0].canvas is None:
+            return [item.result for item in batch]
+        start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
+        filled = batch + batch[-1:] * (least_batch - len(batch))  # a smaller batch would be one more shape
+        pixels = backend.upload(torch.stack([item.canvas for item in filled]), device)  # type: ignore[misc]
+        sizes = backend.upload(torch.tensor([item.size for item in filled], dtype=torch.int32), device)
+        inputs = Normaliser(self.preprocessing, device)(pixels, sizes, self.model.dtype)
+        outputs = self.model(**inputs, **query.readout.text_inputs(len(filled)), return_dict=True)
+        candidates = query.readout(outputs).cpu().numpy()
+        share = 1000 * (time.perf_counter() - start) / len(batch)
+        return [self._finish(item.result, rows, query, share) for item, rows in zip(batch, candidates, strict=False)]
+
+    def _finish(self, result: Detections, rows: np.ndarray, query: _Query, model_ms: float) -> Detections:
+        start = time.perf_counter()
+        if not np.isfinite(rows).all():
+            error = (
+                f"The model's output for {result.image or 'this image'} is not finite. Check its weights, or try fp32."
+            )
+            return replace(result, error=error)
+        rows = rows[rows[:, 4] >= query.threshold]
+        rows = rows if query.wanted is None else rows[np.isin(rows[:, 5], query.wanted)]
+        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+        if query.readout.overlap_limit is not None:
+            from torchvision.ops import batched_nms
+
+            found = torch.from_numpy(rows)
+            rows = rows[batched_nms(found[:, :4], found[:, 4], found[:, 5], query.readout.overlap_limit).numpy()]
+        boxes = rows[:, :4].clip(0, 1) if self.clip else rows[:, :4]
+        result.boxes = boxes * np.array([result.width, result.height] * 2, np.float32)
+        result.scores, result.label_ids = rows[:, 4].copy(), rows[:, 5].astype(np.int64)
+        result.labels = [query.readout.names.get(number, str(number)) for number in result.label_ids.tolist()]
+        result.timings |= {"model": model_ms, "postprocess": 1000 * (time.perf_counter() - start)}
+        return result
+
+
+def _canvas_shape(item: Prepared) -> torch.Size | None:
+    return None if item.canvas is None else item.canvas.shape
+
+
+def _checked(results: Iterable[Detections], errors: str) -> Iterator[Detections]:
+    for result in results:
+        if result.error and errors == "raise":
+            raise InputError(result.error)
+        yield result
+
+
+def _ids_of(name: str | int, names: dict[int, str]) -> list[int]:
+    ids = ids_named(name.strip(), names) if isinstance(name, str) else []
+    if not ids and str(name).strip().isdecimal() and int(name) in names:
+        return [int(name)]
+    if not ids:
+        known = sorted(set(names.values()))
+        close = difflib.get_close_matches(str(name), known, n=3)
+        advice = f"Did you mean {' or '.join(map(repr, close))}?" if close else f"It has: {', '.join(known)}."
+        raise InputError(f"The model has no class {name!r}. {advice}")
+    return ids

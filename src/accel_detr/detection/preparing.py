@@ -1,0 +1,65 @@
+"""The host's share of the work on one image: decoding, resizing and padding."""
+
+import os
+import time
+from typing import Any, NamedTuple
+
+from PIL import Image
+from torch import Tensor
+
+from accel_detr.data.images import Size, Source, read_picture
+from accel_detr.data.pixels import from_array
+from accel_detr.data.resizing import resize
+from accel_detr.detection.results import Detections
+from accel_detr.errors import InputError, one_line
+from accel_detr.models.preprocessing import Preprocessing
+
+
+class Prepared(NamedTuple):
+    #: Yet without boxes.
+    result: Detections
+    #: [H,W,3] uint8, the picture in its top left corner. None if there is an error.
+    canvas: Tensor | None = None
+    size: Size = (0, 0)
+
+
+def is_one_image(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike | bytes | Image.Image) or getattr(value, "ndim", 4) < 4
+
+
+def take(image: Any) -> Source | InputError:
+    """Copies an image in memory at once, since a video reader may reuse it for the next frame."""
+    try:
+        if isinstance(image, str | os.PathLike | bytes):
+            return image
+        if isinstance(image, Image.Image):
+            return image.copy()
+        if hasattr(image, "ndim"):
+            return from_array(image)
+        return InputError(
+            f"An image must be a path, URL, bytes, PIL image, array or tensor, not {type(image).__name__}."
+        )
+    except InputError as error:
+        return error
+    except (OSError, ValueError) as error:
+        return InputError(f"Cannot read this PIL image ({one_line(error)}). Check that it is whole and still open.")
+
+
+def prepare(source: Source | InputError, settings: Preprocessing) -> Prepared:
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    start = time.perf_counter()
+    try:
+        if isinstance(source, InputError):
+            raise source
+        image, original = read_picture(source, settings.sizing.resized)
+    except InputError as error:
+        return Prepared(Detections(name, error=str(error)))
+    decoded = time.perf_counter()
+
+    size = settings.sizing.resized(original)
+    canvas = pixels = resize(image, size, settings.resample)
+    if (bucket := settings.sizing.canvas(size)) != size:
+        canvas = pixels.new_zeros(bucket[1], bucket[0], 3)
+        canvas[: size[1], : size[0]] = pixels
+    timings = {"decode": 1000 * (decoded - start), "resize": 1000 * (time.perf_counter() - decoded)}
+    return Prepared(Detections(name, *original, timings=timings, source=source), canvas, size)

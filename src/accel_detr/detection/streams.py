@@ -1,0 +1,70 @@
+"""Parallel and batched maps over streams of any length. Both keep the order, and hold a bounded number of items."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def map_in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int
+) -> Iterator[Result]:
+    """`items` is read on the caller's thread. If reading it fails, the results so far come first."""
+    pool, iterator, failure = ThreadPoolExecutor(workers), iter(items), None
+    pending: deque[Future[Result]] = deque()
+    try:
+        while True:
+            try:
+                pending.append(pool.submit(function, next(iterator)))
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            while pending and (len(pending) > ahead or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    if failure:
+        raise failure
+
+
+def map_in_batches(
+    function: Callable[[list[Item]], list[Result]], items: Iterable[Item], key: Callable[[Item], Hashable], size: int
+) -> Iterator[Result]:
+    """Only items with equal keys share a batch. One that has waited for 16 batches' worth of others goes as it is."""
+    waiting: dict[Hashable, dict[int, Item]] = {}  # the oldest group first
+    finished: dict[int, Result] = {}
+    delivered = 0
+
+    def run(group: Hashable) -> Iterator[Result]:
+        nonlocal delivered
+        batch = waiting.pop(group)
+        finished.update(zip(batch, function(list(batch.values())), strict=True))
+        while delivered in finished:
+            delivered += 1
+            yield finished.pop(delivered - 1)
+
+    numbered, failure = enumerate(items), None
+    while True:
+        try:
+            index, item = next(numbered)
+        except StopIteration:
+            break
+        except Exception as error:
+            failure = error
+            break
+        waiting.setdefault(key(item), {})[index] = item
+        if len(waiting[key(item)]) == size:
+            yield from run(key(item))
+        if waiting and index - delivered >= 16 * size:
+            yield from run(next(iter(waiting)))
+    for group in list(waiting):
+        yield from run(group)
+    if failure:
+        raise failure

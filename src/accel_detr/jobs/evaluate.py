@@ -1,0 +1,94 @@
+"""Measures a detector on a labelled set."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from accel_detr.data.class_names import ids_named
+from accel_detr.data.coco import LabelledSet, read_coco
+from accel_detr.detection.detector import Detector
+from accel_detr.errors import InputError
+from accel_detr.jobs.metrics import Metrics, coco_metrics
+from accel_detr.jobs.progress import progress_bar
+from accel_detr.jobs.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    #: AP, AP50, AP75, APs, APm, APl, AR1, AR10, AR100, ARs, ARm and ARl, over the classes that were mapped.
+    metrics: Metrics
+    #: The set's class -> AP, AP50, AP75 and its number of boxes.
+    per_class: dict[str, Metrics]
+    images: int
+    #: The set's classes that have boxes but no class in the model, and how many boxes. They are left out.
+    unmapped_classes: dict[str, int]
+    #: The set's class -> the model's name for it, where that differs.
+    renamed_classes: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.metrics, **{name: value for name, value in vars(self).items() if name != "metrics"}}
+
+
+def evaluate(
+    detector: Detector,
+    annotations: str | os.PathLike[str] | LabelledSet,
+    images: str | os.PathLike[str] | None = None,
+    *,
+    class_map: Mapping[str, str] | None = None,
+    progress: bool = False,
+) -> Evaluation:
+    """COCO metrics on all of the model's boxes, whatever the detector's threshold and classes.
+
+    Classes are matched by name; `class_map` gives the model's name for those of the set that differ. A model with text
+    prompts is asked for the set's classes. Under torchrun the images are shared, and every process gets the result.
+    """
+    dataset = annotations if isinstance(annotations, LabelledSet) else read_coco(annotations, images)
+    boxes = Counter(note.category for image in dataset.images for note in image.annotations if not note.is_crowd)
+    if not boxes:
+        raise InputError("The annotations hold no boxes, so there is nothing to measure. Check that file.")
+    class_map = class_map or {}
+    if unknown := [name for name in class_map if name not in dataset.classes]:
+        raise InputError(f"The annotations have no class {unknown[0]!r}. They have: {', '.join(dataset.classes)}.")
+    wanted = {index: class_map.get(dataset.classes[index], dataset.classes[index]) for index in sorted(boxes)}
+
+    detector = copy.copy(detector)
+    detector.threshold, detector.clip = 0.0, False  # as published figures are measured
+    detector.classes = [class_map.get(name, name) for name in dataset.classes] if detector.takes_prompts else None
+    names = detector.names()
+    ids = {index: ids_named(name, names) for index, name in wanted.items()}
+    mapped = [index for index in ids if ids[index]]
+    missing = [wanted[index] for index in ids if not ids[index] and (not mapped or dataset.classes[index] in class_map)]
+    if missing:
+        raise InputError(
+            f"The model has no class {_some(missing)}. It has {_some(list(names.values()))}. Name the model's class "
+            "for each of yours with --map YOURS=MODELS (class_map in Python)."
+        )
+    pairs = np.array([(label, index) for index in mapped for label in ids[index]])
+
+    def detect(paths: Sequence[str]) -> Iterator[np.ndarray]:
+        for result in detector(iter(paths)):
+            rows, pair = np.nonzero(result.label_ids[:, None] == pairs[:, 0])
+            yield np.column_stack([result.boxes[rows], result.scores[rows], pairs[pair, 1]]).astype(np.float32)
+
+    ranks, found = Ranks(), []
+    with progress_bar(len(dataset.images), progress and ranks.is_first, leave=False) as bar:
+        for rows in ranks.share([image.path for image in dataset.images], detect):
+            found.append(rows)
+            bar.update()
+    overall, per_class = ranks.from_first(lambda: coco_metrics(dataset, found, mapped))
+    return Evaluation(
+        overall,
+        {dataset.classes[i]: metrics | {"boxes": boxes[i]} for i, metrics in zip(mapped, per_class, strict=True)},
+        len(dataset.images),
+        {dataset.classes[i]: boxes[i] for i in ids if not ids[i]},
+        {dataset.classes[i]: names[ids[i][0]] for i in mapped if names[ids[i][0]] != dataset.classes[i]},
+    )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

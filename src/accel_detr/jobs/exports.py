@@ -1,0 +1,52 @@
+"""CSV and COCO results, written from the journal."""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path, PurePath
+from typing import Any
+
+from accel_detr.detection.results import coco_results
+
+Records = Callable[[], Iterable[dict[str, Any]]]
+_COLUMNS = ("image", "width", "height", "label", "label_id", "score", "left", "top", "right", "bottom", "error")
+
+
+def write_csv(records: Records, path: Path) -> None:
+    """A row for each box, and one for each image that has none. The byte-order mark tells Excel that it is UTF-8."""
+    with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
+        table = csv.DictWriter(file, _COLUMNS, extrasaction="ignore")
+        table.writeheader()
+        for record in records():
+            for found in record.get("detections") or [{}]:
+                row = record | found | dict(zip(_COLUMNS[6:10], found.get("box", ()), strict=False))
+                table.writerow({name: _as_text(value) for name, value in row.items()})
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def write_coco(records: Records, path: Path) -> None:
+    """Ids are the numbers that the files are named by, as in COCO. Unless all have their own, they are the names."""
+
+    def number(record: dict[str, Any]) -> int | None:
+        stem = PurePath(record["image"]).stem
+        return int(stem) if stem.isdecimal() else None
+
+    uses = Counter(number(record) for record in records() if "detections" in record)
+    numbered = None not in uses and max(uses.values(), default=1) == 1
+    with path.open("w", encoding="utf-8") as file:
+        separator = ""
+        file.write("[")
+        for record in records():
+            for entry in coco_results(record, number(record) if numbered else record["image"]):  # type: ignore[arg-type]
+                file.write(f"{separator}\n{json.dumps(entry)}")
+                separator = ","
+        file.write("\n]\n")
+
+
+#: By the output's suffix.
+EXPORTS = {".csv": write_csv, ".json": write_coco}

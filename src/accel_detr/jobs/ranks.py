@@ -1,0 +1,66 @@
+"""Shares work among torchrun's processes. Results travel to the first, so machines need no common disk."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from accel_detr.errors import AccelDetrError
+
+T = TypeVar("T")
+_RESULTS_PER_ROUND = 16
+
+
+class Ranks:
+    def __init__(self) -> None:
+        if dist.is_available() and not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            dist.init_process_group("gloo")
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self._group = _host_group(dist.group.WORLD) if self.count > 1 else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Runs on the first process. All get its result, or its error."""
+        if self.count == 1:
+            return work()
+        box: list[Any] = [None]
+        if self.is_first:
+            try:
+                box[0] = work()
+            except AccelDetrError as error:
+                box[0] = error
+        dist.broadcast_object_list(box, group=self._group)
+        if isinstance(box[0], AccelDetrError):
+            raise box[0]
+        return box[0]
+
+    def share(self, items: Sequence[Any], work: Callable[[Sequence[Any]], Iterable[T]]) -> Iterator[T]:
+        """Each process works on its part. The first gets all results, in order and as they come; the others none."""
+        results = iter(work(items[self.rank :: self.count]))
+        if self.count == 1:
+            yield from results
+            return
+        for _ in range(0, len(items), self.count * _RESULTS_PER_ROUND):
+            parts: Any = [None] * self.count if self.is_first else None
+            dist.gather_object(list(itertools.islice(results, _RESULTS_PER_ROUND)), parts, group=self._group)
+            for index in range(_RESULTS_PER_ROUND if self.is_first else 0):
+                yield from (part[index] for part in parts if index < len(part))
+
+
+@cache
+def _host_group(world: Any) -> Any:
+    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
+
+
+def leave() -> None:
+    """At the end of a program. Without it, torch may abort while Python exits."""
+    if dist.is_available() and dist.is_initialized():
+        _host_group.cache_clear()
+        dist.destroy_process_group()

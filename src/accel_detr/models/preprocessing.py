@@ -1,0 +1,70 @@
+"""Reads a checkpoint's processor settings, and applies them on the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from accel_detr.autocast import without_autocast
+from accel_detr.data.resizing import Sizing
+from accel_detr.errors import InputError
+from accel_detr.models.families import FAMILIES
+
+_RULES: dict[Any, tuple[str, str]] = {
+    "edges": ("shortest_edge", "longest_edge"),
+    "within": ("max_width", "max_height"),
+    "exactly": ("width", "height"),
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    sizing: Sizing
+    resample: Image.Resampling
+    #: For each channel: a level of 0 to 255 becomes level * gain + offset.
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @classmethod
+    def of(cls, processor: Any, config: Any) -> "Preprocessing":
+        processor = getattr(processor, "image_processor", processor)
+        scale = processor.rescale_factor if processor.do_rescale else 1.0
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+        mean, std = ([value] * 3 if isinstance(value, int | float) else value for value in (mean, std))
+        return cls(
+            _sizing(processor, config),
+            Image.Resampling(int(processor.resample)),
+            tuple(scale / deviation for deviation in std),
+            tuple(-centre / deviation for centre, deviation in zip(mean, std, strict=True)),
+        )
+
+
+def _sizing(processor: Any, config: Any) -> Sizing:
+    pads = FAMILIES[config.model_type].takes_mask
+    backbone = getattr(config, "backbone_config", None)
+    multiple = 1 if pads else backbone.patch_size * backbone.num_windows if hasattr(backbone, "num_windows") else 32  # type: ignore[union-attr]
+    if not processor.do_resize:
+        return Sizing("unchanged", pads=pads, multiple=multiple)
+    size = processor.size if isinstance(processor.size, dict) else vars(processor.size)
+    for rule, (first, second) in _RULES.items():
+        if size.get(first) and size.get(second):
+            return Sizing(rule, size[first], size[second], pads, multiple)
+    raise InputError(f"The processor's size is {size}. It needs one of these pairs: {list(_RULES.values())}.")
+
+
+class Normaliser:
+    def __init__(self, settings: Preprocessing, device: torch.device) -> None:
+        self._gain, self._offset = torch.tensor([settings.gain, settings.offset], dtype=torch.float32).to(device)
+        self._takes_mask = settings.sizing.pads
+
+    def __call__(self, pixels: Tensor, sizes: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+        """[B,H,W,3] uint8 canvases and [B,2] widths and heights of the pictures in their corners -> model inputs."""
+        with without_autocast(pixels.device):
+            values = torch.addcmul(self._offset, pixels.float(), self._gain).to(dtype)
+        if not self._takes_mask:
+            return {"pixel_values": values.permute(0, 3, 1, 2)}
+        rows, columns = (torch.arange(side, device=pixels.device) for side in pixels.shape[1:3])
+        mask = (rows[:, None] < sizes[:, 1, None, None]) & (columns < sizes[:, 0, None, None])
+        return {"pixel_values": values.masked_fill_(~mask[..., None], 0).permute(0, 3, 1, 2), "pixel_mask": mask}

@@ -1,0 +1,173 @@
+import csv
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+from PIL import Image
+
+from accel_detr import Detector
+from accel_detr.jobs.journal import Journal
+from tests.support.commands import ACCEL_DETR, torchrun
+from tests.support.photos import photo, save_checkpoint, save_photos
+
+
+@pytest.fixture
+def detect(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_photos(tmp_path / "photos", 7)
+    return lambda *arguments: cli("detect", *arguments, "--model", checkpoint, "--threshold", 0)
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def test_one_line_for_each_image_and_a_bad_file_does_not_stop_the_run(detect, checkpoint, tmp_path):
+    (tmp_path / "photos/003.png").write_text("<html>")
+    odd = os.fsdecode(b"photos/caf\xe9 \xe2\x80\xa8\n.png")
+    photo().save(odd)
+    code, output, messages = detect("photos", "gone.jpg", "-o", "new/out.jsonl", "--batch-size", 2)
+    lines = records(tmp_path / "new/out.jsonl")
+    assert (code, output) == (3, "")
+    assert [line["image"] for line in lines] == [*(f"photos/00{i}.png" for i in range(7)), odd, "gone.jpg"]
+    assert [index for index, line in enumerate(lines) if "error" in line] == [3, 8]
+    assert lines[7] == Detector.from_pretrained(checkpoint, threshold=0)(odd).to_dict()
+    assert "Images: 9. Detections: 84. Failed: 2." in messages
+    assert "9/9" in messages
+
+
+def test_a_table_without_an_output(detect):
+    photo().save("\x1b[2J.png")
+    code, output, _ = detect("\x1b[2J.png", "--quiet")
+    assert code == 0
+    assert output.splitlines()[0] == r"\x1b[2J.png (96x64)"
+    assert len(output.splitlines()) == 14
+
+
+def test_a_run_cut_off_at_any_byte_is_completed(detect, tmp_path):
+    detect("photos", "-o", "out.jsonl")
+    whole = (tmp_path / "out.jsonl").read_bytes()
+    first_line = whole.index(b"\n")
+    for cut in (0, 3, first_line, first_line + 1, len(whole), *random.Random(0).sample(range(len(whole)), 4)):
+        (tmp_path / "out.jsonl").write_bytes(whole[:cut] + b"\0" * (cut % 2))
+        assert detect("./photos/" if cut == len(whole) else "photos", "-o", "out.jsonl", "--resume")[0] == 0
+        assert (tmp_path / "out.jsonl").read_bytes() == whole
+
+
+def test_a_full_disk_gives_one_line_and_loses_nothing(detect, tmp_path):
+    detect("photos", "-o", "whole.jsonl")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        code, _, messages = detect("photos", "-o", "out.jsonl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert code == 1
+    assert "error: Cannot write out.jsonl" in messages
+    assert "2 of them earlier" in detect("photos", "-o", "out.jsonl", "--resume")[2]
+    assert records(tmp_path / "out.jsonl") == records(tmp_path / "whole.jsonl")
+
+
+def test_ctrl_c_says_how_to_go_on(detect, tmp_path, monkeypatch):
+    append = Journal.append
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", lambda *args: (append(*args), signal.default_int_handler(signal.SIGINT, None)))
+        code, _, messages = detect("photos", "-o", "out.jsonl")
+    assert (code, len(records(tmp_path / "out.jsonl"))) == (130, 1)
+    assert "--resume" in messages
+    assert "Images: 7 (1 of them earlier)" in detect("photos", "-o", "out.jsonl", "--resume")[2]
+
+
+@pytest.mark.slow
+def test_a_killed_run_is_completed(detect, checkpoint, tmp_path):
+    paths, output = save_photos(tmp_path / "photos", 120), tmp_path / "out.jsonl"
+    flags = ["photos", "-o", "out.jsonl", "--save-images", "seen"]
+    command = [*ACCEL_DETR, "detect", *flags, "--model", checkpoint, "--threshold", "0"]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+    assert 0 < output.read_bytes().count(b"\n") < 120
+    assert detect(*flags, "--resume")[0] == 0
+    assert [line["image"] for line in records(output)] == [f"photos/{path.name}" for path in paths]
+    assert len(list((tmp_path / "seen").glob("*.jpg"))) == 120
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "out.jsonl"], "out.jsonl exists. Pass --resume"),
+        (["-o", "out.jsonl", "--resume", "--size", 96], "was begun with --size None, not 96"),
+        (["-o", "out.jsonl", "--overwrite", "--classes", "unicorn"], "no class 'unicorn'"),
+        (["-o", "mine.jsonl", "--resume"], "Line 1 of mine.jsonl is not a result of ours"),
+        (["-o", "mine.csv", "--resume"], "mine.csv exists"),
+        (["-o", "link.json", "--overwrite"], "link.json is one of the inputs"),
+        (["--save-images", "seen"], "boxes.jpg exists"),
+        (["-o", "out.xlsx"], "End it in .jsonl"),
+        (["--resume"], "needs the --output"),
+    ],
+)
+def test_nothing_is_overwritten_unasked_and_no_input_ever(detect, tmp_path, arguments, message):
+    detect("photos/000.png", "-o", "out.jsonl", "--save-images", "seen")
+    for name in ("mine.jsonl", "mine.csv"):
+        (tmp_path / name).write_text("my notes")
+    os.link("photos/001.png", "link.json")
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*") if path.is_file()}
+
+    before = contents()
+    code, _, messages = detect("photos", *arguments)
+    assert code == 1
+    assert message in messages
+    assert contents() == before
+
+
+def test_two_runs_cannot_write_one_output(detect, tmp_path):
+    with Journal(tmp_path / "out.jsonl", {}) as other:
+        other.lock()
+        assert "Another run is writing" in detect("photos", "-o", "out.jsonl", "--resume")[2]
+
+
+def test_csv_keeps_text_as_text_and_coco_results_load(detect, cli, tmp_path):
+    model = ["--model", save_checkpoint(tmp_path / "sigmoid", "conditional-native"), "--threshold", 0]
+    photo().save('=1+1,"a".png')
+    assert cli("detect", '=1+1,"a".png', "gone.png", "-o", "out.CSV", "--classes", "=SUM(A1),猫", *model)[0] == 3
+    with open("out.CSV", encoding="utf-8-sig", newline="") as file:
+        *rows, failed = csv.DictReader(file)
+    assert {(row["image"], row["label"]) for row in rows} == {('\'=1+1,"a".png', name) for name in ("'=SUM(A1)", "猫")}
+    assert (failed["image"], failed["label"], bool(failed["error"])) == ("gone.png", "", True)
+
+    detect("photos/00[0-2].png", "-o", "out.json")
+    detect("photos", "-o", "out.json", "--resume")
+    coco = pytest.importorskip("pycocotools.coco").COCO()
+    coco.dataset = {"info": {}, "images": [{"id": index} for index in range(7)], "categories": []}
+    coco.createIndex()
+    assert len(coco.loadRes("out.json").anns) == 7 * 12
+
+
+def test_pictures_mirror_the_folders_and_are_not_read_back(detect, tmp_path):
+    for name in ("photos/sub/000.png", "photos/000.jpg"):
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        photo(50, 40).save(name)
+    for _ in range(2):
+        assert "Images: 9." in detect("photos", "--save-images", "photos", "--overwrite")[2]
+    sizes = [Image.open(f"photos/{name}.boxes.jpg").size for name in ("000.png", "000.jpg", "sub/000.png")]
+    assert sizes == [(96, 64), (50, 40), (50, 40)]
+
+
+@pytest.mark.slow
+def test_two_processes_complete_a_run_that_one_began(detect, checkpoint, tmp_path):
+    save_photos(tmp_path / "photos", 40)
+    detect("photos", "-o", "whole.jsonl")
+    detect("photos/00[0-2].png", "-o", "out.jsonl")
+    torchrun("detect", "photos", "-o", "out.jsonl", "--resume", "--model", checkpoint, "--threshold", 0)
+    for actual, expected in zip(records(tmp_path / "out.jsonl"), records(tmp_path / "whole.jsonl"), strict=True):
+        assert actual["image"] == expected["image"]
+        assert actual["detections"][0]["score"] == pytest.approx(expected["detections"][0]["score"], abs=1e-4)

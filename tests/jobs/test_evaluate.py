@@ -1,0 +1,90 @@
+import contextlib
+import io
+import json
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import accel_detr
+from accel_detr import Detector
+from tests.support.commands import torchrun
+from tests.support.photos import save_checkpoint, save_photos, write_json
+
+#: The model's label id -> the set's id and name.
+CATEGORIES = {0: (7, "Cat"), 1: (2, "sofa"), 3: (40, "potted_plant"), 4: (41, "kitten")}
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    """Some of the model's own boxes, moved a little, so that AP is neither 0 nor 1; and pycocotools' verdict."""
+    folder, draw = tmp_path_factory.mktemp("labelled"), np.random.default_rng(0)
+    detector = Detector.from_pretrained(
+        save_checkpoint(folder / "model", "conditional-native"), threshold=0, clip=False
+    )
+    results = detector(save_photos(folder / "images", 9))
+    found = [
+        entry
+        for index, result in enumerate(results)
+        for entry in result.to_coco(index)
+        if entry["category_id"] in CATEGORIES
+    ]
+    found = [entry | {"category_id": CATEGORIES[entry["category_id"]][0]} for entry in found]
+    truth = [
+        entry
+        | {"id": number, "bbox": (entry["bbox"] * draw.uniform(0.9, 1.1, 4)).tolist(), "iscrowd": int(number % 9 == 0)}
+        for number, entry in enumerate(found[60::7], 1)
+    ]
+    document = {
+        "info": {},
+        "images": [{"id": index, "file_name": f"{index:03}.png"} for index in range(9)],
+        "categories": [{"id": number, "name": name} for number, name in CATEGORIES.values()],
+        "annotations": [entry | {"area": entry["bbox"][2] * entry["bbox"][3]} for entry in truth],
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco = COCO(write_json(folder / "labels.json", document))
+        evaluator = COCOeval(coco, coco.loadRes(found), "bbox")
+        for step in (evaluator.evaluate, evaluator.accumulate, evaluator.summarize):
+            step()
+    flags = ["--model", folder / "model", "--annotations", folder / "labels.json", "--images", folder / "images"]
+    return folder, flags, evaluator.stats
+
+
+def test_metrics_equal_pycocotools(cli, labelled):
+    _, flags, expected = labelled
+    code, output, _ = cli("eval", *flags, "--json", "--map", "kitten=猫")
+    report = json.loads(output)
+    assert code == 0
+    assert 0.01 < report["AP"] < 0.9
+    assert [-1 if value is None else value for value in list(report.values())[:12]] == pytest.approx(expected, abs=1e-3)
+    assert np.mean([row["AP50"] for row in report["per_class"].values()]) == pytest.approx(report["AP50"])
+    assert report["renamed_classes"]["sofa"] == "couch"
+
+
+def test_classes_without_a_match_are_reported(cli, labelled):
+    _, output, _ = cli("eval", *labelled[1])
+    assert "Over 9 images and 3 classes" in output
+    assert "no such class (see --map): kitten (" in output
+    assert "no class 'tiger'" in cli("eval", *labelled[1], "--map", "kitten=tiger")[2]
+    assert "annotations have no class 'kiten'" in cli("eval", *labelled[1], "--map", "kiten=cat")[2]
+
+
+def test_the_detectors_threshold_and_classes_do_not_matter(labelled):
+    folder, _, expected = labelled
+    detector = Detector.from_pretrained(folder / "model", threshold=0.99, classes=["cat"])
+    result = accel_detr.evaluate(detector, folder / "labels.json", folder / "images", class_map={"kitten": "猫"})
+    assert result.metrics["AP"] == pytest.approx(expected[0], abs=1e-3)
+    assert (detector.threshold, detector.classes, detector.clip) == (0.99, ["cat"], True)
+
+    detector.model.config.id2label = {number: f"LABEL_{number}" for number in range(5)}
+    with pytest.raises(ValueError, match=r"no class 'Cat'.*It has 'LABEL_0'.*--map"):
+        accel_detr.evaluate(detector, folder / "labels.json", folder / "images")
+
+
+@pytest.mark.slow
+def test_two_processes_print_one_result(labelled):
+    _, flags, expected = labelled
+    assert json.loads(torchrun("eval", *flags, "--json", "--map", "kitten=猫"))["AP"] == pytest.approx(
+        expected[0], abs=1e-3
+    )
