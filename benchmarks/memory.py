@@ -6,28 +6,16 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import accel_detr
 from accel_detr import registry
+from accel_detr.bench.memory import peak_growth, resident_megabytes
 from accel_detr.bench.operator import encoder_problem
 from accel_detr.models.loading import load_model
 from accel_detr.models.stock import stock_deformable_attention
-
-
-def megabytes(field: str) -> float:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) / 1024
-
-
-def peak_growth(work: Callable[[], Any]) -> tuple[float, Any]:
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = megabytes("VmRSS")
-    result = work()
-    return megabytes("VmHWM") - before, result
 
 
 def in_a_new_process(function: Callable[..., str], *arguments: Any) -> str:
@@ -51,7 +39,9 @@ def operator(peer: str, backward: bool) -> str:
         return run
 
     prepared((64, 64))()
-    growth, results = peak_growth(prepared((800, 1066)))
+    work = prepared((800, 1066))
+    results: list[torch.Tensor] = []
+    growth = peak_growth(lambda: results.extend(work()), torch.device("cpu"))
     needed = sum(tensor.nbytes for tensor in results) / 2**20
     return f"{peer:<10}{'forward and backward' if backward else 'forward':<22}{growth:7.0f} MB; results {needed:.0f} MB"
 
@@ -70,7 +60,7 @@ def sizes(count: int = 240) -> str:
             times.append(1000 * (time.perf_counter() - start))
         extra += [times[0] - times[-1]] if len(times) > 1 else []
         if index % (count // 6) == 0:
-            lines.append(f"after {index} sizes: {megabytes('VmRSS'):.0f} MB")
+            lines.append(f"after {index} sizes: {resident_megabytes():.0f} MB")
     census = accel_detr.explain(model).convolutions
     assert census is not None
     assert census.prepared == census.fused > 0

@@ -42,7 +42,7 @@ def jpeg(scratch: Path) -> None:
         item = prepare(path, detector.preprocessing)
         assert item.canvas is not None
         normalise = Normaliser(detector.preprocessing, torch.device("cpu"))
-        return normalise(item.canvas[None], torch.tensor([item.size]), torch.float32)["pixel_values"]
+        return normalise(item.canvas[None], None, torch.float32)["pixel_values"]
 
     def stock(kind: str) -> Any:
         processor = transformers.AutoImageProcessor.from_pretrained(MODEL, backend=kind)
@@ -58,7 +58,8 @@ def jpeg(scratch: Path) -> None:
 def folder(source: str, count: int) -> None:
     paths = find_images([source])[:count]
     pipeline = transformers.pipeline("object-detection", MODEL, device="cpu")
-    detector, found = accel_detr.Detector.from_pretrained(MODEL, backend="cpu"), {}
+    detector = accel_detr.Detector.from_pretrained(MODEL, backend="cpu")
+    found: dict[str, int] = {}
     peers = {
         "accel_detr": lambda: found.update(ours=sum(map(len, detector(paths, threshold=0.9)))),
         "pipeline": lambda: found.update(stock=sum(map(len, pipeline(paths, threshold=0.9)))),
@@ -79,7 +80,18 @@ def memory(scratch: Path) -> None:
         for index in range(count):
             photo.resize((200 + index % 40 * 3, 200), Image.Resampling.NEAREST).save(images / f"{index}.jpg")
         output = scratch / f"{count}.jsonl"
-        flags = [images, "--size", "32", "--threshold", "0", "--batch-size", "16", "--output", output, "--quiet"]
+        flags: list[Any] = [
+            images,
+            "--size",
+            "32",
+            "--threshold",
+            "0",
+            "--batch-size",
+            "16",
+            "--output",
+            output,
+            "--quiet",
+        ]
         _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", "accel_detr", "detect", *flags]).pid, 0)
         assert (status, output.read_bytes().count(b"\n")) == (0, count)
         print(f"{count} images: {usage.ru_maxrss / 1024:.0f} MB")

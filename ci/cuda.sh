@@ -15,7 +15,7 @@ export ACCEL_DETR_CACHE="${ACCEL_DETR_CACHE:-$PWD/.kernel_cache}"
 ours="regex=^(forward|backward_(atomic|linked|sorted)|link_sorted|gather|solve)$"
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name "$ours" --tool)
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider --gpu)
-benchmark=("$python" -m benchmarks.cuda)
+benchmark=("$python" -m benchmarks.gpu)
 checks_end=270 benchmark_end=470
 if [ "${1:-}" = --rehearse ]; then
     sanitizer=(bash -c 'shift; exec "$@"' --) benchmark=("$python" -m tests.cuda.rehearsal)

@@ -13,12 +13,15 @@ if TYPE_CHECKING:
     from accel_detr.detection.results import Detections
     from accel_detr.jobs.evaluate import evaluate
     from accel_detr.losses.targets import pad_targets
+    from accel_detr.training.collator import Collator
+    from accel_detr.training.job import train
 
 __version__ = "0.1.0"
 __all__ = [
     "AccelDetrError",
     "Backend",
     "BackendUnavailableError",
+    "Collator",
     "Detections",
     "Detector",
     "Notice",
@@ -29,10 +32,13 @@ __all__ = [
     "optimize",
     "pad_targets",
     "restore",
+    "train",
 ]
 
 # Importing torch takes seconds and fixes settings that a program may still want to choose, so it waits for first use.
 _LAZY = {
+    "Collator": "training.collator",
+    "train": "training.job",
     "Detector": "detection.detector",
     "Detections": "detection.results",
     "evaluate": "jobs.evaluate",

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -33,6 +33,15 @@ def report_missing_kernel(problem: str, asked_for: str | None) -> None:
 class FusedConv(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         """`activation(conv(x) + residual)`. With `overwrite_residual`, the result may reuse the residual's memory."""
+
+
+class TrainerKit(NamedTuple):
+    """A subclass of `transformers.Trainer` and its class of arguments, with the options that each needs."""
+
+    trainer: Any
+    arguments: Any
+    argument_options: dict[str, Any]
+    trainer_options: dict[str, Any]
 
 
 class Backend:
@@ -124,6 +133,10 @@ class Backend:
 
     def mark_step(self, training: bool = False) -> None:
         """On a lazy device, run the work that has piled up. `training` says that an optimizer step may follow."""
+
+    def trainer_kit(self) -> TrainerKit | None:
+        """What `train` stands on. None is transformers' own Trainer."""
+        return None
 
     def synchronize(self, device: torch.device) -> None:
         """Wait until the device has finished its queued work."""

@@ -101,3 +101,12 @@ def test_peers_take_turns_and_warm_up_is_left_out(monkeypatch):
     timings = time_side_by_side({"a": peer("a", [9, 8, 1, 2, 6]), "b": peer("b", [1] * 5)}, runs=3)
     assert order == ["a", "b"] * 5
     assert (timings["a"].first_ms, timings["a"].median_ms, timings["a"].slowest_ms) == (9000, 2000, 6000)
+
+
+def test_a_training_step_with_its_memory(cli, tmp_path):
+    stock_model("deformable", shallow=True).save_pretrained(tmp_path)
+    code, output, _ = cli("bench", "--train", "--model", tmp_path, "--size", "96x128", "--runs", 1)
+    assert code == 0
+    assert all(
+        text in output for text in ("training step", "Outputs agree: loss", "native kernel calls: 4", "Peak memory")
+    )

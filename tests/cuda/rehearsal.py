@@ -1,13 +1,13 @@
-"""benchmarks/cuda.py on the emulator, at toy sizes, so that a mistake in it costs no GPU time."""
+"""benchmarks/gpu.py on the emulator, at toy sizes, so that a mistake in it costs no GPU time."""
 
 import torch
 
-from benchmarks import cuda
+from benchmarks import gpu
 from tests.cuda.emulator.runtime import emulated_gpu
 from tests.support.tiny import stock_model
 
 
-class Toy(cuda.Bench):
+class Toy(gpu.Bench):
     image_size, operator_size, batch, queries, assignments = (32, 64), (16, 32), 1, 2, (2, 9, 4)
     runs, calls_per_graph = 1, 2
 
@@ -20,7 +20,7 @@ class Toy(cuda.Bench):
 
 def main(argv=None):
     with emulated_gpu():
-        cuda.main(Toy(), argv)
+        gpu.main(Toy(), argv)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 import pytest
 
-from benchmarks import cuda
+from benchmarks import gpu
 from tests.cuda import rehearsal
 
 
 @pytest.mark.slow
 def test_the_benchmark_runs_and_checks_every_peer(emulator, capsys):
-    cuda.main(rehearsal.Toy(), [])
+    gpu.main(rehearsal.Toy(), [])
     report = capsys.readouterr().out
     assert report.count("optimized, graphs, without the kernel") == 2
     assert report.count("(chosen)") == report.count("stock, compiled") == 4

@@ -2,6 +2,8 @@
 
 import copy
 import importlib.util
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 import accel_detr
 from tests.hpu.process import run_python
 from tests.support.checks import assert_same_outputs
+from tests.support.shapes import distance, save_model, weights, write_dataset
 from tests.support.tiny import padded_batch, random_labels, stock_model
 
 CASES = ("detr", "detr-native", "detr-segmentation", "conditional", "deformable", "rt-detr", "grounding-dino")
@@ -20,8 +23,9 @@ needs_optimum = pytest.mark.skipif(
 
 @needs_optimum
 @pytest.mark.usefixtures("standin")
-def test_models_optimized_before_and_after_the_patches_are_right_and_train(tmp_path):
-    assert run_python(tmp_path, ["-m", "tests.hpu.test_optimum"], mode="1").split()[-len(CASES) :] == list(CASES)
+def test_models_optimized_before_and_after_the_patches_are_right_and_gaudi_trainer_trains(tmp_path):
+    lines = run_python(tmp_path, ["-m", "tests.hpu.test_optimum", tmp_path], mode="1").splitlines()
+    assert lines[-len(CASES) - 1 :] == [*CASES, "GaudiTrainer"]
 
 
 def main():
@@ -44,5 +48,30 @@ def main():
         print(case)
 
 
+def train_and_resume(folder):
+    """As far as the stand-in goes: the real GaudiTrainer and its arguments in lazy mode, on CPU tensors."""
+    from habana_frameworks.torch import core
+
+    model, data = save_model(folder / "model", dropout=0.1), write_dataset(folder / "data")
+    callers = set()
+
+    def note_caller():
+        callers.add(sys._getframe(2).f_code.co_filename)
+        if (folder / "cut/checkpoints/checkpoint-6/complete").exists() and not (folder / "was cut").exists():
+            (folder / "was cut").touch()
+            raise KeyboardInterrupt
+
+    core.listeners.append(note_caller)
+    options = {"epochs": 2, "batch_size": 2, "precision": "bf16", "save_every": 3, "progress": False}
+    accel_detr.train(model, data, folder / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        accel_detr.train(model, data, folder / "cut", **options)
+    accel_detr.train(model, data, folder / "cut", resume=True, **options)
+    assert distance(weights(folder / "whole/last"), weights(folder / "cut/last")) == 0
+    assert any(name.endswith("optimum/habana/transformers/trainer.py") for name in callers)
+    print("GaudiTrainer")
+
+
 if __name__ == "__main__":
     main()
+    train_and_resume(Path(sys.argv[1]))

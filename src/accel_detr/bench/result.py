@@ -1,6 +1,6 @@
 """What every benchmark returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ class Comparison:
     differences: dict[str, Difference]
     #: Evidence that the fast paths ran.
     fast_paths: str
+    #: Of each side, where it was measured.
+    peak_megabytes: dict[str, float] = field(default_factory=dict)
 
     @property
     def speedup(self) -> float:

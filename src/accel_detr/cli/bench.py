@@ -20,7 +20,8 @@ def register(commands: Any) -> None:
     work.add_argument("--family", help="a model type such as conditional_detr, with random weights")
     work.add_argument("--operator", action="store_true", help="deformable attention alone, at an encoder's size")
     parser.add_argument("--loss", action="store_true", help="matching and the loss alone, of --family (default: detr)")
-    parser.add_argument("--boxes", type=at_least(1), default=7, help="per image, with --loss (default: %(default)s)")
+    parser.add_argument("--train", action="store_true", help="a whole training step, with its peak memory")
+    parser.add_argument("--boxes", type=at_least(1), default=7, help="per image, in training (default: %(default)s)")
     parser.add_argument("--size", type=image_size, help="height x width (default: the family's usual size)")
     parser.add_argument("--batch-size", type=at_least(1), default=1, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
@@ -37,6 +38,8 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.loss and (arguments.operator or arguments.model != DEFAULT_MODEL):
         raise AccelDetrError("--loss goes with --family, and not with --model or --operator.")
+    if arguments.train and (arguments.loss or arguments.operator):
+        raise AccelDetrError("--train goes with --model or --family, and not with --loss or --operator.")
     comparisons = _measure(arguments)
     if arguments.json:
         rows = [dataclasses.asdict(c) | {"speedup": c.speedup, "agrees": c.agrees} for c in comparisons]
@@ -54,6 +57,7 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     from accel_detr.bench.inference import bench_inference
     from accel_detr.bench.loss import bench_loss
     from accel_detr.bench.operator import bench_operator
+    from accel_detr.bench.training import bench_training
     from accel_detr.models.families import FAMILIES
     from accel_detr.models.loading import load_model
     from accel_detr.models.synthetic import family_config, random_model
@@ -72,6 +76,8 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
         model = load_model(arguments.model, arguments.allow_pickle)
     options = {name: getattr(arguments, name) for name in ("backend", "precision", "graphs", "compile")}
     size = arguments.size or FAMILIES[model.config.model_type].usual_size
+    if arguments.train:
+        return [bench_training(model, size, arguments.batch_size, arguments.boxes, arguments.runs, **options)]
     return [bench_inference(model, size, arguments.batch_size, arguments.runs, **options)]
 
 
@@ -92,4 +98,7 @@ def _table(comparison: "Comparison") -> str:
         f"Outputs {'agree' if comparison.agrees else 'DIFFER'}: {', '.join(gaps)}",
         f"Ran: {comparison.fast_paths}",
     ]
+    if peaks := comparison.peak_megabytes:
+        share = peaks["optimized"] / peaks["stock"]
+        lines.append(f"Peak memory: stock {peaks['stock']:.0f} MB, optimized {peaks['optimized']:.0f} MB ({share:.0%})")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import accel_detr
-from accel_detr.cli import bench, detect, doctor, evaluate
+from accel_detr.cli import bench, detect, doctor, evaluate, train
 from accel_detr.cli.text import printable
 from accel_detr.errors import AccelDetrError
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="accel-detr", description=accel_detr.__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {accel_detr.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (detect, evaluate, bench, doctor):
+    for command in (detect, evaluate, train, bench, doctor):
         command.register(commands)
     arguments = parser.parse_args(argv)
     return run_plainly(lambda: arguments.run(arguments))

@@ -48,15 +48,17 @@ def refuse(fault: str) -> None:
 
 
 def read_coco(
-    annotations: str | os.PathLike[str], images: str | os.PathLike[str] | None = None, on_fault: OnFault = refuse
+    annotations: str | os.PathLike[str],
+    images: str | os.PathLike[str] | list[Path] | None = None,
+    on_fault: OnFault = refuse,
 ) -> LabelledSet:
-    """`images` defaults to the folder of `annotations`. Each image's header is read."""
+    """`images` is their folder, or several to try, by default that of `annotations`. Each image's header is read."""
     file = Path(annotations).expanduser()
-    folder = file.parent if images is None else Path(images).expanduser()
+    folders = images if isinstance(images, list) else [Path(images or file.parent).expanduser()]
     document = _parse(file)
-    if not folder.is_dir():
-        raise InputError(f"The image folder {folder} does not exist. Check the path.")
-    reader = _Reader(folder)
+    if not folders[0].is_dir():
+        raise InputError(f"The image folder {folders[0]} does not exist. Check the path.")
+    reader = _Reader(folders)
     for section, read in (
         ("categories", reader.category),
         ("images", reader.image),
@@ -91,8 +93,8 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folders: list[Path]) -> None:
+        self._folders = folders
         self._categories: dict[str, int | None] = {}
         self._names_by_path: dict[str, str] = {}
         self.classes: dict[str, int] = {}
@@ -113,9 +115,9 @@ class _Reader:
         file_name = entry.get("file_name") or entry.get("coco_url")
         if not isinstance(file_name, str):
             raise InputError("it has no file_name")
-        path = next(filter(os.path.isfile, _places(self._folder, file_name)), None)
+        path = next((p for folder in self._folders for p in _places(folder, file_name) if os.path.isfile(p)), None)
         if path is None:
-            raise InputError(f"{file_name} is not in the image folder {self._folder}")
+            raise InputError(f"{file_name} is not in the image folder {self._folders[0]}")
         if self._names_by_path.setdefault(path, file_name) != file_name:
             raise InputError(f"{file_name} and {self._names_by_path[path]} both lead to {path}")
         header = read_header(path)

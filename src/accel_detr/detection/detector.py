@@ -15,7 +15,7 @@ from accel_detr.api import optimize
 from accel_detr.data.class_names import ids_named
 from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
 from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import map_in_batches, map_in_threads
+from accel_detr.detection.streams import available_cores, map_in_batches, map_in_threads
 from accel_detr.errors import InputError
 from accel_detr.models import loading
 from accel_detr.models.preprocessing import Normaliser, Preprocessing
@@ -69,20 +69,20 @@ class Detector:
         self._tokenizer = getattr(processor, "tokenizer", None)
         if self._prompted and self._tokenizer is None:
             raise InputError(f"{type(self.model).__name__} needs a processor with a tokenizer. Use AutoProcessor.")
-        if not issubclass(type(self.model), Root):
+        if not isinstance(find_detector(model)[0], Root):
             optimize(model)
         model.eval()
 
-        on_cpu, runtime = self.model.device.type == "cpu", self.model._runtime
-        buckets = (not on_cpu or runtime.graphs or runtime.compile) if buckets is None else buckets
+        on_cpu = self.model.device.type == "cpu"
+        runtime: Any = self.model._runtime
+        buckets = bool(not on_cpu or runtime.graphs or runtime.compile) if buckets is None else buckets
         settings = Preprocessing.of(processor, self.model.config)
         sizing = settings.sizing.with_shorter_side(size) if size else settings.sizing
         self.preprocessing = replace(settings, sizing=replace(sizing, buckets=buckets))
         self.batch_size = batch_size or (1 if on_cpu else 8)
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
         self.classes, self.clip = classes, clip
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.workers = workers or min(16, cores)
+        self.workers = workers or min(16, available_cores())
         if classes is not None or not self._prompted:
             self._query(None, None)  # wrong settings are refused now
 
@@ -163,7 +163,9 @@ class Detector:
         start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
         filled = batch + batch[-1:] * (least_batch - len(batch))  # a smaller batch would be one more shape
         pixels = backend.upload(torch.stack([item.canvas for item in filled]), device)  # type: ignore[misc]
-        sizes = backend.upload(torch.tensor([item.size for item in filled], dtype=torch.int32), device)
+        sizes = None
+        if self.preprocessing.sizing.buckets:
+            sizes = backend.upload(torch.tensor([item.size for item in filled], dtype=torch.int32), device)
         inputs = Normaliser(self.preprocessing, device)(pixels, sizes, self.model.dtype)
         outputs = self.model(**inputs, **query.readout.text_inputs(len(filled)), return_dict=True)
         candidates = query.readout(outputs).cpu().numpy()

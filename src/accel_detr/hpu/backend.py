@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.backend import Backend, Forward, TensorFunction
+from accel_detr.backend import Backend, Forward, TensorFunction, TrainerKit
 from accel_detr.hpu import bridge, steps
 from accel_detr.hpu.deformable import bilinear_with_gathered_gradient
 from accel_detr.hpu.graph import HpuGraph
+from accel_detr.hpu.training import gaudi_trainer_kit
 from accel_detr.reference import deformable
 from accel_detr.reference.deformable import Shapes
 
@@ -87,6 +88,9 @@ class HpuBackend(Backend):
             if training:
                 steps.mark_optimizer_steps(self)
             bridge.get().mark_step()
+
+    def trainer_kit(self) -> TrainerKit:
+        return gaudi_trainer_kit()
 
     def synchronize(self, device: torch.device) -> None:
         bridge.get().hpu.synchronize()

@@ -1,11 +1,15 @@
-"""Writes files whole or not at all."""
+"""The files of long runs: written whole or not at all, and by one run at a time."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from accel_detr.errors import AccelDetrError, one_line
+import filelock
+
+from accel_detr.errors import AccelDetrError, InputError, one_line
 
 
 @contextlib.contextmanager
@@ -30,3 +34,29 @@ def replacing(target: Path) -> Iterator[Path]:
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def exclusive(target: Path) -> Iterator[None]:
+    """Keeps other runs away from `target`. The system releases the lock if its holder dies."""
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing {target}. Wait for it, or choose another output.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
+    """How `settings` differ from those in the JSON file, if they do and it is there."""
+    try:
+        earlier = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    changes = ((name, value) for name, value in json.loads(json.dumps(settings)).items() if earlier.get(name) != value)
+    return next((f"{name} {earlier.get(name)!r}, not {value!r}" for name, value in changes), None)

@@ -10,10 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import filelock
-
 from accel_detr.errors import InputError
-from accel_detr.jobs.files import replacing, writing
+from accel_detr.jobs.files import changed_setting, exclusive, replacing, writing
 
 _LINE_START = b'{"image": '
 _FORMAT = 1
@@ -23,32 +21,19 @@ class Journal(contextlib.ExitStack):
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         super().__init__()
         self.path = path
-        self._settings = json.loads(json.dumps({"format": _FORMAT, **settings}))
+        self._settings = {"format": _FORMAT, **settings}
         self._settings_path = path.with_name(f".{path.name}.settings")
         self._whole_bytes = 0
         self._file: BinaryIO
 
     def lock(self) -> None:
-        with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                self.enter_context(filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0))
-            except filelock.Timeout:
-                raise InputError(
-                    f"Another run is writing {self.path}. Wait for it, or choose another output."
-                ) from None
+        self.enter_context(exclusive(self.path))
 
     def check_settings(self) -> None:
-        try:
-            earlier = json.loads(self._settings_path.read_bytes())
-        except (OSError, ValueError):  # the results were moved without it
-            return
-        for name, value in self._settings.items():
-            if earlier.get(name) != value:
-                raise InputError(
-                    f"{self.path} was begun with {name} {earlier.get(name)!r}, not {value!r}. Resume with the same "
-                    "settings, or start again with --overwrite."
-                )
+        if change := changed_setting(self._settings_path, self._settings):
+            raise InputError(
+                f"{self.path} was begun with {change}. Resume with the same, or start again with --overwrite."
+            )
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The whole lines. A last one that was cut off is passed over."""

@@ -26,6 +26,10 @@ class PaddedTargets(TypedDict):
     counts: Tensor  # [B]
 
 
+def bucket_for(count: int, buckets: Sequence[int] = BUCKETS) -> int:
+    return min((size for size in buckets if size >= count), default=-(-count // max(buckets)) * max(buckets))
+
+
 @torch.compiler.disable  # or every new combination of box counts would compile again
 def pad_targets(
     labels: Sequence[Mapping[str, Any]], num_classes: int | None = None, buckets: Sequence[int] = BUCKETS
@@ -40,7 +44,7 @@ def pad_targets(
         raise InputError("labels must be a list with one dict for each image, or the result of pad_targets.")
     classes, boxes = zip(*(_unpack(label, image) for image, label in enumerate(labels)), strict=True)
     counts = [len(image) for image in classes]
-    size = min((b for b in buckets if b >= max(counts)), default=-(-max(counts) // max(buckets)) * max(buckets))
+    size = bucket_for(max(counts), buckets)
 
     def padded(images: Sequence[Tensor]) -> Tensor:
         full_length = images[0].new_zeros(size, *images[0].shape[1:])

@@ -9,8 +9,14 @@ from torch.nn import functional as F
 
 from accel_detr.models.deformable import DeformableAttention
 from accel_detr.models.override import Override, by_name
+from accel_detr.weight_cache import is_intercepted
 
 _POSITION_NAMES = ("spatial_position_embeddings", "position_embeddings", "object_queries")
+
+
+def _dropout(x: Tensor, rate: float) -> Tensor:
+    """On a CPU, F.dropout keeps its mask in floats, and this in bytes."""
+    return torch.native_dropout(x, rate, True)[0] if x.is_cpu and 0 < rate < 1 else F.dropout(x, rate)
 
 
 class EncoderLayer(Override):
@@ -33,10 +39,11 @@ class EncoderLayer(Override):
         norm_first = self._normalises_first()
 
         attended, weights = self._self_attention(self.self_attn_layer_norm(x) if norm_first else x, arguments)
-        x = x + F.dropout(attended, self.dropout)
+        x = x + _dropout(attended, self.dropout)
         x = self._pre_norm_block(x) if norm_first else self._post_norm_block(self.self_attn_layer_norm(x))
         limit = torch.finfo(x.dtype).max - 1000
-        x = x.clamp(-limit, limit)
+        with torch.no_grad():  # so that autograd keeps no copy for it
+            x.clamp_(-limit, limit)
         if not self._returns_tuple:
             return x
         return (x, weights) if arguments.get("output_attentions") else (x,)
@@ -54,9 +61,12 @@ class EncoderLayer(Override):
         return self.self_attn(hidden_states=x, **options)
 
     def _feed_forward(self: Any, x: Tensor) -> Tensor:
-        if hasattr(self, "mlp"):
-            return self.mlp(x)
-        return F.dropout(self.fc2(F.dropout(self.activation_fn(self.fc1(x)), self.activation_dropout)), self.dropout)
+        mlp = getattr(self, "mlp", self)
+        if mlp is not self and (
+            is_intercepted(mlp) or not type(mlp).__module__.startswith("transformers.") or not hasattr(mlp, "fc1")
+        ):
+            return mlp(x)
+        return _dropout(mlp.fc2(_dropout(mlp.activation_fn(mlp.fc1(x)), mlp.activation_dropout)), mlp.dropout)
 
     def _post_norm_block(self: Any, x: Tensor) -> Tensor:
         return self.final_layer_norm(x + self._feed_forward(x))

@@ -72,6 +72,18 @@ def _resolve(source: Source, *needed: str) -> str:
 
 
 @contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers 5 shows one for each save."""
+    was_on = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
 def _explained(name: str) -> Iterator[None]:
     """Replaces transformers' pages of logs and advice by one error."""
     levels = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "huggingface_hub"))}

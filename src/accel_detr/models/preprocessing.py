@@ -54,17 +54,26 @@ def _sizing(processor: Any, config: Any) -> Sizing:
     raise InputError(f"The processor's size is {size}. It needs one of these pairs: {list(_RULES.values())}.")
 
 
+def with_sizing(processor: Any, sizing: Sizing) -> Any:
+    size = dict(zip(_RULES[sizing.rule], (sizing.first, sizing.second), strict=True))
+    return type(processor).from_dict(processor.to_dict() | {"do_resize": True, "size": size, "pad_size": None})
+
+
 class Normaliser:
     def __init__(self, settings: Preprocessing, device: torch.device) -> None:
         self._gain, self._offset = torch.tensor([settings.gain, settings.offset], dtype=torch.float32).to(device)
         self._takes_mask = settings.sizing.pads
 
-    def __call__(self, pixels: Tensor, sizes: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-        """[B,H,W,3] uint8 canvases and [B,2] widths and heights of the pictures in their corners -> model inputs."""
-        with without_autocast(pixels.device):
-            values = torch.addcmul(self._offset, pixels.float(), self._gain).to(dtype)
-        if not self._takes_mask:
-            return {"pixel_values": values.permute(0, 3, 1, 2)}
-        rows, columns = (torch.arange(side, device=pixels.device) for side in pixels.shape[1:3])
-        mask = (rows[:, None] < sizes[:, 1, None, None]) & (columns < sizes[:, 0, None, None])
-        return {"pixel_values": values.masked_fill_(~mask[..., None], 0).permute(0, 3, 1, 2), "pixel_mask": mask}
+    def __call__(self, pixels: Tensor, sizes: Tensor | None, dtype: torch.dtype) -> dict[str, Tensor]:
+        """[B,H,W,3] uint8 canvases -> model inputs. `sizes` [B,2] has the pictures' widths and heights, if padded."""
+        batch, height, width, _ = pixels.shape
+        with without_autocast(pixels.device):  # by whole rows, because a last dimension of 3 defeats vectorisation
+            values = pixels.flatten(2).float().mul_(self._gain.repeat(width)).add_(self._offset.repeat(width))
+        values = values.to(dtype).view(pixels.shape).permute(0, 3, 1, 2)
+        if sizes is None:
+            mask = torch.ones(batch, height, width, dtype=torch.bool, device=pixels.device)
+        else:
+            rows, columns = (torch.arange(side, device=pixels.device) for side in (height, width))
+            mask = (rows[:, None] < sizes[:, 1, None, None]) & (columns < sizes[:, 0, None, None])
+            values.masked_fill_(~mask[:, None], 0)
+        return {"pixel_values": values, "pixel_mask": mask} if self._takes_mask else {"pixel_values": values}

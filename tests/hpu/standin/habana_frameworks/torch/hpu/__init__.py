@@ -17,3 +17,7 @@ def get_device_name(device=None):
 
 def synchronize():
     assert is_available()
+
+
+def disable_dynamic_shape():
+    assert is_lazy()

@@ -1,0 +1,74 @@
+"""`accel-detr train`."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from accel_detr.cli.arguments import DEFAULT_MODEL, at_least
+from accel_detr.training.settings import Settings
+
+
+def register(commands: Any) -> None:
+    summary = "fine-tune a detector on your own labels"
+    parser = commands.add_parser("train", help=summary, description=summary, argument_default=argparse.SUPPRESS)
+    add, usual = parser.add_argument, Settings()
+    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add("--output", "-o", required=True, metavar="DIR", help="a new folder for the model and its checkpoints")
+    add("--resume", action="store_true", help="go on from the last whole checkpoint in --output")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", metavar="DIR", help="a data set in COCO's or Roboflow's layout")
+    add("--annotations", metavar="FILE", help="or a COCO file to train on")
+    add("--images", metavar="DIR", help="its images (default: beside it)")
+    add("--val-annotations", metavar="FILE", help="default: a tenth of the training images")
+    add("--val-images", metavar="DIR")
+    add("--classes", nargs="+", metavar="NAME[=NEW]", help="train on these only, optionally under new names")
+    add("--size", type=at_least(32), help="the shorter side that images are resized to (default: the model's)")
+    add(
+        "--augment",
+        choices=("full", "no-flip", "none"),
+        help=f"crops, flips, scale and colour (default: {usual.augment})",
+    )
+
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=at_least(1), help=f"default: {usual.epochs}")
+    add("--batch-size", type=at_least(1), help=f"for each process (default: {usual.batch_size})")
+    add("--accumulate", type=at_least(1), help=f"batches in one step (default: {usual.accumulate})")
+    add("--lr", type=float, help=f"peak learning rate (default: {usual.lr})")
+    add("--backbone-lr", type=float, help="default: a tenth of --lr")
+    add("--freeze-backbone", action="store_true")
+    add("--precision", choices=("fp32", "bf16", "fp16"), help=f"default: {usual.precision}")
+    add("--seed", type=at_least(0), help=f"default: {usual.seed}")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--backend", help="a name from `accel-detr doctor` (default: auto)")
+    add("--save-every", type=at_least(1), metavar="STEPS", help=f"besides each epoch (default: {usual.save_every})")
+    add("--workers", type=at_least(0), help="data loading processes (default: 0 on a CPU, else up to 8)")
+    add("--report-to", nargs="+", metavar="LOGGER", help="Trainer's loggers, such as tensorboard or wandb")
+    add("--quiet", dest="progress", action="store_false", help="show no progress")
+    add("--allow-pickle", action="store_true", help="accept weights in pytorch_model.bin")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from accel_detr.jobs import ranks
+    from accel_detr.training.job import train
+
+    options = {name: value for name, value in vars(arguments).items() if name != "run"}
+    if "classes" in options:
+        pairs = (name.partition("=") for text in options["classes"] for name in text.split(",") if name.strip())
+        options["classes"] = {old.strip(): new.strip() or old.strip() for old, _, new in pairs}
+    try:
+        result = train(**options)
+    except KeyboardInterrupt:
+        print("Stopped. The same command with --resume goes on from the last checkpoint.", file=sys.stderr)
+        raise
+    ranks.leave()
+    if os.environ.get("RANK", "0") == "0":
+        before, best = result.ap_by_epoch[0], result.ap_by_epoch[result.best_epoch]
+        print(
+            f"Validation AP went from {before:.4f} to {best:.4f} (epoch {result.best_epoch}).",
+            f"That model is in {result.output}.",
+        )
+    return 0

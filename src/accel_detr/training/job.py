@@ -1,0 +1,185 @@
+"""`train`: from a checkpoint and labels to a fine-tuned checkpoint."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_detr import registry
+from accel_detr.api import optimize
+from accel_detr.detection.detector import Detector
+from accel_detr.errors import InputError, UnsupportedModelError
+from accel_detr.jobs.evaluate import evaluate
+from accel_detr.jobs.files import exclusive, replacing
+from accel_detr.jobs.ranks import Ranks
+from accel_detr.models import loading
+from accel_detr.models.class_head import replace_classes
+from accel_detr.models.preprocessing import Preprocessing, with_sizing
+from accel_detr.models.readout import PROMPTED, scoring_of
+from accel_detr.training import callbacks, run_folder
+from accel_detr.training.collator import Collator
+from accel_detr.training.labels import CheckedData, check_data
+from accel_detr.training.layouts import Split, find_splits
+from accel_detr.training.samples import Samples
+from accel_detr.training.schedule import Schedule
+from accel_detr.training.settings import Settings
+from accel_detr.training.trainer import kit_of, make_arguments, make_optimizer, make_trainer
+
+Location = str | os.PathLike[str]
+_LONGEST_WARM_UP = 500
+_FINDINGS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    #: Holds the best model.
+    output: Path
+    best_epoch: int
+    #: Validation AP before training, then after each epoch.
+    ap_by_epoch: list[float]
+
+
+def train(
+    model: Location,
+    data: Location | None = None,
+    output: Location = "runs/train",
+    *,
+    annotations: Location | None = None,
+    images: Location | None = None,
+    val_annotations: Location | None = None,
+    val_images: Location | None = None,
+    classes: Sequence[str] | Mapping[str, str] | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> TrainingResult:
+    """Fine-tune a hub model or folder on COCO annotations. `options` are the fields of `training.settings.Settings`.
+
+    Give either `data`, a folder in a known layout, or `annotations`. `classes` picks some classes by name; as a
+    mapping, it also renames them.
+    """
+    settings, folder = Settings(**options), run_folder.RunFolder(Path(output).expanduser())
+    splits = _splits(data, annotations, images, val_annotations, val_images)
+    renames = classes if classes is None or isinstance(classes, Mapping) else {name: name for name in classes}
+    backend = registry.select(settings.backend, torch.device("cpu")).backend
+    kit = kit_of(backend)
+    arguments = make_arguments(kit, settings, folder.checkpoints, backend.device_for(torch.device("cpu")))
+    ranks = Ranks()
+
+    def say(*lines: str) -> None:
+        if settings.progress and ranks.is_first:
+            print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+    with contextlib.ExitStack() as stack:
+        ranks.from_first(lambda: folder.check_free(resume))  # before the lock makes the folder
+        ranks.from_first(lambda: stack.enter_context(exclusive(folder.path / "run")))
+        latest = ranks.from_first(folder.latest)
+        detector, processor = _load(latest or model, settings)
+        checked = ranks.from_first(lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed))
+        step_size = settings.batch_size * settings.accumulate * ranks.count
+        identity = {"model": os.fspath(model), "images in a step": step_size, "labels": _digest(checked)}
+        ranks.from_first(lambda: folder.begin(identity | settings.of_the_result(), latest))
+        say(*checked.summary, *ranks.from_first(lambda: _report(checked.findings, folder.path / "label_report.txt")))
+
+        if not latest:
+            torch.manual_seed(settings.seed)
+            known = replace_classes(detector, checked.train.classes)
+            say(f"Classes: {len(checked.train.classes)}, of which the model knew {len(known)}.")
+        optimize(detector, settings.backend, settings.precision)
+        preprocessing = Preprocessing.of(processor, detector.config)
+        schedule = Schedule(checked.train, preprocessing.sizing, step_size, settings.seed)
+        say(_describe(schedule, latest))
+        if "warmup_steps" not in settings.trainer_arguments:
+            arguments.warmup_steps = min(_LONGEST_WARM_UP, schedule.steps_per_epoch * settings.epochs // 10)
+        arguments.eval_on_start = not latest
+
+        def validate() -> dict[str, float]:
+            metrics = evaluate(Detector(detector, processor), checked.validation).metrics
+            return {f"eval_{name}": value for name, value in metrics.items() if value is not None}
+
+        progress = callbacks.Progress(schedule.steps_per_epoch)
+        stack.callback(progress.close)
+        trainer = make_trainer(
+            kit,
+            schedule,
+            validate,
+            model=detector,
+            args=arguments,
+            train_dataset=Samples(checked.train, preprocessing, settings.augment),
+            data_collator=Collator(detector, buckets=schedule.label_buckets),
+            processing_class=processor,
+            optimizers=(make_optimizer(detector, settings), None),
+            callbacks=[
+                callbacks.Randomness(schedule, settings.seed),
+                callbacks.Checkpoints(folder, schedule.steps_per_epoch, settings.save_every),
+                *[progress] * (settings.progress and ranks.is_first),
+            ],
+        )
+        with warnings.catch_warnings(), loading.without_progress_bars():
+            warnings.filterwarnings("ignore", "accel_detr: an image has more boxes")  # the report has named them
+            trainer.train(resume_from_checkpoint=latest and str(latest))
+        scores = run_folder.validation_scores(trainer.state.log_history)
+        return TrainingResult(
+            folder.path, (run_folder.best_step(scores) or 0) // schedule.steps_per_epoch, [*scores.values()]
+        )
+
+
+def _splits(data: Location | None, *explicit: Location | None) -> tuple[Split, Split | None]:
+    annotations, images, val_annotations, val_images = (Path(path).expanduser() if path else None for path in explicit)
+    if (data is None) == (annotations is None):
+        raise InputError("Give either --data, a data set's folder, or --annotations, a COCO file.")
+    training, validation = (
+        (Split(annotations, [annotations.parent]), None) if annotations else find_splits(Path(data or "").expanduser())
+    )
+    training = training._replace(folders=[images]) if images else training
+    if val_annotations:
+        validation = Split(val_annotations, [val_annotations.parent, *training.folders])
+    return training, validation._replace(folders=[val_images]) if validation and val_images else validation
+
+
+def _load(source: Location, settings: Settings) -> tuple[Any, Any]:
+    model = loading.load_model(source, settings.allow_pickle)
+    if scoring_of(model) in PROMPTED or "Segmentation" in type(model).__name__:
+        raise UnsupportedModelError(f"{type(model).__name__} needs text or masks to train. Choose a plain detector.")
+    model.config.auxiliary_loss = True
+    processor = loading.load_processor(source)
+    if settings.size:  # saved with the model, so that it detects at the size that it learnt
+        processor = with_sizing(
+            processor, Preprocessing.of(processor, model.config).sizing.with_shorter_side(settings.size)
+        )
+    return model, processor
+
+
+def _digest(data: CheckedData) -> str:
+    """Of all that is trained on but the folders, so that a data set may move."""
+    digest = hashlib.sha256(ascii(data.train.classes).encode())
+    for image in data.train.images:
+        digest.update(ascii((os.path.basename(image.path), [note[1:3] for note in image.annotations])).encode())
+    return digest.hexdigest()[:16]
+
+
+def _report(findings: list[str], path: Path) -> list[str]:
+    with replacing(path) as scratch:
+        scratch.write_text("".join(f"{line}\n" for line in findings or ["No faults."]), "utf-8", "backslashreplace")
+    if not findings:
+        return ["The labels have no faults."]
+    return [
+        f"{len(findings)} findings in the labels, all in {path}:",
+        *(f"  {line}" for line in findings[:_FINDINGS_SHOWN]),
+    ]
+
+
+def _describe(schedule: Schedule, latest: Path | None) -> str:
+    canvases = " or ".join(f"{width}x{height}" for width, height in schedule.canvases)
+    shapes = len(schedule.canvases) * len(schedule.label_buckets)
+    count = f"at most {shapes} shapes" if shapes > 1 else "one shape"
+    return (
+        f"An epoch has {schedule.steps_per_epoch} steps in {count}: "
+        f"{canvases} pixels, with room for {' or '.join(map(str, schedule.label_buckets))} boxes."
+    ) + (f" Going on from {latest}." if latest else "")

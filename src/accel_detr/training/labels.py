@@ -1,0 +1,121 @@
+"""Checks a data set before the first step, and says what was done about each fault."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from accel_detr.data.class_names import ids_named
+from accel_detr.data.coco import Annotation, LabelledImage, LabelledSet, read_coco
+from accel_detr.data.images import read_picture
+from accel_detr.detection.streams import available_cores, map_in_threads
+from accel_detr.errors import InputError
+from accel_detr.training.layouts import Split
+
+_HELD_OUT = 0.1
+
+
+@dataclass
+class CheckedData:
+    #: Its boxes lie inside their pictures, and none is a crowd.
+    train: LabelledSet
+    validation: LabelledSet
+    summary: list[str] = field(default_factory=list)
+    #: Each names an entry, its fault, and what was done.
+    findings: list[str] = field(default_factory=list)
+
+
+def check_data(
+    train: Split, validation: Split | None, renames: Mapping[str, str] | None, queries: int, seed: int
+) -> CheckedData:
+    """`renames` gives the classes to keep, each with its new name. By default all that have boxes are kept."""
+    findings: list[str] = []
+    training = _read(train, findings)
+    if validation is None:
+        training, held_out = _hold_out(training, seed)
+    else:
+        held_out = _read(validation, findings)
+    if renames is None:
+        used = {note.category for image in training.images for note in image.annotations if not note.is_crowd}
+        renames = {training.classes[index]: training.classes[index] for index in sorted(used)}
+    elif unknown := [name for name in renames if not ids_named(name, dict(enumerate(training.classes)))]:
+        raise InputError(f"{train.annotations} has no class {unknown[0]!r}. It has: {', '.join(training.classes)}.")
+    training, held_out = _with_classes(training, renames), _with_classes(held_out, renames)
+
+    crowds = sum(note.is_crowd for image in training.images for note in image.annotations)
+    for image in training.images:
+        boxes = (_on_the_picture(note, image, findings) for note in image.annotations if not note.is_crowd)
+        image.annotations = list(filter(None, boxes))
+        if len(image.annotations) > queries:
+            findings.append(
+                f"{image.path} has {len(image.annotations)} boxes and the model {queries} queries: "
+                "each step uses those that match best"
+            )
+    data = CheckedData(training, held_out, findings=findings)
+    for name, part, split in (("Training", training, train), ("Validation", held_out, validation or train)):
+        boxes_each = [sum(not note.is_crowd for note in image.annotations) for image in part.images]
+        if not any(boxes_each):
+            cause = f" The first fault: {findings[0]}." if findings else ""
+            raise InputError(
+                f"{name} has no usable box in {split.annotations}.{cause} Check the labels and the images."
+            )
+        data.summary.append(
+            f"{name}: {len(boxes_each)} images ({boxes_each.count(0)} without boxes), {sum(boxes_each)} boxes."
+        )
+    data.summary += ["No validation set was found, so a tenth of the images was held out."] * (validation is None)
+    data.summary += [f"{crowds} crowd regions are not trained on."] * bool(crowds)
+    return data
+
+
+def _read(split: Split, findings: list[str]) -> LabelledSet:
+    dataset = read_coco(split.annotations, split.folders, lambda fault: findings.append(f"{fault}: left out"))
+    findings += dataset.adjustments
+
+    def fault_of(image: LabelledImage) -> str | None:
+        try:
+            read_picture(image.path, lambda _: (1, 1))
+        except InputError as error:
+            return f"{str(error).rstrip('.')}: left out"
+        return None
+
+    faults = list(map_in_threads(fault_of, dataset.images, available_cores(), ahead=64))
+    findings += filter(None, faults)
+    dataset.images = [image for image, fault in zip(dataset.images, faults, strict=True) if not fault]
+    return dataset
+
+
+def _hold_out(dataset: LabelledSet, seed: int) -> tuple[LabelledSet, LabelledSet]:
+    """Images with boxes and without are split apart, so that both sides get boxes."""
+    chosen: set[int] = set()
+    for has_boxes in (True, False):
+        group = [index for index, image in enumerate(dataset.images) if bool(image.annotations) == has_boxes]
+        chosen |= set(random.Random(seed).sample(group, max(has_boxes and len(group) > 1, int(_HELD_OUT * len(group)))))
+    train, validation = (
+        [image for i, image in enumerate(dataset.images) if (i in chosen) == side] for side in (False, True)
+    )
+    return LabelledSet(dataset.classes, train, []), LabelledSet(dataset.classes, validation, [])
+
+
+def _with_classes(dataset: LabelledSet, renames: Mapping[str, str]) -> LabelledSet:
+    classes, old = list(dict.fromkeys(renames.values())), dict(enumerate(dataset.classes))
+    moves = {index: classes.index(new) for name, new in renames.items() for index in ids_named(name, old)}
+    images = [
+        LabelledImage(
+            image.path,
+            image.size,
+            [n._replace(category=moves[n.category]) for n in image.annotations if n.category in moves],
+        )
+        for image in dataset.images
+    ]
+    return LabelledSet(classes, images, [])
+
+
+def _on_the_picture(note: Annotation, image: LabelledImage, findings: list[str]) -> Annotation | None:
+    left, top, right, bottom = box = tuple(
+        min(max(x, 0), side) for x, side in zip(note.box, image.size * 2, strict=True)
+    )
+    if min(right - left, bottom - top) < 1:
+        findings.append(f"{note.entry}: less than a pixel of its box lies on {image.path}: left out")
+        return None
+    if max(abs(new - old) for new, old in zip(box, note.box, strict=True)) > 1:
+        findings.append(f"{note.entry}: its box passes the edge of {image.path}: clipped")
+    return note._replace(box=(left, top, right, bottom))

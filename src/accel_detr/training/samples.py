@@ -1,0 +1,57 @@
+"""Reads, augments and resizes one training image."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from torchvision import tv_tensors
+from torchvision.ops import box_convert
+from torchvision.transforms import v2
+
+from accel_detr.data.coco import LabelledSet
+from accel_detr.data.images import Size, read_picture
+from accel_detr.data.resizing import resize
+from accel_detr.models.preprocessing import Preprocessing
+from accel_detr.training.schedule import Draw
+
+_SMALLEST_SCALE = 0.6
+
+
+class Samples(Dataset[dict[str, Any]]):
+    def __init__(self, dataset: LabelledSet, settings: Preprocessing, augment: str) -> None:
+        self._images, self._settings = dataset.images, settings
+        steps = [
+            v2.RandomApply([v2.RandomIoUCrop(min_scale=0.5), v2.SanitizeBoundingBoxes()]),
+            v2.RandomHorizontalFlip(0.5 * (augment == "full")),
+            v2.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3),  # no hue: colour often tells classes apart
+        ]
+        self._augment = None if augment == "none" else v2.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, draw: Draw) -> dict[str, Any]:  # type: ignore[override]
+        labelled, settings = self._images[draw.image], self._settings
+        image, original = read_picture(labelled.path, settings.sizing.resized)
+        boxes = torch.tensor([note.box for note in labelled.annotations], dtype=torch.float32).view(-1, 4)
+        boxes *= torch.tensor(image.size * 2) / torch.tensor(original * 2)
+        classes, scale = torch.tensor([note.category for note in labelled.annotations], dtype=torch.long), 1.0
+        if self._augment:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(draw.seed)
+                boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.size[::-1])
+                image, target = self._augment(image, {"boxes": boxes, "labels": classes})
+                boxes, classes = target["boxes"].as_subclass(torch.Tensor), target["labels"]
+                scale = torch.empty(()).uniform_(_SMALLEST_SCALE, 2 - _SMALLEST_SCALE).clamp(max=1).item()
+
+        pixels = resize(image, self._size_on(draw.canvas, image.size, scale), settings.resample)
+        pixels = torch.addcmul(torch.tensor(settings.offset), pixels.float(), torch.tensor(settings.gain))
+        labels = {"class_labels": classes, "boxes": box_convert(boxes / torch.tensor(image.size * 2), "xyxy", "cxcywh")}
+        return {"pixel_values": pixels.permute(2, 0, 1), "labels": labels, "canvas": draw.canvas}
+
+    def _size_on(self, canvas: Size, size: Size, scale: float) -> Size:
+        if not self._settings.sizing.pads:
+            return canvas
+        width, height = self._settings.sizing.resized(size)
+        scale = min(scale, canvas[0] / width, canvas[1] / height)
+        return max(1, round(width * scale)), max(1, round(height * scale))

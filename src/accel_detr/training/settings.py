@@ -1,0 +1,55 @@
+"""What can be chosen about a run."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from accel_detr.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    epochs: int = 20
+    #: For each process.
+    batch_size: int = 4
+    #: How many batches make one step.
+    accumulate: int = 1
+    lr: float = 1e-4
+    #: Default: a tenth of `lr`.
+    backbone_lr: float | None = None
+    freeze_backbone: bool = False
+    #: The shorter side. Default: the processor's.
+    size: int | None = None
+    #: "full", "no-flip" or "none".
+    augment: str = "full"
+    precision: str = "fp32"
+    seed: int = 0
+
+    backend: str = "auto"
+    #: Steps between checkpoints, besides the one after each epoch.
+    save_every: int = 500
+    #: Data loading processes. Default: none on a CPU, up to 8 on an accelerator.
+    workers: int | None = None
+    #: Trainer's loggers, such as "tensorboard".
+    report_to: tuple[str, ...] = ()
+    progress: bool = True
+    allow_pickle: bool = False
+    #: Further `TrainingArguments`.
+    trainer_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        least = {"epochs": 1, "batch_size": 1, "accumulate": 1, "size": 32, "seed": 0, "save_every": 1, "workers": 0}
+        for name, minimum in least.items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < minimum):
+                raise InputError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+        for name in ("lr", "backbone_lr"):
+            if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
+                raise InputError(f"{name} must be a positive number such as 1e-4, not {rate!r}.")
+        if self.augment not in ("full", "no-flip", "none"):
+            raise InputError(f"augment must be 'full', 'no-flip' or 'none', not {self.augment!r}.")
+
+    def of_the_result(self) -> dict[str, Any]:
+        """Those that change the weights, apart from the size of a step."""
+        names = ("epochs", "lr", "backbone_lr", "freeze_backbone", "size", "augment", "precision", "seed")
+        return {name: getattr(self, name) for name in names}

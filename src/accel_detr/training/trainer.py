@@ -1,0 +1,104 @@
+"""Sets up the backend's Trainer: transformers' own, or one that derives from it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_callback import PrinterCallback
+
+from accel_detr.backend import Backend, TrainerKit
+from accel_detr.detection.streams import available_cores
+from accel_detr.errors import AccelDetrError, InputError, one_line
+from accel_detr.training.schedule import Schedule
+from accel_detr.training.settings import Settings
+
+_WEIGHT_DECAY, _GRADIENT_NORM = 1e-4, 0.1  # as DETR was trained
+_BACKBONE = ("backbone.", "conv_encoder.")
+_SAMPLING = ("sampling_offsets.", "reference_points.")  # Deformable DETR trains these ten times as slowly
+
+
+def kit_of(backend: Backend) -> TrainerKit:
+    return backend.trainer_kit() or TrainerKit(transformers.Trainer, transformers.TrainingArguments, {}, {})
+
+
+def make_arguments(kit: TrainerKit, settings: Settings, folder: Path, device: torch.device) -> Any:
+    """Under torchrun, this also joins the other processes."""
+    on_cpu, processes = device.type == "cpu", int(os.environ.get("WORLD_SIZE", "1"))
+    if settings.precision == "fp16" and device.type != "cuda":
+        raise InputError("Training in fp16 needs loss scaling, which Trainer has on NVIDIA GPUs only. Use bf16.")
+    usual_workers = 0 if on_cpu else min(8, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    options = {
+        "output_dir": str(folder),
+        "num_train_epochs": settings.epochs,
+        "per_device_train_batch_size": settings.batch_size,
+        "gradient_accumulation_steps": settings.accumulate,
+        "learning_rate": settings.lr,
+        "lr_scheduler_type": "cosine",
+        "max_grad_norm": _GRADIENT_NORM,
+        "fp16": settings.precision == "fp16",  # for the loss scaler; `optimize` does the autocast
+        "seed": settings.seed,
+        "use_cpu": on_cpu,
+        "ddp_backend": "gloo" if on_cpu and processes > 1 else None,
+        "dataloader_num_workers": usual_workers if settings.workers is None else settings.workers,
+        "dataloader_pin_memory": not on_cpu,
+        "remove_unused_columns": False,
+        "label_names": ["labels"],
+        "save_strategy": "no",  # the callbacks decide
+        "logging_steps": 10,
+        "logging_nan_inf_filter": False,
+        "report_to": list(settings.report_to),
+        "disable_tqdm": True,
+    }
+    arguments = kit.arguments(**options | kit.argument_options | settings.trainer_arguments)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # several GPUs are for torchrun, and not for DataParallel
+    return arguments
+
+
+def make_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
+    groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        in_backbone = any(part in name for part in _BACKBONE)
+        if in_backbone and settings.freeze_backbone:
+            parameter.requires_grad_(False)
+        rate = settings.lr / 10 if in_backbone or any(part in name for part in _SAMPLING) else settings.lr
+        rate = (settings.backbone_lr or rate) if in_backbone else rate
+        if parameter.requires_grad:
+            groups.setdefault((rate, _WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
+    return torch.optim.AdamW(
+        [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in sorted(groups.items())[::-1]],
+        fused=model.device.type in ("cpu", "cuda"),
+    )
+
+
+def make_trainer(kit: TrainerKit, schedule: Schedule, validate: Callable[[], dict[str, float]], **parts: Any) -> Any:
+    class DetectionTrainer(kit.trainer):  # type: ignore[name-defined]
+        def _get_train_sampler(self, *_: Any, **__: Any) -> Schedule:
+            return schedule
+
+        def evaluate(self: Any, *_: Any, **__: Any) -> dict[str, float]:
+            metrics = validate()
+            self.log(dict(metrics))
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+            return metrics
+
+        def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
+            """`from_pretrained` has done it. Trainer would skip the weights that transformers 5 renames on saving."""
+
+        def _save_rng_state(self, *_: Any) -> None:
+            """Each step is seeded afresh."""
+
+        _load_rng_state = _save_rng_state
+
+    try:
+        trainer = DetectionTrainer(**parts, **kit.trainer_options)
+    except (ImportError, RuntimeError, ValueError) as error:
+        if not parts["args"].report_to:
+            raise
+        raise AccelDetrError(
+            f"Cannot log to {parts['args'].report_to} ({one_line(error)}). Check --report-to."
+        ) from error
+    trainer.remove_callback(PrinterCallback)
+    return trainer

@@ -1,0 +1,1 @@
+"""GaudiTrainer imports this."""

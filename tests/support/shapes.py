@@ -1,0 +1,59 @@
+"""A data set of coloured rectangles, and a model small enough to learn it in seconds."""
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from tests.support import tiny
+from tests.support.photos import write_json
+
+COLOURS = {"red": (230, 30, 30), "blue": (30, 30, 230)}
+
+
+def write_split(folder, count, seed=0, sizes=((64, 64),), boxes=(1, 2), sides=(0.25, 0.45)):
+    """Returns the annotations, which it also saves in Roboflow's way."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draw = np.random.default_rng(seed)
+    categories = [{"id": 0, "name": "shapes"}, *({"id": 5 * (i + 1), "name": name} for i, name in enumerate(COLOURS))]
+    document = {"categories": categories, "images": [], "annotations": []}
+    for index in range(count):
+        width, height = sizes[index % len(sizes)]
+        image = Image.fromarray(draw.integers(100, 140, (height, width, 3), dtype=np.uint8))
+        for number in range(boxes[index % len(boxes)]):
+            colour = (index // 2 + number) % 2
+            w, h = (int(draw.uniform(*sides) * side) for side in (width, height))
+            left, top = int(draw.integers(width - w)), int(draw.integers(height - h))
+            image.paste(list(COLOURS.values())[colour], (left, top, left + w, top + h))
+            entry = {"image_id": index, "category_id": 5 * (colour + 1), "bbox": [left, top, w, h]}
+            document["annotations"].append({"id": len(document["annotations"]), **entry})
+        image.save(folder / f"{index}.png")
+        document["images"].append({"id": index, "file_name": f"{index}.png", "width": width, "height": height})
+    write_json(folder / "_annotations.coco.json", document)
+    return document
+
+
+def write_dataset(root, train=8, valid=2, **options):
+    write_split(root / "train", train, **options)
+    write_split(root / "valid", valid, seed=1)
+    return root
+
+
+def save_model(folder, case="detr-native", **changes):
+    model = tiny.stock_model(case, shallow=True, **changes)
+    model.config.id2label = dict(enumerate(["cat", "Blue", "dog", "car", "bus"]))
+    model.config.label2id = {name: number for number, name in model.config.id2label.items()}
+    model.save_pretrained(folder)
+    if case.startswith(("rt-", "d-", "deim", "lw-", "rf-")):
+        transformers.RTDetrImageProcessor(size={"height": 64, "width": 64}).save_pretrained(folder)
+    else:
+        transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}).save_pretrained(folder)
+    return folder
+
+
+def weights(folder):
+    return transformers.AutoModelForObjectDetection.from_pretrained(folder).state_dict()
+
+
+def distance(first, second):
+    return torch.stack([(first[name].double() - second[name].double()).norm() for name in first]).norm().item()

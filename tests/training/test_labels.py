@@ -1,0 +1,90 @@
+import shutil
+
+import pytest
+
+from accel_detr.errors import InputError
+from accel_detr.training.labels import check_data
+from accel_detr.training.layouts import find_splits
+from tests.support.photos import write_json
+from tests.support.shapes import write_split
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {
+            "train/_annotations.coco.json": "train",
+            "valid/_annotations.coco.json": "valid",
+            "test/_annotations.coco.json": "test",
+        },
+        {
+            "annotations/instances_train2017.json": "train2017",
+            "annotations/instances_val2017.json": "val2017",
+            "annotations/captions_train2017.json": "x",
+        },
+        {
+            "annotations/instances_Train.json": "images/Train",
+            "annotations/instances_Validation.json": "images/Validation",
+        },
+        {"train.json": "images/train", "val.json": "images/val"},
+        {"annotations/instances_default.json": "images/default"},
+        {"result.json": "images"},
+    ],
+)
+def test_layouts(tmp_path, layout):
+    root = tmp_path / "test data"  # a word in the root's own name means nothing
+    for count, (file, folder) in zip((10, 3, 2), layout.items(), strict=False):
+        write_split(root / folder, count)
+        (root / file).parent.mkdir(exist_ok=True)
+        shutil.move(root / folder / "_annotations.coco.json", root / file)
+    data = check_data(*find_splits(root), None, queries=12, seed=0)
+    sizes = (len(data.train.images), len(data.validation.images))
+    assert (sizes, data.findings, data.train.classes) == ((10, 3) if len(layout) > 1 else (9, 1), [], ["red", "blue"])
+    assert not {image.path for image in data.train.images} & {image.path for image in data.validation.images}
+
+
+def test_an_unknown_layout_says_what_is_expected(tmp_path):
+    with pytest.raises(InputError, match=r"it has no JSON file\. Expected annotations/instances_train\.json"):
+        find_splits(tmp_path)
+
+
+def test_one_report_names_every_fault_and_what_was_done(tmp_path):
+    document = write_split(tmp_path / "train", 7, boxes=(1, 1, 1, 1, 1, 3, 0))
+    write_split(tmp_path / "valid", 2)
+    (tmp_path / "train/0.png").unlink()
+    (tmp_path / "train/1.png").write_bytes((tmp_path / "train/1.png").read_bytes()[:500])
+    notes = document["annotations"]
+    notes[2]["bbox"], notes[3]["bbox"] = [50, -5, 30, 20], [70, 0, 5, 5]
+    notes[4]["iscrowd"] = 1
+    notes.append({"id": 99, "image_id": 2, "category_id": 6, "bbox": [1, 1, 9, 9]})
+    write_json(tmp_path / "train/_annotations.coco.json", document)
+
+    data = check_data(*find_splits(tmp_path), None, queries=2, seed=0)
+    expected = [
+        ("images[0] (id 0): 0.png is not in", "left out"),
+        ("(id 99): no category has the id 6", "left out"),
+        ("1.png (image file is truncated", "left out"),
+        ("(id 2): its box passes the edge", "clipped"),
+        ("(id 3): less than a pixel", "left out"),
+        ("5.png has 3 boxes and the model 2 queries", "match best"),
+    ]
+    for finding, (fault, action) in zip(data.findings, expected, strict=True):
+        assert fault in finding
+        assert finding.endswith(action)
+    assert [len(image.annotations) for image in data.train.images] == [1, 0, 0, 3, 0]
+    assert data.train.images[0].annotations[0].box == (50, 0, 64, 15)
+    assert data.summary == [
+        "Training: 5 images (3 without boxes), 4 boxes.",
+        "Validation: 2 images (0 without boxes), 3 boxes.",
+        "1 crowd regions are not trained on.",
+    ]
+
+
+def test_classes_are_picked_and_renamed_in_both_splits(tmp_path):
+    for split in ("train", "valid"):
+        write_split(tmp_path / split, 4)
+    data = check_data(*find_splits(tmp_path), {"Blue": "sky"}, queries=12, seed=0)
+    for part in (data.train, data.validation):
+        assert (part.classes, [len(image.annotations) for image in part.images]) == (["sky"], [0, 1, 1, 1])
+    with pytest.raises(InputError, match=r"no class 'green'\. It has: shapes, red, blue"):
+        check_data(*find_splits(tmp_path), {"green": "green"}, queries=12, seed=0)
