@@ -21,6 +21,13 @@ def pytest_report_header():
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU, and not on the emulator")
+    parser.addoption("--exhaustive", action="store_true", help="also repeat the slowest checks for more families")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--exhaustive") or config.getoption("--gpu")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_configure(config):

@@ -21,7 +21,7 @@ native_dropout native_dropout_backward native_group_norm native_group_norm_backw
 native_layer_norm native_layer_norm_backward ne.Scalar ne.Tensor neg new_zeros permute pow.Scalar pow.Tensor_Scalar
 pow_.Scalar prod.dim_int reciprocal relu relu_ remainder.Scalar remainder.Tensor repeat roll rsqrt rsub.Scalar
 scalar_tensor scatter.src scatter_.src scatter_add select.int select_backward sgn sigmoid sigmoid_backward sign silu
-sin slice.Tensor slice_backward softplus split.Tensor split_with_sizes sqrt squeeze.dim sub.Tensor sum sum.dim_IntList
+sin slice.Tensor slice_backward softplus split.Tensor split_with_sizes sqrt squeeze.dim sub.Tensor sub_.Tensor sum sum.dim_IntList
 t threshold_backward topk transpose.int unbind.int unsqueeze upsample_bicubic2d upsample_bicubic2d_backward
 upsample_bilinear2d upsample_bilinear2d_backward upsample_nearest2d upsample_nearest2d_backward view where.self zero_
 """

@@ -84,7 +84,7 @@ def lowered_products(bridge, run):
     return {name for name in found if not name.endswith(("Norm", "Norm2d", "AffineBlock", "ConvEncoder", "BertModel"))}
 
 
-@cases(*ONE_OF_EACH)
+@cases("detr", "conditional", "dab", "deformable-two-stage", "d-fine", "grounding-dino", exhaustive=ONE_OF_EACH)
 def test_in_bf16_only_features_are_lowered(standin, case):
     bridge = standin()
     stock, optimized = stock_model(case), accel_detr.optimize(with_everything(case), "hpu", "bf16")
@@ -124,7 +124,7 @@ def test_gradient_checkpointing_recomputes_in_the_same_types(standin):
     assert_same_gradients(plain, checkpointed, tolerance=1e-6)
 
 
-@cases("detr", "deformable")
+@cases("detr", exhaustive=["deformable", "rt-detr"])
 def test_nothing_compiles_after_warm_up_on_a_lazy_device(standin, case, monkeypatch):
     """Only the backend marks steps here."""
     lazy, metrics = lazy_device.start()

@@ -65,7 +65,7 @@ def test_the_solver_is_the_only_round_trip(case, monkeypatch):
 
 
 @pytest.mark.slow
-@cases(*EACH_KIND)
+@cases("detr", "deformable", exhaustive=EACH_KIND)
 def test_a_new_box_count_compiles_nothing_on_the_lazy_device(case):
     lazy, metrics = lazy_device.start()
     model = for_training(case, "lazy", shallow=True)
@@ -220,7 +220,7 @@ def test_padded_labels_where_the_loss_is_not_ours():
         model_pair("detr-segmentation")[1](inputs["pixel_values"], labels=pad_targets(labels))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_model_takes_new_box_counts_without_compiling():
     graphs, model = [], for_training("detr", shallow=True)
     torch.compiler.reset()

@@ -121,7 +121,7 @@ def shallow_pair(case, *args, **options):
     return stock, accel_detr.optimize(tiny.stock_model(case, shallow=True), *args, **options)
 
 
-@cases(*ONE_OF_EACH)
+@cases(*PROMISED, exhaustive=ONE_OF_EACH)
 def test_compiles_whole(case):
     stock, optimized = shallow_pair(case, "cpu")
     compiled, graphs = compiled_whole(optimized)
@@ -136,8 +136,9 @@ def test_compiles_whole(case):
     assert_same_outputs(lambda: expected, lambda: actual, {})
 
 
+@pytest.mark.slow
 @cases(*PROMISED)
-@pytest.mark.parametrize(("precision", "kernel"), [("bf16", True), ("fp16", False)])
+@pytest.mark.parametrize(("precision", "kernel"), [("fp16", False), pytest.param("bf16", True, marks=pytest.mark.exhaustive)])
 @pytest.mark.usefixtures("half_hardware")
 @pytest.mark.filterwarnings("ignore::accel_detr.errors.Notice")
 def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision, kernel, request):
@@ -170,7 +171,7 @@ def test_compile_with_inductor_follows_new_weights():
     assert accel_detr.explain(optimized).mode == "compiled"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compiled_gradients_and_a_second_size(monkeypatch):
     monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, forward: torch.compile(forward, backend="aot_eager"))
     stock, optimized = shallow_pair("deformable", compile=True)

@@ -193,14 +193,15 @@ CASES = {
 DETECTORS = [name for name in CASES if name != "perceiver"]
 
 
-def cases(*names):
-    """Parametrises a test over the named cases, or all the detectors."""
+def cases(*names, exhaustive=()):
+    """Parametrises a test over the named cases, or all the detectors, and with --exhaustive over some more."""
 
     def case(name):
         missing = CASES[name][0] not in transformers.CONFIG_MAPPING
-        return pytest.param(name, marks=pytest.mark.skipif(missing, reason="not in this version of transformers"))
+        marks = [pytest.mark.skipif(missing, reason="not in this version of transformers")]
+        return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * (name not in (names or DETECTORS)))
 
-    return pytest.mark.parametrize("case", [case(name) for name in names or DETECTORS])
+    return pytest.mark.parametrize("case", [case(name) for name in dict.fromkeys([*(names or DETECTORS), *exhaustive])])
 
 
 @functools.cache

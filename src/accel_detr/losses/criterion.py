@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel_detr.errors import InputError
 from accel_detr.losses.matching import Solver, Targets
-from accel_detr.losses.targets import PaddedTargets, check_on_host, prepare_targets
+from accel_detr.losses.targets import PaddedTargets, can_be_checked, check_on_host, prepare_targets
 
 #: The loss, its terms by name, and the auxiliary predictions.
 LossResult = tuple[Tensor, dict[str, Tensor], list[dict[str, Tensor]] | None]
@@ -38,10 +38,13 @@ class Criterion:
         padded = prepare_targets(labels, config.num_labels, self._queries(logits, extras))
         if len(padded["counts"]) != len(logits):
             raise InputError(f"There are labels for {len(padded['counts'])} images, but the batch has {len(logits)}.")
-        targets = Targets.of(padded, config.num_labels, logits.device, logits.dtype)
-        checking = replace(self, solve=partial(_solve_or_blame_labels, self.solve, padded, targets, config.num_labels))
+        checked = can_be_checked(padded)
+        targets = Targets.of(padded, config.num_labels, logits.device, logits.dtype, checked)
         predictions = (logits, pred_boxes, outputs_class, outputs_coord)
-        loss, terms, auxiliary = checking._compute(config, targets, *predictions, extras)
+        if targets.faulty is None:
+            return self._compute(config, targets, *predictions, extras)
+        blaming = partial(_solve_or_blame_labels, self.solve, padded, targets.faulty, config.num_labels)
+        loss, terms, auxiliary = replace(self, solve=blaming)._compute(config, targets, *predictions, extras)
         # A solver on the device cannot raise, so there bad labels spoil the loss and its gradients.
         return loss * loss.new_ones(()).masked_fill(targets.faulty, torch.nan), terms, auxiliary
 
@@ -62,11 +65,11 @@ class Criterion:
 
 
 def _solve_or_blame_labels(
-    solve: Solver, padded: PaddedTargets, targets: Targets, num_classes: int, cost: Tensor, counts: Tensor
+    solve: Solver, padded: PaddedTargets, faulty: Tensor, num_classes: int, cost: Tensor, counts: Tensor
 ) -> Tensor:
     """Bad labels on a device travel with the solver's own transfer, as counts that it refuses."""
     try:
-        return solve(cost, counts.masked_fill(targets.faulty, -1))
+        return solve(cost, counts.masked_fill(faulty, -1))
     except InputError as refusal:
         try:
             check_on_host(padded, num_classes)

@@ -1,5 +1,7 @@
 """The criteria of DETR and of its descendants with sigmoid scores. Terms are reported unweighted."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,10 @@ from accel_detr.losses import terms
 from accel_detr.losses.criterion import Criterion, LossResult, name_terms
 from accel_detr.losses.matching import Matcher, Matches, Targets
 from accel_detr.losses.normalisers import Totals, add_up, count_matches
+
+Match = Callable[[Tensor], Matches]
+#: The matches, the loss's sums, what they are divided by, and which queries find an object.
+Classification = tuple[Matches, terms.Sums, Tensor, Tensor]
 
 
 class CrossEntropyCriterion(Criterion):
@@ -39,10 +45,9 @@ class CrossEntropyCriterion(Criterion):
             )
 
         totals = add_up(count_matches(targets.counts, logits.shape[1]), logits.dtype, self.across_ranks)
-        scores = self._scores(every_logit)
         matcher = Matcher(config.class_cost, config.bbox_cost, config.giou_cost, self._focal_cost)
-        matches = matcher(scores, boxes, targets, self.solve)
-        sums, divisor = self._classification(config, scores, matches, totals)
+        match = partial(matcher, boxes=boxes, targets=targets, solve=self.solve)
+        matches, sums, divisor, finds_object = self._classification(config, every_logit, match, totals)
         classification = sums.of(logits[None])
         if auxiliary:
             classification = torch.cat([sums.of(layer_logits)[:-1], classification])
@@ -53,7 +58,7 @@ class CrossEntropyCriterion(Criterion):
             "loss_ce": classification / divisor,
             "loss_bbox": l1 / per_box,
             "loss_giou": giou / per_box,
-            "cardinality_error": (self._is_object(every_logit).sum(-1) - targets.counts).abs().float().mean(-1),
+            "cardinality_error": (finds_object.sum(-1) - targets.counts).abs().float().mean(-1),
         }
         loss = (
             values["loss_ce"]
@@ -62,18 +67,12 @@ class CrossEntropyCriterion(Criterion):
         )
         return loss.sum(), name_terms(values, [*(f"_{i}" for i in range(len(boxes) - 1)), ""]), auxiliary
 
-    def _scores(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(-1)
-
-    def _classification(
-        self, config: Any, scores: Tensor, matches: Matches, totals: Totals
-    ) -> tuple[terms.Sums, Tensor]:
-        """The sums, and what they are divided by."""
+    def _classification(self, config: Any, logits: Tensor, match: Match, totals: Totals) -> Classification:
+        softmax = terms.Softmax.of(logits)
+        matches = match(softmax.probabilities)
         weight = totals.values["matched"] + config.eos_coefficient * totals.values["unmatched"]
-        return terms.cross_entropy(scores, matches, config.eos_coefficient), totals.divisor(weight, least=1e-12)
-
-    def _is_object(self, logits: Tensor) -> Tensor:
-        return logits[..., :-1].amax(-1) >= logits[..., -1]
+        sums = terms.cross_entropy(softmax, matches, config.eos_coefficient)
+        return matches, sums, totals.divisor(weight, least=1e-12), softmax.finds_object
 
 
 class FocalCriterion(CrossEntropyCriterion):
@@ -82,13 +81,7 @@ class FocalCriterion(CrossEntropyCriterion):
     summary = "static-shape focal loss"
     _focal_cost = (0.25, 2.0)  # whatever config.focal_alpha says, as in transformers
 
-    def _scores(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def _classification(
-        self, config: Any, scores: Tensor, matches: Matches, totals: Totals
-    ) -> tuple[terms.Sums, Tensor]:
-        return terms.focal(scores, matches, config.focal_alpha), totals.divisor(totals.values["boxes"])
-
-    def _is_object(self, logits: Tensor) -> Tensor:
-        return logits.amax(-1).sigmoid() > 0.5
+    def _classification(self, config: Any, logits: Tensor, match: Match, totals: Totals) -> Classification:
+        matches = match(logits)
+        sums = terms.focal(logits, matches, config.focal_alpha)
+        return matches, sums, totals.divisor(totals.values["boxes"]), logits.amax(-1).sigmoid() > 0.5

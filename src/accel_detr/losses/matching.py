@@ -20,23 +20,21 @@ class Targets(NamedTuple):
     classes: Tensor  # [B,T], all in range
     boxes: Tensor  # [B,T,4]
     counts: Tensor  # [B]
-    #: Whether a real target was invalid. Finding out on the host would cost a round trip of its own.
-    faulty: Tensor
+    #: Whether a real target was invalid; None if the host has checked them. Asking would cost a round trip.
+    faulty: Tensor | None
 
     @classmethod
-    def of(cls, padded: PaddedTargets, num_classes: int, device: torch.device, dtype: torch.dtype) -> "Targets":
+    def of(
+        cls, padded: PaddedTargets, num_classes: int, device: torch.device, dtype: torch.dtype, checked: bool = False
+    ) -> "Targets":
         classes, boxes = padded["class_labels"].to(device, torch.long), padded["boxes"].detach().to(device, dtype)
         counts, room = padded["counts"].to(device, torch.long), classes.shape[1]
-        real = torch.arange(room, device=device) < counts[:, None]
-        sound = (classes >= 0) & (classes < num_classes) & boxes.isfinite().all(-1) & (boxes[..., 2:] >= 0).all(-1)
-        faulty = (real & ~sound).any() | ((counts < 0) | (counts > room)).any()
-        unusable = ~(real & sound)
-        return cls(
-            classes.masked_fill(unusable, 0),
-            boxes.masked_fill(unusable[..., None], _FILLER),
-            counts.clamp(0, room),
-            faulty,
-        )
+        unusable, faulty = torch.arange(room, device=device) >= counts[:, None], None
+        if not checked:
+            sound = (classes >= 0) & (classes < num_classes) & boxes.isfinite().all(-1) & (boxes[..., 2:] >= 0).all(-1)
+            faulty = ~(unusable | sound).all() | ((counts < 0) | (counts > room)).any()
+            unusable, counts = unusable | ~sound, counts.clamp(0, room)
+        return cls(classes.masked_fill(unusable, 0), boxes.masked_fill(unusable[..., None], _FILLER), counts, faulty)
 
     def for_queries(self, index: Tensor) -> "Matches":
         """`index` [L,B,Q] gives each query's target, or -1."""
@@ -63,7 +61,7 @@ class Matcher:
     class_weight: float
     l1_weight: float
     giou_weight: float
-    #: (alpha, gamma) for sigmoid scores. With None, the logits must have been through log_softmax.
+    #: (alpha, gamma) for sigmoid scores. With None, it takes probabilities in place of logits.
     focal: tuple[float, float] | None = None
 
     def __call__(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Matches:
@@ -80,15 +78,15 @@ class Matcher:
 
     def costs(self, logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
         """[L,B,T,Q]: each image against its own targets only. Queries come last, as the longer side."""
-        classes = targets.classes[None, :, :, None].expand(len(logits), -1, -1, logits.shape[2])
+        classes = targets.classes[None, :, None].expand(*logits.shape[:3], -1)
+        scores = logits.gather(3, classes).transpose(2, 3)
         if self.focal is None:
-            class_cost = -logits.transpose(2, 3).gather(2, classes).exp()
+            class_cost = -scores
         else:
-            alpha, gamma = self.focal
-            p = logits.transpose(2, 3).gather(2, classes).sigmoid()
+            (alpha, gamma), p = self.focal, scores.contiguous().sigmoid()
             class_cost = (1 - alpha) * p**gamma * (1 - p + 1e-8).log() - alpha * (1 - p) ** gamma * (p + 1e-8).log()
 
         predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]  # [L,B,1,Q,4], [1,B,T,1,4]
         distance = (by_coordinate(predicted) - by_coordinate(wanted)).abs_().sum(0)
         giou = overlaps(predicted, wanted)[1]
-        return self.class_weight * class_cost + self.l1_weight * distance - self.giou_weight * giou
+        return distance.mul_(self.l1_weight).add_(class_cost, alpha=self.class_weight).sub_(giou, alpha=self.giou_weight)

@@ -71,7 +71,7 @@ class VarifocalCriterion(Criterion):
         stacked = {name: torch.stack([predictions[name] for predictions in sets]) for name in final}
         focal = (config.matcher_alpha, config.matcher_gamma) if config.use_focal_loss else None
         matcher = Matcher(config.matcher_class_cost, config.matcher_bbox_cost, config.matcher_giou_cost, focal)
-        scores = stacked["logits"] if focal else stacked["logits"].detach().log_softmax(-1)
+        scores = stacked["logits"] if focal else stacked["logits"].detach().softmax(-1)
         matches = matcher(scores, stacked["pred_boxes"], targets, self.solve)
         if auxiliary is not None:
             stacked = self._extra_layers(ordinary, len(sets) - 2) | stacked

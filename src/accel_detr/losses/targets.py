@@ -112,8 +112,12 @@ def _is_readable(*tensors: Tensor) -> bool:
     return not torch.compiler.is_compiling() and all(tensor.is_cpu for tensor in tensors)
 
 
+def can_be_checked(targets: PaddedTargets) -> bool:
+    return _is_readable(targets["class_labels"], targets["boxes"], targets["counts"])
+
+
 def check_values(targets: PaddedTargets, num_classes: int | None) -> None:
-    if _is_readable(targets["class_labels"], targets["boxes"], targets["counts"]):
+    if can_be_checked(targets):
         check_on_host(targets, num_classes)
 
 

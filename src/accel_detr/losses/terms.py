@@ -52,14 +52,31 @@ def box_terms(boxes: Tensor, matches: Matches) -> tuple[Tensor, Tensor, Tensor]:
     return _total((boxes - matches.boxes).abs() * matched[..., None]), _total((1 - giou) * matched), iou.detach()
 
 
-def cross_entropy(log_scores: Tensor, matches: Matches, background_weight: float) -> Sums:
-    """Overwrites `log_scores`, the log-softmax of the logits. The last class is the background."""
+class Softmax(NamedTuple):
+    """With one exponential, where log_softmax and then exp take two. The last class is the background."""
+
+    logits: Tensor
+    probabilities: Tensor
+    log_total: Tensor  # [L,B,Q,1], less `peak`
+    peak: Tensor
+    finds_object: Tensor  # [L,B,Q]
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Softmax":
+        best, background = logits[..., :-1].amax(-1, keepdim=True), logits[..., -1:]
+        peak = torch.maximum(best, background)
+        powers = (logits - peak).exp_()
+        total = powers.sum(-1, keepdim=True)
+        return cls(logits, powers.mul_(total.reciprocal()), total.log(), peak, (best >= background)[..., 0])
+
+
+def cross_entropy(softmax: Softmax, matches: Matches, background_weight: float) -> Sums:
+    """Overwrites the probabilities."""
     unmatched = ~matches.matched[..., None]
-    classes = matches.classes[..., None].masked_fill(unmatched, log_scores.shape[-1] - 1)
-    weights = torch.ones_like(classes, dtype=log_scores.dtype).masked_fill(unmatched, background_weight)
-    own = log_scores.gather(-1, classes)
-    gradient = log_scores.exp_().scatter_(-1, classes, own.expm1()).mul_(weights)
-    return Sums(-_total(own * weights), gradient)
+    classes = matches.classes[..., None].masked_fill(unmatched, softmax.logits.shape[-1] - 1)
+    weights = torch.ones_like(softmax.peak).masked_fill(unmatched, background_weight)
+    own = softmax.logits.gather(-1, classes) - softmax.peak - softmax.log_total
+    return Sums(-_total(own * weights), softmax.probabilities.scatter_(-1, classes, own.expm1()).mul_(weights))
 
 
 def focal(logits: Tensor, matches: Matches, alpha: float) -> Sums:
