@@ -60,6 +60,7 @@ def test_files_as_tools_export_them(tmp_path, document, section, change, encodin
         ("images", {"file_name": "gone.png"}, r"images\[0\] \(id 1\): gone.png is not in the image folder"),
         ("images", {"file_name": "labels.json"}, "is not an image"),
         ("images", {"file_name": "other/b.png"}, "both lead to"),
+        ("images", {"file_name": "sub/b.png"}, "sub/b.png is not in the image folder"),
         ("images", {"id": 2}, "the same id"),
         ("images", {"width": 64, "height": 96}, "stated to be 64x96"),
         ("categories", {"name": " "}, "it has no name"),
@@ -95,3 +96,9 @@ def test_boxes_drawn_on_the_stored_or_a_scaled_picture_land_on_the_object(tmp_pa
     (note,) = dataset.images[0].annotations
     np.testing.assert_allclose([*note.box, note.area], [*load_image(dataset.images[0].path).getbbox(), 200])
     assert len(dataset.adjustments) == 1
+
+
+def test_boxes_in_fractions_are_refused(tmp_path, document):
+    document["annotations"][0]["bbox"] = [0.1, 0.2, 0.5, 0.5]
+    with pytest.raises(InputError, match="in pixels, not fractions"):
+        read_coco(write_json(tmp_path / "labels.json", document))

@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import weakref
@@ -177,6 +178,7 @@ def test_every_kind_of_input_gives_the_same_result(detector, tmp_path):
     for result in results:
         assert_same(result, expected, 0)
     assert (results[0].image, results[4].image) == (str(tmp_path / "a.png"), None)
+    assert_same(detector(io.BytesIO(forms[2])), expected, 0)
     assert detector([]) == []
 
 

@@ -129,6 +129,16 @@ def test_nothing_is_overwritten_unasked_and_no_input_ever(detect, tmp_path, argu
     assert contents() == before
 
 
+def test_resuming_keeps_an_edited_export_and_refuses_a_model_that_was_saved_over(detect, cli, tmp_path):
+    flags = ["photos", "-o", "out.csv", "--resume", "--model", save_checkpoint(tmp_path / "model")]
+    cli("detect", *flags)
+    (tmp_path / "out.csv").write_text("edited")
+    assert cli("detect", *flags)[0] == 0
+    assert (tmp_path / "out.csv").read_text() == "edited"
+    save_checkpoint(tmp_path / "model", "conditional-native")
+    assert "was begun with --model" in cli("detect", *flags)[2]
+
+
 def test_two_runs_cannot_write_one_output(detect, tmp_path):
     with Journal(tmp_path / "out.jsonl", {}) as other:
         other.lock()

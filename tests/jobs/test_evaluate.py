@@ -66,6 +66,8 @@ def test_classes_without_a_match_are_reported(cli, labelled):
     _, output, _ = cli("eval", *labelled[1])
     assert "Over 9 images and 3 classes" in output
     assert "no such class (see --map): kitten (" in output
+    merged = json.loads(cli("eval", *labelled[1], "--map", "kitten=cat", "--json")[1])["per_class"]
+    assert list(merged) == ["Cat + kitten", "sofa", "potted_plant"]
     assert "no class 'tiger'" in cli("eval", *labelled[1], "--map", "kitten=tiger")[2]
     assert "annotations have no class 'kiten'" in cli("eval", *labelled[1], "--map", "kiten=cat")[2]
 

@@ -138,7 +138,9 @@ def test_compiles_whole(case):
 
 @pytest.mark.slow
 @cases(*PROMISED)
-@pytest.mark.parametrize(("precision", "kernel"), [("fp16", False), pytest.param("bf16", True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("precision", "kernel"), [("fp16", False), pytest.param("bf16", True, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.usefixtures("half_hardware")
 @pytest.mark.filterwarnings("ignore::accel_detr.errors.Notice")
 def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision, kernel, request):

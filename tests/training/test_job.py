@@ -177,6 +177,16 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_model(model, d
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "last").values())
 
 
+def test_a_full_disk_gives_a_clear_error_and_a_run_may_end_within_an_epoch(model, data, tmp_path, monkeypatch):
+    options = QUICK | {"classes": "red", "trainer_arguments": {"max_steps": 3}}
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", lambda value, path, save=torch.save: save(value, "/dev/full"))
+        with pytest.raises(accel_detr.AccelDetrError, match=r"Cannot write .*checkpoints.*--resume"):
+            accel_detr.train(model, data, tmp_path, **options)
+    assert accel_detr.train(model, data, tmp_path, resume=True, **options).best_epoch == 1
+    assert len(weights(tmp_path)["class_labels_classifier.bias"]) == 2
+
+
 def test_the_best_epoch_is_kept_when_later_ones_are_worse(model, data, tmp_path, monkeypatch):
     scores, seen = iter([0.9, 0.1, 0.5, 0.2]), []
 
@@ -201,7 +211,7 @@ def test_the_defaults_and_trainers_loggers(model, data, tmp_path, monkeypatch):
 
     monkeypatch.setitem(transformers.integrations.integration_utils.INTEGRATION_TO_CALLBACK, "mine", Logger)
     accel_detr.train(model, data, tmp_path, **QUICK | {"epochs": 3}, report_to=["mine"])
-    assert sorted(rates) == pytest.approx([1e-5, 1e-4])
+    assert sorted(rates) == pytest.approx([1e-5, 1e-4, 1e-3])
     assert {"loss", "learning_rate", "eval_AP"} <= {key for entry in logs for key in entry}
 
 

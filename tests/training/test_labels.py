@@ -29,6 +29,9 @@ from tests.support.shapes import write_split
         {"train.json": "images/train", "val.json": "images/val"},
         {"annotations/instances_default.json": "images/default"},
         {"result.json": "images"},
+        {"annotations/custom_train.json": "train2017", "annotations/instances_val.json": "valid"},
+        {"train/labels.json": "train/data", "validation/labels.json": "validation/data"},
+        {"labels_train.json": "images", "labels_val.json": "val_images"},
     ],
 )
 def test_layouts(tmp_path, layout):
@@ -37,6 +40,8 @@ def test_layouts(tmp_path, layout):
         write_split(root / folder, count)
         (root / file).parent.mkdir(exist_ok=True)
         shutil.move(root / folder / "_annotations.coco.json", root / file)
+    (root / "run").mkdir()
+    write_json(root / "run/config.json", {})
     data = check_data(*find_splits(root), None, queries=12, seed=0)
     sizes = (len(data.train.images), len(data.validation.images))
     assert (sizes, data.findings, data.train.classes) == ((10, 3) if len(layout) > 1 else (9, 1), [], ["red", "blue"])
@@ -44,13 +49,13 @@ def test_layouts(tmp_path, layout):
 
 
 def test_an_unknown_layout_says_what_is_expected(tmp_path):
-    with pytest.raises(InputError, match=r"it has no JSON file\. Expected annotations/instances_train\.json"):
+    with pytest.raises(InputError, match=r"it has no COCO file\. Expected annotations/instances_train\.json"):
         find_splits(tmp_path)
 
 
 def test_one_report_names_every_fault_and_what_was_done(tmp_path):
     document = write_split(tmp_path / "train", 7, boxes=(1, 1, 1, 1, 1, 3, 0))
-    write_split(tmp_path / "valid", 2)
+    write_split(tmp_path / "valid", 2, seed=1)
     (tmp_path / "train/0.png").unlink()
     (tmp_path / "train/1.png").write_bytes((tmp_path / "train/1.png").read_bytes()[:500])
     notes = document["annotations"]
@@ -88,3 +93,21 @@ def test_classes_are_picked_and_renamed_in_both_splits(tmp_path):
         assert (part.classes, [len(image.annotations) for image in part.images]) == (["sky"], [0, 1, 1, 1])
     with pytest.raises(InputError, match=r"no class 'green'\. It has: shapes, red, blue"):
         check_data(*find_splits(tmp_path), {"green": "green"}, queries=12, seed=0)
+
+
+def test_validation_never_borrows_training_pictures_or_loses_a_class_silently(tmp_path):
+    write_split(tmp_path / "train", 4)
+    document = write_split(tmp_path / "valid", 4, seed=1)
+    document["categories"][2]["name"] = "bleu"
+    write_json(tmp_path / "valid/_annotations.coco.json", document)
+    train, validation = find_splits(tmp_path)
+    (finding,) = check_data(train, validation, None, queries=12, seed=0).findings
+    assert finding.endswith("training has no class 'bleu': its 3 boxes are left out")
+    with pytest.raises(InputError, match="--val-images"):
+        check_data(train, validation._replace(folders=train.folders), None, queries=12, seed=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_held_out_images_have_the_classes_that_were_picked(tmp_path, seed):
+    write_split(tmp_path, 12, boxes=(1,))
+    assert check_data(*find_splits(tmp_path), {"red": "red"}, queries=12, seed=seed).validation.box_counts() == {0: 1}

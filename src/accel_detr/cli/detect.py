@@ -1,10 +1,8 @@
 """`accel-detr detect`."""
 
 import argparse
-import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from accel_detr.cli import detector_options
@@ -33,6 +31,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from accel_detr.jobs import ranks
     from accel_detr.jobs.detect import DetectJob
+    from accel_detr.models.loading import fingerprint
 
     start = time.perf_counter()
     classes = arguments.classes and [
@@ -40,11 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     classes = classes[0] if classes and len(classes) == 1 else classes  # "a cat. a dog." is then split too
     settings = {f"--{name}": getattr(arguments, name) for name in ("threshold", "size", "precision", "buckets")}
-    model = Path(arguments.model).expanduser()
+    settings |= {
+        "--model": fingerprint(arguments.model),
+        "--classes": classes,
+        "--save-images": bool(arguments.save_images),
+    }
     job = DetectJob(
         arguments.sources,
         lambda: detector_options.load(arguments, threshold=arguments.threshold, classes=classes),
-        settings | {"--model": os.path.abspath(model) if model.is_dir() else arguments.model, "--classes": classes},
+        settings,
         arguments.output,
         arguments.save_images,
         arguments.resume,

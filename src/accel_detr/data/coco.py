@@ -6,7 +6,8 @@ import os
 import re
 import unicodedata
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,20 @@ class LabelledSet:
     #: Images whose boxes were moved to fit the file, and why.
     adjustments: list[str]
 
+    def regrouped(self, new_names: Mapping[int, str], classes: list[str]) -> "LabelledSet":
+        """With these `classes`. Boxes move to their class's new name, and without one are dropped."""
+        moves = {index: classes.index(name) for index, name in new_names.items()}
+
+        def moved(notes: list[Annotation]) -> list[Annotation]:
+            return [note._replace(category=moves[note.category]) for note in notes if note.category in moves]
+
+        images = [LabelledImage(image.path, image.size, moved(image.annotations)) for image in self.images]
+        return LabelledSet(classes, images, self.adjustments)
+
+    def box_counts(self) -> Counter[int]:
+        """For each class, without crowds."""
+        return Counter(note.category for image in self.images for note in image.annotations if not note.is_crowd)
+
 
 def refuse(fault: str) -> None:
     raise InputError(f"{fault}. Correct or remove that entry.")
@@ -73,9 +88,13 @@ def read_coco(
                 read(entry, name)
             except InputError as fault:
                 on_fault(f"{name}: {str(fault).rstrip('.')}")
-    return LabelledSet(
-        list(reader.classes), [found[0] for found in reader.images.values() if found], reader.adjustments
-    )
+    found = [image for image, _ in filter(None, reader.images.values())]
+    boxes = [note.box for image in found if min(image.size) > 2 for note in image.annotations]
+    if boxes and max(map(max, boxes)) <= 2:
+        raise InputError(
+            f"Every box in {file} lies within two pixels of the corner. COCO's bbox is in pixels, not fractions."
+        )
+    return LabelledSet(list(reader.classes), found, reader.adjustments)
 
 
 def _parse(file: Path) -> dict[str, Any]:
@@ -215,8 +234,11 @@ def _area(box: Box) -> float:
 
 def _places(folder: Path, file_name: str) -> Iterator[str]:
     """Tools write paths from their own machine, so leading folders are dropped one by one."""
-    yield os.path.join(folder, file_name)
     plain = file_name.replace("\\", "/")
     for spelling in (plain, urllib.parse.unquote(plain), *(unicodedata.normalize(f, plain) for f in ("NFC", "NFD"))):
         parts = [part for part in spelling.split("/") if part]
-        yield from (os.path.join(folder, *parts[start:]) for start in range(len(parts)))
+        for start in range(len(parts)):
+            yield (path := os.path.join(folder, *parts[start:]))
+            if start < len(parts) - 1 and os.path.isdir(os.path.dirname(path)):
+                break  # its folder is here, so a file of that name elsewhere is another picture
+    yield os.path.join(folder, file_name)  # an absolute path that still holds

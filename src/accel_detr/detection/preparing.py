@@ -24,7 +24,11 @@ class Prepared(NamedTuple):
 
 
 def is_one_image(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike | bytes | Image.Image) or getattr(value, "ndim", 4) < 4
+    return (
+        isinstance(value, str | os.PathLike | bytes | bytearray | Image.Image)
+        or hasattr(value, "read")
+        or getattr(value, "ndim", 4) < 4
+    )
 
 
 def take(image: Any) -> Source | InputError:
@@ -32,6 +36,8 @@ def take(image: Any) -> Source | InputError:
     try:
         if isinstance(image, str | os.PathLike | bytes):
             return image
+        if isinstance(image, bytearray) or hasattr(image, "read"):
+            return bytes(image if isinstance(image, bytearray) else image.read())
         if isinstance(image, Image.Image):
             return image.copy()
         if hasattr(image, "ndim"):
@@ -41,8 +47,8 @@ def take(image: Any) -> Source | InputError:
         )
     except InputError as error:
         return error
-    except (OSError, ValueError) as error:
-        return InputError(f"Cannot read this PIL image ({one_line(error)}). Check that it is whole and still open.")
+    except (OSError, TypeError, ValueError) as error:
+        return InputError(f"Cannot read this image ({one_line(error)}). Check that it is whole and still open.")
 
 
 def prepare(source: Source | InputError, settings: Preprocessing) -> Prepared:

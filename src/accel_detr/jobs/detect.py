@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -80,7 +81,11 @@ class DetectJob:
                     bar.update()
             if journal and self.output and ranks.is_first:
                 journal.finish()
-                if export := EXPORTS.get(self.output.suffix.lower()):
+                export = EXPORTS.get(self.output.suffix.lower())
+                # One that is newer than the journal is complete, and may have been edited since.
+                if export and (
+                    todo or not self.output.exists() or self.output.stat().st_mtime_ns < journal.path.stat().st_mtime_ns
+                ):
                     with replacing(self.output) as scratch:
                         export(journal.records, scratch)
         return summary if ranks.is_first else None
@@ -115,10 +120,15 @@ class DetectJob:
             return images, pictures
 
         journal.check_settings()
-        done = set()
+        done, wanted = set(), set(map(identity, images))
         for record in journal.records():
-            done.add(identity(record["image"]))
-            summary.add(record)
+            done.add(key := identity(record["image"]))
+            if key in wanted:
+                summary.add(record)
+        if others := len(done - wanted):
+            warnings.warn(
+                f"{journal.path} also has {others} images that are not among the sources. They stay.", stacklevel=1
+            )
         summary.resumed = summary.images
         return [name for name in images if identity(name) not in done], pictures
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +47,7 @@ def evaluate(
     prompts is asked for the set's classes. Under torchrun the images are shared, and every process gets the result.
     """
     dataset = annotations if isinstance(annotations, LabelledSet) else read_coco(annotations, images)
-    boxes = Counter(note.category for image in dataset.images for note in image.annotations if not note.is_crowd)
+    boxes = dataset.box_counts()
     if not boxes:
         raise InputError("The annotations hold no boxes, so there is nothing to measure. Check that file.")
     class_map = class_map or {}
@@ -68,7 +67,12 @@ def evaluate(
             f"The model has no class {_some(missing)}. It has {_some(list(names.values()))}. Name the model's class "
             "for each of yours with --map YOURS=MODELS (class_map in Python)."
         )
-    pairs = np.array([(label, index) for index in mapped for label in ids[index]])
+    renamed = {dataset.classes[i]: names[ids[i][0]] for i in mapped if names[ids[i][0]] != dataset.classes[i]}
+    unmapped = {dataset.classes[i]: boxes[i] for i in ids if not ids[i]}
+    # The model cannot tell apart classes that it has one name for, so they count as one.
+    titles = {i: " + ".join(dataset.classes[other] for other in mapped if ids[other] == ids[i]) for i in mapped}
+    dataset = dataset.regrouped(titles, list(dict.fromkeys(titles.values())))
+    pairs = np.array(sorted({(label, dataset.classes.index(titles[i])) for i in mapped for label in ids[i]}))
 
     def detect(paths: Sequence[str]) -> Iterator[np.ndarray]:
         for result in detector(iter(paths)):
@@ -77,17 +81,13 @@ def evaluate(
 
     ranks, found = Ranks(), []
     with progress_bar(len(dataset.images), progress and ranks.is_first, leave=False) as bar:
-        for rows in ranks.share([image.path for image in dataset.images], detect):
-            found.append(rows)
+        for candidates in ranks.share([image.path for image in dataset.images], detect):
+            found.append(candidates)
             bar.update()
-    overall, per_class = ranks.from_first(lambda: coco_metrics(dataset, found, mapped))
-    return Evaluation(
-        overall,
-        {dataset.classes[i]: metrics | {"boxes": boxes[i]} for i, metrics in zip(mapped, per_class, strict=True)},
-        len(dataset.images),
-        {dataset.classes[i]: boxes[i] for i in ids if not ids[i]},
-        {dataset.classes[i]: names[ids[i][0]] for i in mapped if names[ids[i][0]] != dataset.classes[i]},
-    )
+    overall, rows = ranks.from_first(lambda: coco_metrics(dataset, found))
+    boxes = dataset.box_counts()
+    per_class = {name: rows[index] | {"boxes": boxes[index]} for index, name in enumerate(dataset.classes)}
+    return Evaluation(overall, per_class, len(dataset.images), unmapped, renamed)
 
 
 def _some(names: list[str]) -> str:

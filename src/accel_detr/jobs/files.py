@@ -13,13 +13,14 @@ from accel_detr.errors import AccelDetrError, InputError, one_line
 
 
 @contextlib.contextmanager
-def writing(target: Path) -> Iterator[None]:
+def writing(target: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """`also` names the errors in which a library wraps the system's."""
+    failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
-    except OSError as error:
+    except failures as error:
         raise AccelDetrError(
-            f"Cannot write {target} ({error.strerror or one_line(error)}). Make room or choose another place; "
-            "--resume goes on from here."
+            f"Cannot write {target} ({one_line(error)}). Make room or choose another place; --resume goes on from here."
         ) from None
 
 

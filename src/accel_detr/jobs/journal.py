@@ -62,7 +62,8 @@ class Journal(contextlib.ExitStack):
         """Keeps what `records` has read, and drops the rest."""
         with writing(self.path):
             self._file = self.enter_context(self.path.open("ab", buffering=0))
-            self._file.truncate(self._whole_bytes)
+            if self.path.stat().st_size > self._whole_bytes:
+                self._file.truncate(self._whole_bytes)
         with replacing(self._settings_path) as scratch:
             scratch.write_text(json.dumps(self._settings))
 

@@ -14,12 +14,11 @@ Metrics = dict[str, float | None]
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
-def coco_metrics(
-    dataset: LabelledSet, found: Sequence[np.ndarray], classes: list[int]
-) -> tuple[Metrics, list[Metrics]]:
-    """Overall, and for each of `classes` (sorted). `found` has [N,6] for each image: corners, score and class."""
+def coco_metrics(dataset: LabelledSet, found: Sequence[np.ndarray]) -> tuple[Metrics, list[Metrics]]:
+    """Overall, and for each class. `found` has [N,6] for each image: corners, score and class."""
     from pycocotools.cocoeval import COCOeval
 
+    classes = list(range(len(dataset.classes)))
     truth = [
         _entry(image, note.category, note.box) | {"area": note.area, "iscrowd": int(note.is_crowd)}
         for image, labelled in enumerate(dataset.images)

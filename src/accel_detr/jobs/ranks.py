@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -56,7 +57,8 @@ class Ranks:
 
 @cache
 def _host_group(world: Any) -> Any:
-    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
+    """The others wait in it while the first lists or checks a whole data set."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
 def leave() -> None:

@@ -89,4 +89,6 @@ class Matcher:
         predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]  # [L,B,1,Q,4], [1,B,T,1,4]
         distance = (by_coordinate(predicted) - by_coordinate(wanted)).abs_().sum(0)
         giou = overlaps(predicted, wanted)[1]
-        return distance.mul_(self.l1_weight).add_(class_cost, alpha=self.class_weight).sub_(giou, alpha=self.giou_weight)
+        return (
+            distance.mul_(self.l1_weight).add_(class_cost, alpha=self.class_weight).sub_(giou, alpha=self.giou_weight)
+        )

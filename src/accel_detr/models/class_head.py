@@ -19,8 +19,7 @@ def replace_classes(model: Any, names: Sequence[str]) -> list[str]:
     # Two-stage Deformable DETR picks proposals by its last head's first score, whatever that class is.
     proposals = model.class_embed[-1].weight if config.model_type == "deformable_detr" and config.two_stage else None
     replaced: dict[Tensor, nn.Parameter] = {}  # heads often share their parameters
-    layers = {module for name, module in model.named_modules(remove_duplicate=False) if _is_head(name, module)}
-    for layer in [module for module in model.modules() if module in layers]:
+    for layer in class_heads(model):
         rows = [0, *known[1:]] if layer.weight is proposals else known
         for kind, old in list(layer.named_parameters(recurse=False)):
             if old not in replaced:
@@ -32,6 +31,11 @@ def replace_classes(model: Any, names: Sequence[str]) -> list[str]:
             layer.out_features = len(layer.weight)
     config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
     return [name for name, row in zip(names, known, strict=True) if row is not None]
+
+
+def class_heads(model: nn.Module) -> list[Any]:
+    named = model.named_modules(remove_duplicate=False)
+    return list(dict.fromkeys(module for name, module in named if _is_head(name, module)))
 
 
 def _is_head(name: str, module: nn.Module) -> bool:

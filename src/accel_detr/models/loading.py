@@ -1,10 +1,11 @@
 """Loads checkpoints without running their code or unpickling their files."""
 
+import hashlib
 import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,21 @@ def load_processor(source: Source, with_tokenizer: bool = False) -> Any:
     with _explained(name):
         kind = transformers.AutoProcessor if with_tokenizer else transformers.AutoImageProcessor
         return kind.from_pretrained(name, trust_remote_code=False)
+
+
+def fingerprint(source: Source) -> str:
+    """A hub name, or for a folder a digest of the model in it, which may be saved over or moved."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        return os.fspath(source)
+    digest = hashlib.sha256()
+    for file in sorted(
+        path for kind in ("*config.json", "*.safetensors", "pytorch_model*") for path in folder.glob(kind)
+    ):
+        with suppress(OSError), file.open("rb") as opened:  # loading it will say what is wrong
+            while chunk := opened.read(2**20):
+                digest.update(chunk)
+    return f"files {digest.hexdigest()[:12]}"
 
 
 def _model_class(config: Any) -> Any:

@@ -34,7 +34,7 @@ class Checkpoints(TrainerCallback):
         self._folder, self._steps_per_epoch, self._save_every = folder, steps_per_epoch, save_every
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        control.should_evaluate = state.global_step % self._steps_per_epoch == 0
+        control.should_evaluate = state.global_step % self._steps_per_epoch == 0 or control.should_training_stop
         control.should_save = control.should_evaluate or state.global_step % self._save_every == 0
         if control.should_save:
             control.should_log = True

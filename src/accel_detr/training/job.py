@@ -66,6 +66,7 @@ def train(
     """
     settings, folder = Settings(**options), run_folder.RunFolder(Path(output).expanduser())
     splits = _splits(data, annotations, images, val_annotations, val_images)
+    classes = [classes] if isinstance(classes, str) else classes
     renames = classes if classes is None or isinstance(classes, Mapping) else {name: name for name in classes}
     backend = registry.select(settings.backend, torch.device("cpu")).backend
     kit = kit_of(backend)
@@ -125,9 +126,7 @@ def train(
             warnings.filterwarnings("ignore", "accel_detr: an image has more boxes")  # the report has named them
             trainer.train(resume_from_checkpoint=latest and str(latest))
         scores = run_folder.validation_scores(trainer.state.log_history)
-        return TrainingResult(
-            folder.path, (run_folder.best_step(scores) or 0) // schedule.steps_per_epoch, [*scores.values()]
-        )
+        return TrainingResult(folder.path, list(scores).index(run_folder.best_step(scores) or 0), [*scores.values()])
 
 
 def _splits(data: Location | None, *explicit: Location | None) -> tuple[Split, Split | None]:
@@ -157,9 +156,9 @@ def _load(source: Location, settings: Settings) -> tuple[Any, Any]:
 
 
 def _digest(data: CheckedData) -> str:
-    """Of all that is trained on but the folders, so that a data set may move."""
+    """Of all labels, without their folders, so that a data set may move."""
     digest = hashlib.sha256(ascii(data.train.classes).encode())
-    for image in data.train.images:
+    for image in (*data.train.images, *data.validation.images):
         digest.update(ascii((os.path.basename(image.path), [note[1:3] for note in image.annotations])).encode())
     return digest.hexdigest()[:16]
 

@@ -1,5 +1,6 @@
 """Checks a data set before the first step, and says what was done about each fault."""
 
+import os
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,16 +31,23 @@ def check_data(
     """`renames` gives the classes to keep, each with its new name. By default all that have boxes are kept."""
     findings: list[str] = []
     training = _read(train, findings)
-    if validation is None:
-        training, held_out = _hold_out(training, seed)
-    else:
-        held_out = _read(validation, findings)
+    picked = renames is not None
     if renames is None:
-        used = {note.category for image in training.images for note in image.annotations if not note.is_crowd}
-        renames = {training.classes[index]: training.classes[index] for index in sorted(used)}
+        renames = {training.classes[index]: training.classes[index] for index in sorted(training.box_counts())}
     elif unknown := [name for name in renames if not ids_named(name, dict(enumerate(training.classes)))]:
         raise InputError(f"{train.annotations} has no class {unknown[0]!r}. It has: {', '.join(training.classes)}.")
-    training, held_out = _with_classes(training, renames), _with_classes(held_out, renames)
+    if validation is None:
+        training, held_out = _hold_out(_with_classes(training, renames), seed)
+    else:
+        held_out = _read(validation, findings)
+        _check_overlap(training, held_out, findings)
+        for index, count in held_out.box_counts().items():
+            if not picked and index not in _new_names(held_out, renames):
+                name = held_out.classes[index]
+                findings.append(
+                    f"{validation.annotations}: training has no class {name!r}: its {count} boxes are left out"
+                )
+        training, held_out = _with_classes(training, renames), _with_classes(held_out, renames)
 
     crowds = sum(note.is_crowd for image in training.images for note in image.annotations)
     for image in training.images:
@@ -95,18 +103,27 @@ def _hold_out(dataset: LabelledSet, seed: int) -> tuple[LabelledSet, LabelledSet
     return LabelledSet(dataset.classes, train, []), LabelledSet(dataset.classes, validation, [])
 
 
+def _check_overlap(training: LabelledSet, validation: LabelledSet, findings: list[str]) -> None:
+    """Splits often number their files alike, so the wrong folder can seem to fit."""
+    boxes = {os.path.realpath(image.path): {note.box for note in image.annotations} for image in training.images}
+    shared = [image for image in validation.images if os.path.realpath(image.path) in boxes]
+    for image in shared:
+        if boxes[os.path.realpath(image.path)] != {note.box for note in image.annotations}:
+            raise InputError(
+                f"{image.path} has other boxes in validation than in training, so it is probably another picture of "
+                "the same name. Name the validation images' folder with --val-images."
+            )
+    if shared:
+        findings.append(f"{len(shared)} validation images, such as {shared[0].path}, are trained on too: kept")
+
+
+def _new_names(dataset: LabelledSet, renames: Mapping[str, str]) -> dict[int, str]:
+    old = dict(enumerate(dataset.classes))
+    return {index: new for name, new in renames.items() for index in ids_named(name, old)}
+
+
 def _with_classes(dataset: LabelledSet, renames: Mapping[str, str]) -> LabelledSet:
-    classes, old = list(dict.fromkeys(renames.values())), dict(enumerate(dataset.classes))
-    moves = {index: classes.index(new) for name, new in renames.items() for index in ids_named(name, old)}
-    images = [
-        LabelledImage(
-            image.path,
-            image.size,
-            [n._replace(category=moves[n.category]) for n in image.annotations if n.category in moves],
-        )
-        for image in dataset.images
-    ]
-    return LabelledSet(classes, images, [])
+    return dataset.regrouped(_new_names(dataset, renames), list(dict.fromkeys(renames.values())))
 
 
 def _on_the_picture(note: Annotation, image: LabelledImage, findings: list[str]) -> Annotation | None:

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.trainer_callback import PrinterCallback
 
 from accel_detr.backend import Backend, TrainerKit
 from accel_detr.detection.streams import available_cores
 from accel_detr.errors import AccelDetrError, InputError, one_line
+from accel_detr.jobs.files import writing
+from accel_detr.models.class_head import class_heads
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
 
@@ -59,16 +62,19 @@ def make_arguments(kit: TrainerKit, settings: Settings, folder: Path, device: to
 
 def make_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+    # At the common rate, a new class takes thousands of steps to get a usable score.
+    in_heads = {parameter for head in class_heads(model) for parameter in head.parameters()}
     for name, parameter in model.named_parameters():
         in_backbone = any(part in name for part in _BACKBONE)
         if in_backbone and settings.freeze_backbone:
             parameter.requires_grad_(False)
         rate = settings.lr / 10 if in_backbone or any(part in name for part in _SAMPLING) else settings.lr
-        rate = (settings.backbone_lr or rate) if in_backbone else rate
+        rate = (settings.backbone_lr or rate) if in_backbone else 10 * rate if parameter in in_heads else rate
         if parameter.requires_grad:
             groups.setdefault((rate, _WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
+    ordered = sorted(groups.items(), key=lambda group: group[0][0] != settings.lr)  # Trainer logs the first one's rate
     return torch.optim.AdamW(
-        [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in sorted(groups.items())[::-1]],
+        [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in ordered],
         fused=model.device.type in ("cpu", "cuda"),
     )
 
@@ -83,6 +89,10 @@ def make_trainer(kit: TrainerKit, schedule: Schedule, validate: Callable[[], dic
             self.log(dict(metrics))
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
             return metrics
+
+        def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+            with writing(Path(self.args.output_dir), also=(RuntimeError, SafetensorError)):
+                super()._save_checkpoint(*args, **kwargs)
 
         def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
             """`from_pretrained` has done it. Trainer would skip the weights that transformers 5 renames on saving."""
