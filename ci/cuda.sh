@@ -9,7 +9,7 @@ python="${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo pyt
 logs="${LOGS:-$(mktemp -d)}"
 mkdir -p "$logs"
 export PYTHONPATH="$PWD/src:$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 OMP_NUM_THREADS=2
-export ACCEL_DETR_CACHE="${ACCEL_DETR_CACHE:-$PWD/.kernel_cache}"
+export ACCEL_DETR_CACHE="${ACCEL_DETR_CACHE:-$PWD/.kernel_cache}" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
 # Only our kernels are instrumented. Without torch's allocator, every tensor is an allocation with bounds of its own.
 ours="regex=^(forward|backward_(atomic|linked|sorted)|link_sorted|gather|solve)$"

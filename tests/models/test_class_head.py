@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from accel_detr.bench.agreement import run_alike
-from accel_detr.models.class_head import replace_classes
+from accel_detr.models.class_head import known_rows, replace_classes
 from tests.support.photos import NAMES
 from tests.support.tiny import cases, padded_batch, stock_model
 
@@ -24,7 +24,9 @@ from tests.support.tiny import cases, padded_batch, stock_model
 def test_known_classes_score_as_before_and_the_model_reloads(case, tmp_path):
     old, new = (stock_model(case, **{"num_denoising": 10} if case in ("rt-detr", "d-fine") else {}) for _ in range(2))
     new.config.id2label = dict(enumerate(NAMES))
-    assert replace_classes(new, ["Potted_Plant", "new", "sofa"]) == ["Potted_Plant", "sofa"]
+    names = ["Potted_Plant", "new", "sofa"]
+    assert known_rows(new, names) == [3, None, 1]
+    replace_classes(new, names, [3, None, 1])
     expected, actual = run_alike(*(lambda model=model: model(**padded_batch(model)) for model in (old, new)))
     torch.testing.assert_close(actual["logits"][..., [0, 2]], expected["logits"][..., [3, 1]], rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(actual["logits"][..., 3:], expected["logits"][..., 5:], rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """Small models of every family, with random weights."""
 
 import functools
+import inspect
 from copy import deepcopy
 
 import pytest
@@ -193,12 +194,25 @@ CASES = {
 DETECTORS = [name for name in CASES if name != "perceiver"]
 
 
+@functools.cache
+def _misplaces_separators():
+    """Some 5.x releases give Grounding DINO's "." the position 0, unlike the original, 4.55 and later ones."""
+    from transformers.models.grounding_dino.modeling_grounding_dino import (
+        generate_masks_with_special_tokens_and_transfer_map as build,
+    )
+
+    separators = [torch.tensor([101, 102, 1012])] * (len(inspect.signature(build).parameters) - 1)
+    return build(torch.tensor([[101, 5, 6, 1012, 102]]), *separators)[1][0, 3].item() != 2
+
+
 def cases(*names, exhaustive=()):
     """Parametrises a test over the named cases, or all the detectors, and with --exhaustive over some more."""
 
     def case(name):
         missing = CASES[name][0] not in transformers.CONFIG_MAPPING
         marks = [pytest.mark.skipif(missing, reason="not in this version of transformers")]
+        if "grounding" in name:
+            marks.append(pytest.mark.skipif(_misplaces_separators(), reason="this transformers is no oracle for it"))
         return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * (name not in (names or DETECTORS)))
 
     return pytest.mark.parametrize("case", [case(name) for name in dict.fromkeys([*(names or DETECTORS), *exhaustive])])

@@ -92,7 +92,7 @@ def bench_loss(config: Any, batch: int, boxes: int, runs: int, backend: str) -> 
     if family.criterion is None:
         raise InputError(f"{family.title} keeps transformers' loss, so there is nothing to compare.")
     if issubclass(family.criterion, VarifocalCriterion) and not HAS_CURRENT_LOSSES:
-        raise InputError(f"transformers 4 computes {family.title}'s loss wrongly. Compare with transformers 5.")
+        raise InputError(f"This transformers may compute {family.title}'s loss wrongly. Compare with 5.27 or newer.")
     chosen = registry.select(backend, torch.device("cpu")).backend
     device = chosen.device_for(torch.device("cpu"))
     problem = LossProblem(config, [boxes] * batch, device)

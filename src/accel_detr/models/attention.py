@@ -47,6 +47,10 @@ class InterfaceAttention(FusedAttention):
 
     config: Any
 
+    @classmethod
+    def _fits(cls, module: nn.Module) -> bool:
+        return hasattr(module, "config")
+
     def _on_install(self) -> None:
         AttentionInterface.register(IMPLEMENTATION, _interface_attention)
         self._model_config = self.config

@@ -226,7 +226,7 @@ FAMILIES = {
     "rf_detr": Family(
         "RF-DETR",
         "RfDetr",
-        _LW_DETR_LINE | {"Dinov2Attention": attention.InterfaceAttention},
+        _LW_DETR_LINE | dict.fromkeys(["Dinov2Attention", "Dinov2SelfAttention"], attention.InterfaceAttention),
         _LW_DETR_HEADS,
         lacks=("no_uploads",),
         usual_size=(560, 560),

@@ -41,6 +41,11 @@ class Override(nn.Module):
         """Facts about the stock class, looked up once."""
         return {}
 
+    @classmethod
+    def _fits(cls, module: nn.Module) -> bool:
+        """Whether the module is what its name suggests, in this version of transformers."""
+        return True
+
     def _on_install(self) -> None:
         pass
 

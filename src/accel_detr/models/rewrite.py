@@ -70,7 +70,8 @@ def _override_for(module: nn.Module, family: Family) -> type[Override] | None:
     kind = type(module)
     if not kind.__module__.startswith("transformers.models."):  # a user's subclass may compute something else
         return None
-    return family.overrides.get(kind.__name__.removeprefix(family.prefix))
+    override = family.overrides.get(kind.__name__.removeprefix(family.prefix))
+    return override if override and override._fits(module) else None
 
 
 def _float32_heads(detector: nn.Module, family: Family) -> Iterator[nn.Module]:

@@ -10,8 +10,8 @@ from transformers.models.deformable_detr.modeling_deformable_detr import MultiSc
 from accel_detr.models.families import FAMILIES
 from accel_detr.reference.deformable import Shapes
 
-#: 4.55 matches RT-DETR's final layer against the denoising queries too, and counts detections differently.
-HAS_CURRENT_LOSSES = not transformers.__version__.startswith("4.")
+#: Older ones (4.55 and 5.17, for two) match RT-DETR's final layer against the denoising queries too.
+HAS_CURRENT_LOSSES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 def stock_deformable_attention(value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:

@@ -14,19 +14,21 @@ import torch
 
 from accel_detr import registry
 from accel_detr.api import optimize
+from accel_detr.data.coco import LabelledSet
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError, UnsupportedModelError
 from accel_detr.jobs.evaluate import evaluate
 from accel_detr.jobs.files import exclusive, replacing
 from accel_detr.jobs.ranks import Ranks
 from accel_detr.models import loading
-from accel_detr.models.class_head import replace_classes
+from accel_detr.models.class_head import known_rows, replace_classes
 from accel_detr.models.preprocessing import Preprocessing, with_sizing
 from accel_detr.models.readout import PROMPTED, scoring_of
 from accel_detr.training import callbacks, run_folder
 from accel_detr.training.collator import Collator
 from accel_detr.training.labels import CheckedData, check_data
 from accel_detr.training.layouts import Split, find_splits
+from accel_detr.training.lookalikes import find_lookalikes
 from accel_detr.training.samples import Samples
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
@@ -88,11 +90,12 @@ def train(
         ranks.from_first(lambda: folder.begin(identity | settings.of_the_result(), latest))
         say(*checked.summary, *ranks.from_first(lambda: _report(checked.findings, folder.path / "label_report.txt")))
 
-        if not latest:
-            torch.manual_seed(settings.seed)
-            known = replace_classes(detector, checked.train.classes)
-            say(f"Classes: {len(checked.train.classes)}, of which the model knew {len(known)}.")
         optimize(detector, settings.backend, settings.precision)
+        if not latest:
+            sources, summary = ranks.from_first(lambda: _class_sources(detector, processor, checked.train))
+            torch.manual_seed(settings.seed)
+            replace_classes(detector, checked.train.classes, sources)
+            say(summary)
         preprocessing = Preprocessing.of(processor, detector.config)
         schedule = Schedule(checked.train, preprocessing.sizing, step_size, settings.seed)
         say(_describe(schedule, latest))
@@ -153,6 +156,18 @@ def _load(source: Location, settings: Settings) -> tuple[Any, Any]:
             processor, Preprocessing.of(processor, model.config).sizing.with_shorter_side(settings.size)
         )
     return model, processor
+
+
+def _class_sources(model: Any, processor: Any, dataset: LabelledSet) -> tuple[list[int | None], str]:
+    """The old class that each class starts from, and a line that says so."""
+    known = known_rows(model, dataset.classes)
+    new = [index for index, row in enumerate(known) if row is None]
+    lookalikes = find_lookalikes(Detector(model, processor), dataset, new)
+    starts = [
+        f" {dataset.classes[c]!r} starts as {model.config.id2label[row]!r}." for c, row in sorted(lookalikes.items())
+    ]
+    summary = f"Classes: {len(known)}, of which the model knew {len(known) - len(new)}.{''.join(starts)}"
+    return [lookalikes.get(index, row) for index, row in enumerate(known)], summary
 
 
 def _digest(data: CheckedData) -> str:

@@ -19,6 +19,7 @@ from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
 
 _WEIGHT_DECAY, _GRADIENT_NORM = 1e-4, 0.1  # as DETR was trained
+_HEAD_RATE = 1e-3  # at the common rate, a new class takes thousands of steps to get a usable score
 _BACKBONE = ("backbone.", "conv_encoder.")
 _SAMPLING = ("sampling_offsets.", "reference_points.")  # Deformable DETR trains these ten times as slowly
 
@@ -62,14 +63,15 @@ def make_arguments(kit: TrainerKit, settings: Settings, folder: Path, device: to
 
 def make_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
-    # At the common rate, a new class takes thousands of steps to get a usable score.
     in_heads = {parameter for head in class_heads(model) for parameter in head.parameters()}
     for name, parameter in model.named_parameters():
         in_backbone = any(part in name for part in _BACKBONE)
         if in_backbone and settings.freeze_backbone:
             parameter.requires_grad_(False)
         rate = settings.lr / 10 if in_backbone or any(part in name for part in _SAMPLING) else settings.lr
-        rate = (settings.backbone_lr or rate) if in_backbone else 10 * rate if parameter in in_heads else rate
+        rate = (
+            (settings.backbone_lr or rate) if in_backbone else max(rate, _HEAD_RATE) if parameter in in_heads else rate
+        )
         if parameter.requires_grad:
             groups.setdefault((rate, _WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != settings.lr)  # Trainer logs the first one's rate

@@ -63,7 +63,7 @@ class GroundingDinoForward(PaddedPyramidForward):
             text_features=text,
             text_attention_mask=~is_text,
             text_self_attention_masks=~same_phrase,
-            text_position_ids=places,
+            text_position_ids=places.float(),  # some 5.x releases round the embedding to this type
             **shared,
         )
         memory, text_memory = encoded.last_hidden_state_vision, encoded.last_hidden_state_text
