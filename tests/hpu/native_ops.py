@@ -9,7 +9,7 @@ NATIVE = """
 _local_scalar_dense _log_softmax _log_softmax_backward_data _prelu_kernel _prelu_kernel_backward _softmax
 _softmax_backward_data _unsafe_view abs abs_ add.Tensor add_.Tensor addcdiv_ addcmul addcmul_ addmm alias all all.dim
 amax any any.dim arange arange.start argmax as_strided avg_pool2d avg_pool2d_backward baddbmm bernoulli_.float
-bitwise_and.Tensor bitwise_not bitwise_or.Tensor bmm cat clamp clamp_min clone constant_pad_nd convolution
+bitwise_and.Tensor bitwise_not bitwise_or.Tensor bmm cat clamp clamp_ clamp_min clone constant_pad_nd convolution
 convolution_backward copy_ cos cumsum div.Scalar div.Tensor div.Tensor_mode div_.Scalar div_.Tensor embedding
 embedding_dense_backward empty.memory_format eq.Scalar eq.Tensor exp exp_ expand expm1 fill_.Scalar fill_.Tensor flip
 floor floor_divide floor_divide_.Tensor gather ge.Scalar ge.Tensor gelu gelu_backward grid_sampler_2d gt.Scalar

@@ -52,7 +52,7 @@ def train_and_resume(folder):
     """As far as the stand-in goes: the real GaudiTrainer and its arguments in lazy mode, on CPU tensors."""
     from habana_frameworks.torch import core
 
-    model, data = save_model(folder / "model", dropout=0.1), write_dataset(folder / "data")
+    model, data = folder / "model", write_dataset(folder / "data")
     callers = set()
 
     def note_caller():
@@ -73,5 +73,6 @@ def train_and_resume(folder):
 
 
 if __name__ == "__main__":
+    save_model(Path(sys.argv[1], "model"), dropout=0.1)  # the patched stock model runs on a Gaudi only
     main()
     train_and_resume(Path(sys.argv[1]))

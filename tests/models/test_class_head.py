@@ -3,6 +3,7 @@ import torch
 
 from accel_detr.bench.agreement import run_alike
 from accel_detr.models.class_head import known_rows, replace_classes
+from accel_detr.models.transformers4 import make_savable
 from tests.support.photos import NAMES
 from tests.support.tiny import cases, padded_batch, stock_model
 
@@ -33,7 +34,7 @@ def test_known_classes_score_as_before_and_the_model_reloads(case, tmp_path):
     if case == "deformable-two-stage":
         torch.testing.assert_close(actual["query scores"], expected["query scores"])
 
-    new.save_pretrained(tmp_path)
+    make_savable(new).save_pretrained(tmp_path)
     loaded, report = type(new).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert loaded.config.id2label == {0: "Potted_Plant", 1: "new", 2: "sofa"}

@@ -5,6 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
+from accel_detr.models.transformers4 import make_savable
 from tests.support import tiny
 from tests.support.photos import write_json
 
@@ -43,7 +44,7 @@ def save_model(folder, case="detr-native", **changes):
     model = tiny.stock_model(case, shallow=True, **changes)
     model.config.id2label = dict(enumerate(["cat", "Blue", "dog", "car", "bus"]))
     model.config.label2id = {name: number for number, name in model.config.id2label.items()}
-    model.save_pretrained(folder)
+    make_savable(model).save_pretrained(folder)
     if case.startswith(("rt-", "d-", "deim", "lw-", "rf-")):
         transformers.RTDetrImageProcessor(size={"height": 64, "width": 64}).save_pretrained(folder)
     else:

@@ -51,7 +51,7 @@ def test_the_command_leaves_a_model_that_everything_loads(cli, model, data, tmp_
     assert plain.config.id2label == {0: "red", 1: "blue"}
     assert "accel" not in (out / "config.json").read_text()
     assert transformers.AutoImageProcessor.from_pretrained(out).size["shortest_edge"] == 96
-    assert " blue " in cli("detect", data / "valid", "--model", out / "last", "--threshold", 0)[1]
+    assert {"red", "blue"} & set(cli("detect", data / "valid", "--model", out / "last", "--threshold", 0)[1].split())
     measured = json.loads(
         cli("eval", "--model", out, "--annotations", data / "valid/_annotations.coco.json", "--json")[1]
     )

@@ -14,6 +14,7 @@ import transformers
 from accel_detr.errors import AccelDetrError, InputError, UnsupportedModelError, one_line
 from accel_detr.models.families import FAMILIES
 from accel_detr.models.rewrite import supported_models
+from accel_detr.models.transformers4 import make_savable
 
 Source = str | os.PathLike[str]
 
@@ -41,7 +42,7 @@ def load_model(source: Source, allow_pickle: bool = False) -> Any:
             "so the results may mean nothing.",
             stacklevel=2,
         )
-    return model.float().eval()
+    return make_savable(model.float().eval())
 
 
 def load_processor(source: Source, with_tokenizer: bool = False) -> Any:

@@ -59,3 +59,11 @@ class SwinWindowMask(Override):
 
         region = (2 * band(height)[:, None, :, None] + band(width)[None, :, None, :]).reshape(-1, size * size)
         return (region[:, :, None] != region[:, None, :]).to(dtype) * -100.0
+
+
+def make_savable(model: Any) -> Any:
+    """Deformable DETR with box refinement does not declare that its decoder shares its heads, so saving it raises."""
+    declared = getattr(model, "_tied_weights_keys", None)
+    if model.config.model_type == "deformable_detr" and isinstance(declared, list):
+        model._tied_weights_keys = [*declared, r"model\.decoder\.(bbox|class)_embed\."]
+    return model
