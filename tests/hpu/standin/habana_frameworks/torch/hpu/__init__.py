@@ -21,3 +21,7 @@ def synchronize():
 
 def disable_dynamic_shape():
     assert is_lazy()
+
+
+def memory_stats(device=None):
+    return {"InUse": 0, "MaxInUse": 0, "Limit": 0}
