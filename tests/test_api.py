@@ -92,7 +92,7 @@ def test_a_second_optimize_replaces_the_first():
     first = accel_detr.explain(optimized)
     second = accel_detr.explain(accel_detr.optimize(optimized, "reference"))
     assert (first.backend, second.backend) == ("cpu", "reference")
-    assert first.replaced == second.replaced
+    assert second.replaced == accel_detr.explain(model_pair(backend="reference")[1]).replaced
     assert_same_outputs(stock, optimized)
     assert structure(accel_detr.restore(optimized)) == structure(stock)
 

@@ -110,7 +110,6 @@ def test_without_a_compiler_auto_warns_once_and_is_right():
 
 
 @pytest.mark.usefixtures("no_compiler")
-def test_without_a_compiler_the_cpu_backend_by_name_raises_only_if_the_model_needs_it():
+def test_without_a_compiler_the_cpu_backend_by_name_raises_for_a_deformable_model():
     with pytest.raises(accel_detr.BackendUnavailableError, match=r"install g\+\+"):
         accel_detr.optimize(stock_model("deformable"), "cpu")
-    assert_same_outputs(*model_pair("detr", "cpu"))

@@ -171,7 +171,7 @@ def test_kept_across_calls_sizes_eval_and_other_models_steps():
     with torch.no_grad(), RecordedOps() as ops:
         optimized(**padded_batch(optimized))
         optimized(**padded_batch(optimized, 160, 224))
-    assert ops.count("_convolution_pointwise") > 0
+    assert ops.fused_convolutions() > 0
     assert ops.count("_reorder_convolution_weight") == ops.count("rsqrt") == 0
 
 

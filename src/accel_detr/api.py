@@ -46,6 +46,8 @@ def optimize(
     runtime = Runtime(selection.backend, selection.reason)
     if family.deformable:
         runtime.kernel_problem = selection.require_kernels(device)
+    elif selection.backend.has_dense_kernels():
+        runtime.kernel_problem = selection.require_kernels(device, optional=True)
     _choose_precision(runtime, precision, next(detector.parameters()).dtype, device)
     _choose_mode(runtime, family, graphs, compile)
 

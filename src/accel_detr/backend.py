@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from accel_detr.errors import BackendUnavailableError, Notice
 from accel_detr.reference import assignment, deformable
-from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.convolution import ACTIVATIONS, Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
 
@@ -111,6 +111,20 @@ class Backend:
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
         """Prepare a convolution for inference at any input size."""
         return conv
+
+    def has_dense_kernels(self) -> bool:
+        """Whether inference should go through the next three methods, and every model needs `build_kernels`."""
+        return False
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
+        y = F.linear(x, weight, bias)
+        return y if activation is None else ACTIVATIONS[activation](y)
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x + residual, gain.shape, gain, shift, eps)
+
+    def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
+        return F.max_pool2d(x, side, stride, padding)
 
     def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Move one of the caller's inputs to the model's device."""

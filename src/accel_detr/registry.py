@@ -44,11 +44,11 @@ class Selection:
     backend: Backend
     reason: str
 
-    def require_kernels(self, device: torch.device) -> str | None:
-        """Builds the backend's kernels. If that fails, a backend asked for by name raises; `auto` warns once."""
+    def require_kernels(self, device: torch.device, optional: bool = False) -> str | None:
+        """Builds the backend's kernels. Failure warns once, or raises if they and the backend were both insisted on."""
         problem = self.backend.build_kernels(device)
         if problem:
-            report_missing_kernel(problem, self.backend.name if self.backend.strict else None)
+            report_missing_kernel(problem, self.backend.name if self.backend.strict and not optional else None)
         return problem
 
 

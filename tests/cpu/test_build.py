@@ -12,6 +12,7 @@ import pytest
 
 from accel_detr.cpu import build, native
 from accel_detr.errors import KernelError
+from tests.support import dense
 from tests.support.deformable import assert_solved, kernel, random_problem
 
 
@@ -24,7 +25,7 @@ def workshop(tmp_path, monkeypatch):
     compiler = folder / "compiler"
     compiler.write_text(
         '#!/bin/sh\nhere="$(dirname "$0")"\n'
-        '[ "$1" = --version ] || { echo >> "$here/log"; while [ -e "$here/hold" ]; do sleep 0.05; done; }\n'
+        'case "$*" in *" -c "*) { echo >> "$here/log"; while [ -e "$here/hold" ]; do sleep 0.05; done; } ;; esac\n'
         'exec c++ "$@"\n'
     )
     compiler.chmod(0o755)
@@ -133,12 +134,19 @@ def test_a_compiler_error_is_quoted(workshop):
 
 
 @pytest.mark.skipif("avx2" not in build.cpu_flags(), reason="needs an x86 CPU with AVX2")
-@pytest.mark.parametrize("architecture", ["haswell", "x86-64"], ids=["avx2", "four lanes as in neon"])
-def test_the_kernel_at_narrower_vector_widths(monkeypatch, architecture):
-    monkeypatch.setenv("ACCEL_DETR_CXXFLAGS", f"-march={architecture}")
+@pytest.mark.parametrize(
+    ("flags", "lanes"), [("-march=x86-64", 4), ("-march=haswell", 8), ("-DACCEL_DETR_LANES=16 -Wno-psabi -O1", 16)]
+)
+def test_the_kernels_at_other_vector_widths(monkeypatch, flags, lanes):
+    if native.library().panel_columns() == 2 * lanes:
+        pytest.skip("the other tests run at this width")
+    monkeypatch.setenv("ACCEL_DETR_CXXFLAGS", flags)
     library = build.load_library()
+    assert library.panel_columns() == 2 * lanes
     monkeypatch.setattr(native, "library", lambda: library)
     for seed in range(12):
         case = random_problem(seed)
         case.value = case.value.half() if seed % 2 else case.value
         assert_solved(case.solve(kernel), case.exact())
+        for check in dense.CHECKS:
+            dense.run_check(check, seed)

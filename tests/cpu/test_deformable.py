@@ -12,13 +12,6 @@ BOTH = pytest.mark.parametrize("function", [kernel, reference])
 METHODS = pytest.mark.parametrize("discrete", [False, True])
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("seed", range(30))
 def test_random_problems(seed, dtype):

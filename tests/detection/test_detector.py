@@ -242,7 +242,7 @@ def test_pixels_go_as_bytes_and_one_copy_comes_back(detector, monkeypatch):
     with host_traffic() as (reads, _), RecordedOps() as ops:
         detector(photo())
     assert (sent[0], reads) == (torch.uint8, ["cpu", "numpy"])
-    assert ops.count("mkldnn") > 0
+    assert ops.fused_convolutions() > 0
 
 
 def test_an_endless_stream_that_reuses_its_buffer_holds_little(detector):

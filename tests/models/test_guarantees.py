@@ -161,7 +161,7 @@ def test_compiles_whole_in_half_precision_and_without_the_kernel(case, precision
     assert error < {"bf16": 0.1, "fp16": 0.02}[precision]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compile_with_inductor_follows_new_weights():
     stock, optimized = shallow_pair("deformable", compile=True)
     torch._dynamo.utils.counters.clear()

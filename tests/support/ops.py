@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel_detr.cpu.convolution import onednn_problem
+from accel_detr.cpu.onednn import onednn_problem
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
 needs_onednn = pytest.mark.skipif(not HAS_ONEDNN, reason="this torch has no oneDNN")
@@ -29,6 +29,9 @@ class RecordedOps(TorchDispatchMode):
 
     def count(self, fragment):
         return len(self.named(fragment))
+
+    def fused_convolutions(self):
+        return self.count("_convolution_pointwise") + self.count("accel_detr_cpu::convolve")
 
     def __repr__(self):
         return repr(Counter(func.name() for func, *_ in self.calls))

@@ -20,3 +20,9 @@ class OperatorCounts(TorchDispatchMode):
     @property
     def native_kernel_calls(self) -> int:
         return sum(count for name, count in self.counts.items() if name.startswith("accel_detr::"))
+
+    @property
+    def dense_kernel_calls(self) -> Counter[str]:
+        """Of the CPU's own layers, by kernel."""
+        prefix = "accel_detr_cpu::"
+        return Counter({name.removeprefix(prefix): n for name, n in self.counts.items() if name.startswith(prefix)})

@@ -64,12 +64,16 @@ def bench_inference(
             optimize(twin, backend, precision=report.precision)
             differences = {f"{report.mode} detections": compare_as_sets(run_optimized(), fast, half)}
     layers = report.replaced.get(DeformableAttention.summary or "", 0)
-    if layers and chosen.has_kernels and chosen.build_kernels(device) is None:
+    if (layers or chosen.has_dense_kernels()) and chosen.has_kernels and chosen.build_kernels(device) is None:
         with OperatorCounts() as operators:
             run_optimized()
         if operators.native_kernel_calls < layers:
             raise AccelDetrError(f"Only {operators.native_kernel_calls} of {layers} layers ran the native kernel.")
-        fast_paths["native kernel calls"] = operators.native_kernel_calls
+        dense = operators.dense_kernel_calls.total()
+        if chosen.has_dense_kernels() and census.fused and not (dense or half):
+            raise AccelDetrError(f"No layer ran on the dense kernels.\n{report}")
+        counts = {"native kernel calls": operators.native_kernel_calls, "dense kernel calls": dense}
+        fast_paths |= {name: count for name, count in counts.items() if count}
     with exact_float32():
         differences |= compare_outputs(lambda: run(stock), run_optimized, half)
     return Comparison(

@@ -1,21 +1,28 @@
 """Binds the CPU's fast paths to the backend interface."""
 
+import os
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_detr import library
 from accel_detr.backend import Backend, FusedConv
-from accel_detr.cpu import convolution, deformable, native
-from accel_detr.reference.convolution import FoldedConv
+from accel_detr.cpu import convolution, deformable, layers, native, onednn
+from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
+from accel_detr.reference.hardware import cpu_flags
 
 
 @torch.compiler.assume_constant_result
 def _has_kernel() -> bool:
     return native.problem() is None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    usual = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return usual and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 class CpuBackend(Backend):
@@ -24,11 +31,17 @@ class CpuBackend(Backend):
     device_type = "cpu"
     has_kernels = True
 
+    def __init__(self) -> None:
+        # Without these instructions torch may have what we lack, such as Apple's matrix units.
+        suited, chosen = {"avx2", "fma"} <= cpu_flags(), os.environ.get("ACCEL_DETR_DENSE_KERNELS")
+        self._dense_kernels = chosen != "0" if chosen else suited
+
     def limitations(self) -> list[str]:
-        problem = convolution.onednn_problem(torch.float32)
+        problem = onednn.onednn_problem(torch.float32)
         if problem is None:
             return []
-        return [f"convolutions are folded but not packed: {problem}; an official x86-64 torch wheel has oneDNN"]
+        which = "grouped convolutions" if self._dense_kernels else "convolutions"
+        return [f"{which} are folded but not packed: {problem}; an official x86-64 torch wheel has oneDNN"]
 
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         return native.problem()
@@ -44,6 +57,9 @@ class CpuBackend(Backend):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
     ) -> Tensor:
+        takes = not dropout and self._takes(query, key, value, mask)
+        if takes and (output := layers.attention(query, key, value, mask, scale)) is not None:
+            return output
         width = value.shape[-1]
         if width >= query.shape[-1]:
             return super().attention(query, key, value, mask, scale, dropout)
@@ -52,4 +68,28 @@ class CpuBackend(Backend):
         return super().attention(query, key, value, mask, scale, dropout)[..., :width]
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
-        return convolution.fuse(conv)
+        if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
+            return convolution.NativeConv(conv)
+        return onednn.fuse(conv)
+
+    def has_dense_kernels(self) -> bool:
+        return self._dense_kernels
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
+        y = layers.linear(x, weight, bias, activation) if self._takes(x, weight, bias) else None
+        return super().linear(x, weight, bias, activation) if y is None else y
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+        y = layers.add_layer_norm(x, residual, gain, shift, eps) if self._takes(x, residual, gain, shift) else None
+        return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
+
+    def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
+        y = layers.max_pool(x, side, stride, padding) if self._takes(x) else None
+        return super().max_pool(x, side, stride, padding) if y is None else y
+
+    def _takes(self, *tensors: Tensor | None) -> bool:
+        """The dense kernels serve eager inference on plain fp32 tensors."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return False
+        plain = all(tensor is None or _is_plain(tensor) for tensor in tensors)
+        return plain and not library.needs_plain_pytorch() and self.has_dense_kernels() and _has_kernel()

@@ -23,7 +23,7 @@ from accel_detr.reference.hardware import cpu_flags, cpu_name
 
 SOURCES = Path(__file__).parent / "csrc"
 _LOCK_SECONDS = 300
-_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-shared", "-pthread", "-fno-trapping-math", "-ffp-contract=fast"]
+_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fno-trapping-math", "-ffp-contract=fast"]
 _X86_FLAGS = ["-march=native", "-mprefer-vector-width=512"]  # NEON needs no flag
 
 
@@ -86,10 +86,14 @@ def _build(folder: Path, compiler: _Compiler, flags: list[str]) -> Path:
             if source.is_file():
                 shutil.copyfile(source, work / source.name)
         command = shlex.join([*compiler.command, *flags]).replace("$", "$$")
-        units = " ".join(sorted(source.name for source in work.glob("*.cpp")))
-        (work / "build.ninja").write_text(
-            f"rule compile\n  command = {command} $in -o $out\nbuild kernels.so: compile {units}\n", encoding="utf-8"
-        )
+        units = sorted(source.stem for source in work.glob("*.cpp"))
+        script = [
+            f"rule compile\n  command = {command} -c $in -o $out",
+            f"rule link\n  command = {command} -shared $in -o $out",
+            *(f"build {unit}.o: compile {unit}.cpp" for unit in units),
+            "build kernels.so: link " + " ".join(f"{unit}.o" for unit in units),
+        ]
+        (work / "build.ninja").write_text("\n".join(script) + "\n", encoding="utf-8")
         result = subprocess.run([_ninja()], cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         if result.returncode:
             lines = result.stdout.decode(errors="replace").splitlines() or ["no output"]

@@ -1,102 +1,81 @@
-"""Channels-last convolutions on oneDNN, with packed weights and the residual and activation fused in."""
+"""fp32 convolutions on our own kernels: Winograd's method where it pays, and a direct product otherwise."""
 
-from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from accel_detr.backend import FusedConv
-from accel_detr.errors import one_line
+from accel_detr.cpu import buffers, dense
+from accel_detr.cpu.dense import channels_first, channels_last
 from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
 
-# oneDNN's name and algorithm for each activation.
-_POST_OPS = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
+#: With fewer, one tap reads a whole row of the kernel: an image's three channels would make taps too short.
+_FEW_CHANNELS = 8
+#: With fewer, Winograd's transforms cost more than they save.
+_WINOGRAD_CHANNELS = 32
 
 
-def fuse(conv: FoldedConv) -> FusedConv:
-    conv = replace(conv, weight=conv.weight.contiguous(memory_format=torch.channels_last))
-    if not conv.weight.is_cpu or onednn_problem(conv.weight.dtype):
-        return conv
-    # oneDNN's ReLU turns NaN into 0, which would make a diverged model look healthy.
-    return PackedConv(conv) if conv.is_finite() else conv
+def _reads_rows(conv: FoldedConv) -> bool:
+    return conv.weight.shape[1] < _FEW_CHANNELS and conv.dilation[1] == 1
 
 
-class PackedConv:
-    """Stands on the private operators that Inductor uses; `onednn_problem` checks them first."""
+def fits(conv: FoldedConv) -> bool:
+    height, width = conv.weight.shape[2:]
+    taps = height if _reads_rows(conv) else height * width
+    plain = conv.weight.is_cpu and conv.weight.dtype == torch.float32 and conv.weight.numel() > 0
+    return plain and conv.groups == 1 and taps <= dense.MAX_TAPS
+
+
+def _suits_winograd(conv: FoldedConv) -> bool:
+    wide = all(count >= _WINOGRAD_CHANNELS and count % dense.panel_columns() == 0 for count in conv.weight.shape[:2])
+    return wide and (*conv.weight.shape[2:], *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
+
+
+class NativeConv:
+    """Holds one packed copy of the weights, which serves every input size."""
 
     def __init__(self, conv: FoldedConv) -> None:
-        self._geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
-        self._output_shape = conv.output_shape
-        self._weight = conv.weight
-        self._bias = conv.bias
-        self._activation = conv.activation
-        self._packed: tuple[Hashable, Tensor] | None = None
-        self._previous_call: Hashable = None
+        _, channels, height, width = conv.weight.shape
+        self._pool = buffers.shared_pool()
+        self._conv = replace(conv, weight=conv.weight.to("meta"), bias=conv.bias.contiguous())
+        self._reads_rows = _reads_rows(conv)
+        if self._reads_rows:
+            self._window = [height, 1, *conv.stride, conv.padding[0], 0, *conv.dilation, width * channels]
+        else:
+            self._window = [height, width, *conv.stride, *conv.padding, *conv.dilation, channels]
+
+        matrix = channels_last(conv.weight).flatten(1)
+        if _suits_winograd(conv):
+            self._kernel, self._weights = dense.convolve_winograd, dense.pack_for_winograd(matrix)
+        else:
+            self._kernel, self._weights = dense.convolve, dense.pack(matrix, buffers.lasting)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
-        onednn = torch.ops.mkldnn
-        shape = self._output_shape(x)
-        operands = (self._weight_for(x), self._bias, *self._geometry)
-        x = x.to(self._bias.dtype).contiguous(memory_format=torch.channels_last)
-        if residual is None:
-            name, algorithm = _POST_OPS[self._activation]
-            return onednn._convolution_pointwise(x, *operands, name, [], algorithm)
+        conv = self._conv
+        batch, channels, height, width = shape = conv.output_shape(x)
+        if not x.is_cpu:
+            raise RuntimeError(f"A convolution with weights on the CPU cannot take an input on {x.device}.")
+        if residual is not None and (residual.shape != shape or residual.dtype != torch.float32 or not residual.is_cpu):
+            y = self._run(x, None, self._pool.empty(batch, height, width, channels), None) + residual
+            return y if conv.activation is None else ACTIVATIONS[conv.activation](y)
+        residual = None if residual is None else channels_last(residual)
+        if overwrite_residual and residual is not None:
+            return self._run(x, residual, residual, conv.activation)
+        return self._run(x, residual, self._pool.empty(batch, height, width, channels), conv.activation)
 
-        # With one channel or one pixel the layout is ambiguous, and torch 2.7's fused sum fails.
-        if residual.shape != shape or residual.dtype != x.dtype or shape[1] == 1 or shape[2:] == (1, 1):
-            return self._activate(onednn._convolution_pointwise(x, *operands, "none", [], "") + residual)
-        residual = residual.contiguous(memory_format=torch.channels_last)
-        fused = "relu" if self._activation == "relu" else None  # the only one that oneDNN's in-place sum takes
-        epilogue = ("add", 1.0, fused, [], "")  # type: ignore[var-annotated]
-        if overwrite_residual:
-            y = onednn._convolution_pointwise_.binary(residual, x, *operands, *epilogue)
-        else:
-            y = onednn._convolution_pointwise.binary(x, residual, *operands, *epilogue)
-        return y if fused else self._activate(y)
+    def _run(self, x: Tensor, residual: Tensor | None, output: Tensor, activation: str | None) -> Tensor:
+        pixels = self._padded_rows(x) if self._reads_rows else channels_last(x.float())
+        code = dense.ACTIVATION_CODES[activation]
+        self._kernel(pixels, self._weights, self._conv.bias, residual, output, self._window, code)
+        return channels_first(output)
 
-    def _weight_for(self, x: Tensor) -> Tensor:
-        """Weights packed for the first size, or the last one that came twice in a row; plain ones for other sizes.
-
-        oneDNN's layout depends on the size, and it converts between layouts 30 times as slowly as from plain weights.
-        """
-        call, packed = (x.shape, torch.get_num_threads()), self._packed
-        if packed is None or packed[0] != call == self._previous_call:
-            weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, list(x.shape))
-            packed = self._packed = (call, weight)
-        self._previous_call = call
-        return packed[1] if packed[0] == call else self._weight
-
-    def _activate(self, y: Tensor) -> Tensor:
-        return y if self._activation is None else ACTIVATIONS[self._activation](y)
-
-
-def onednn_problem(dtype: torch.dtype) -> str | None:
-    """Why `PackedConv` cannot be used for this type, if it cannot."""
-    if not torch.backends.mkldnn.is_available():
-        return "this torch was built without oneDNN"
-    if not torch.backends.mkldnn.enabled:
-        return "torch.backends.mkldnn.enabled is off"
-    return _self_check(dtype)
-
-
-@cache
-def _self_check(dtype: torch.dtype) -> str | None:
-    def wave(*shape: int) -> Tensor:  # not random: the user's generator stays untouched
-        return torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu").sin().view(shape)
-
-    x, residual = wave(1, 4, 5, 6), wave(1, 8, 5, 6)
-    tolerance = 1e-3 if dtype == torch.float32 else 0.1
-    try:
-        with torch.autocast("cpu", enabled=False):
-            for activation in (None, *ACTIVATIONS):
-                conv = FoldedConv(wave(8, 4, 3, 3) / 4, wave(8), (1, 1), (1, 1), (1, 1), 1, activation)
-                packed = PackedConv(conv.to(dtype))
-                for other, overwrite in ((None, False), (residual, False), (residual, True)):
-                    actual = packed(x, other if other is None else other.to(dtype, copy=True), overwrite)
-                    if not torch.allclose(actual.float(), conv(x, other), atol=tolerance, rtol=tolerance):
-                        return "torch's fused oneDNN convolution gave a wrong result"
-    except Exception as error:  # private operators may change in any way
-        return f"torch's fused oneDNN convolution failed ({one_line(error)})"
-    return None
+    def _padded_rows(self, x: Tensor) -> Tensor:
+        batch, channels, height, width = x.shape
+        margin = self._conv.padding[1]
+        padded = self._pool.empty(batch, height, width + 2 * margin, channels)
+        left, middle, right = padded.split([margin, width, margin], 2)
+        left.zero_()
+        right.zero_()
+        for channel in range(channels):  # torch's loop is slow if the channels are innermost
+            middle[..., channel] = x[:, channel]
+        return padded

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_detr import library
-from accel_detr.cpu import native
+from accel_detr.cpu import buffers, native
 from accel_detr.errors import InputError
 from accel_detr.reference.deformable import check_arguments
 
@@ -77,7 +77,7 @@ def _forward(
     value: Tensor, sizes: Sequence[int], locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
 ) -> Tensor:
     problem = _describe(value, sizes, locations, weights, points, discrete)
-    output = value.new_empty(problem.batch, problem.queries, problem.heads * problem.channels, dtype=torch.float32)
+    output = buffers.empty(problem.batch, problem.queries, problem.heads * problem.channels)
     rereads = problem.queries * problem.points >= _PACK_FROM_SAMPLES_PER_PIXEL * problem.pixels
     packed = value.new_empty(problem.pixels, problem.channels) if rereads else None
     native.library().deformable_attention_forward(

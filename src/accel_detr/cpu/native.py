@@ -35,7 +35,7 @@ def _attempt() -> ctypes.CDLL | str:
     try:
         return load_library()
     except KernelError as error:
-        return f"the C++ kernel for deformable attention is missing: {error}"
+        return f"the C++ kernels are missing: {error}"
 
 
 def problem() -> str | None:

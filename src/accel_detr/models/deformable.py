@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_detr.autocast import widen, without_autocast
+from accel_detr.autocast import compute_dtype, widen, without_autocast
+from accel_detr.models.dense import is_plain_linear
 from accel_detr.models.geometry import level_sizes
 from accel_detr.models.override import Override
+from accel_detr.reference.deformable import Shapes
 from accel_detr.weight_cache import is_intercepted
+
+#: Sampling one channel at one point takes about as long as this many of a projection's multiply-adds.
+_SAMPLE_COST = 32
 
 
 class DeformableAttention(Override):
@@ -34,18 +39,40 @@ class DeformableAttention(Override):
         **also_unused: Any,
     ) -> tuple[Tensor, Tensor]:
         queries = hidden_states if position_embeddings is None else hidden_states + position_embeddings
-        value = self._values(encoder_hidden_states, attention_mask).unflatten(-1, (self.n_heads, -1))
         offsets = widen(self.sampling_offsets(queries)).unflatten(-1, (self.n_heads, -1, 2))  # [B,Q,H,P,2]
         scores = widen(self.attention_weights(queries)).unflatten(-1, (self.n_heads, -1))
         shapes = [(height, width) for height, width in spatial_shapes_list]
+        memory = encoder_hidden_states
+        samples_first = attention_mask is None and self._should_sample_first(memory, scores)
+        value = memory if samples_first else self._values(memory, attention_mask).unflatten(-1, (self.n_heads, -1))
         with without_autocast(value.device):
             weights = scores.softmax(-1)
             sizes = spatial_shapes if isinstance(spatial_shapes, Tensor) else shapes
             locations = self._locations(widen(reference_points), offsets, sizes)
-            output = self._runtime.backend.deformable_attention(
-                value, shapes, locations, weights, self._points(), self._is_discrete()
-            )
+            output = (self._sample_then_project if samples_first else self._sample)(value, shapes, locations, weights)
         return self._outputs(output, weights)
+
+    def _sample(self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
+        backend = self._runtime.backend
+        return backend.deformable_attention(value, shapes, locations, weights, self._points(), self._is_discrete())
+
+    def _should_sample_first(self, memory: Tensor, scores: Tensor) -> bool:
+        """Whether so few points are read, as in a decoder, that projecting every pixel would be the larger work."""
+        if not is_plain_linear(getattr(self, "value_proj", None)) or self._runtime.kernel_problem:
+            return False
+        in_float32 = compute_dtype(memory.device, memory.dtype) == torch.float32
+        return in_float32 and scores.numel() * _SAMPLE_COST < memory.numel()
+
+    def _sample_then_project(self: Any, memory: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
+        """Sampling and projecting are both linear, so they commute. Each head samples all the channels."""
+        weight, bias, heads = self.value_proj.weight, self.value_proj.bias, self.n_heads
+        points = (shapes, locations.flatten(1, 2)[:, :, None], weights.flatten(1, 2)[:, :, None])  # [B,Q*H,1,...]
+        sampled = self._sample(memory[:, :, None], *points).view(-1, heads, memory.shape[-1])
+        output = sampled.transpose(0, 1) @ weight.unflatten(0, (heads, -1)).mT  # [H,B*Q,D]
+        if bias is not None:  # samples beyond the map's edge get none of it
+            inside = self._sample(memory.new_ones(*memory.shape[:2], 1, 1), *points)
+            output.addcmul_(inside.view(-1, heads).T[..., None], bias.view(heads, 1, -1))
+        return output.transpose(0, 1).reshape(*weights.shape[:2], -1)
 
     def _values(self: Any, memory: Tensor, mask: Tensor | None) -> Tensor:
         value = self.value_proj(memory)
@@ -73,7 +100,10 @@ class DeformableAttention(Override):
         # Spread over the points first: torch vectorises a broadcast over 32 numbers, but not one over 2.
         grid = (self.n_levels, self.n_points, 2)
         centre, step = (t.expand(*t.shape[:-3], *grid).flatten(-3) for t in (references[..., :2], step))
-        return torch.addcmul(centre, offsets.flatten(-2), step).unflatten(-1, (-1, 2))
+        offsets = offsets.flatten(-2)
+        if is_plain_linear(self.sampling_offsets) and offsets.dtype == centre.dtype:  # nobody else has seen them
+            return offsets.mul_(step).add_(centre).unflatten(-1, (-1, 2))
+        return torch.addcmul(centre, offsets, step).unflatten(-1, (-1, 2))
 
     def _outputs(self: Any, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self.output_proj(output), weights.unflatten(-1, (self.n_levels, self.n_points))

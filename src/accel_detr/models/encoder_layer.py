@@ -1,4 +1,7 @@
-"""Encoder layers that train without a host read. Stock asks after each one whether its output is finite."""
+"""Encoder layers that fuse their steps in inference, and train without a host read.
+
+In training, stock asks after each layer whether its output is finite.
+"""
 
 import inspect
 from typing import Any, ClassVar
@@ -8,14 +11,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.models.deformable import DeformableAttention
+from accel_detr.models.dense import activated, may_skip_calls, normalised_sum
 from accel_detr.models.override import Override, by_name
 from accel_detr.weight_cache import is_intercepted
 
 _POSITION_NAMES = ("spatial_position_embeddings", "position_embeddings", "object_queries")
 
 
-def _dropout(x: Tensor, rate: float) -> Tensor:
+def _dropout(x: Tensor, rate: float, training: bool) -> Tensor:
     """On a CPU, F.dropout keeps its mask in floats, and this in bytes."""
+    if not training:
+        return x
     return torch.native_dropout(x, rate, True)[0] if x.is_cpu and 0 < rate < 1 else F.dropout(x, rate)
 
 
@@ -32,18 +38,19 @@ class EncoderLayer(Override):
         return {"_returns_tuple": "output_attentions" in inspect.signature(stock.forward).parameters}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.training:
+        if not (self.training or (may_skip_calls() and self._runtime.backend.has_dense_kernels())):
             return super().forward(*args, **kwargs)
         arguments = by_name(self, args, kwargs)
         x = arguments.pop("hidden_states")
         norm_first = self._normalises_first()
 
         attended, weights = self._self_attention(self.self_attn_layer_norm(x) if norm_first else x, arguments)
-        x = x + _dropout(attended, self.dropout)
-        x = self._pre_norm_block(x) if norm_first else self._post_norm_block(self.self_attn_layer_norm(x))
-        limit = torch.finfo(x.dtype).max - 1000
-        with torch.no_grad():  # so that autograd keeps no copy for it
-            x.clamp_(-limit, limit)
+        attended = _dropout(attended, self.dropout, self.training)
+        x = self._pre_norm_block(x + attended) if norm_first else self._post_norm_blocks(x, attended)
+        if self.training:
+            limit = torch.finfo(x.dtype).max - 1000
+            with torch.no_grad():  # so that autograd keeps no copy for it
+                x.clamp_(-limit, limit)
         if not self._returns_tuple:
             return x
         return (x, weights) if arguments.get("output_attentions") else (x,)
@@ -66,10 +73,12 @@ class EncoderLayer(Override):
             is_intercepted(mlp) or not type(mlp).__module__.startswith("transformers.") or not hasattr(mlp, "fc1")
         ):
             return mlp(x)
-        return _dropout(mlp.fc2(_dropout(mlp.activation_fn(mlp.fc1(x)), mlp.activation_dropout)), mlp.dropout)
+        hidden = _dropout(activated(mlp.fc1, mlp.activation_fn, x), mlp.activation_dropout, mlp.training)
+        return _dropout(mlp.fc2(hidden), mlp.dropout, mlp.training)
 
-    def _post_norm_block(self: Any, x: Tensor) -> Tensor:
-        return self.final_layer_norm(x + self._feed_forward(x))
+    def _post_norm_blocks(self: Any, x: Tensor, attended: Tensor) -> Tensor:
+        x = normalised_sum(self._runtime.backend, self.self_attn_layer_norm, attended, x)
+        return normalised_sum(self._runtime.backend, self.final_layer_norm, self._feed_forward(x), x)
 
     def _pre_norm_block(self: Any, x: Tensor) -> Tensor:
         x = self.final_layer_norm(x)  # RT-DETR's residual starts after the norm

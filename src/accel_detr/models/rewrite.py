@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accel_detr.errors import UnsupportedModelError
-from accel_detr.models import fusion, islands
+from accel_detr.models import dense, fusion, islands
 from accel_detr.models.families import FAMILIES, Family, installed_families
 from accel_detr.models.override import Override, add, install
 from accel_detr.models.precision import Float32Head
@@ -59,6 +59,10 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
     for head in _float32_heads(detector, family):
         if not isinstance(head, Override):  # heads are often shared
             install(head, runtime, Float32Head)
+    if runtime.backend.has_dense_kernels():
+        for module in detector.modules():
+            if override := dense.OVERRIDES.get(getattr(module, "_stock_class", type(module))):
+                add(module, runtime, override)
     fusion.install_regions(detector, runtime)
     if runtime.backend.autocasts_arithmetic:
         for block in islands.blocks_of(detector, family.prefix):

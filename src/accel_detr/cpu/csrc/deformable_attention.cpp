@@ -1,6 +1,7 @@
 // Multi-scale deformable attention, forward and backward. reference/deformable.py states the maths.
 #include <limits>
 #include <type_traits>
+#include <vector>
 
 #include "parallel.h"
 #include "simd.h"
@@ -150,7 +151,7 @@ inline void forward_row(const Problem& p, const T* head, int64_t stride, int64_t
 
 template <typename T>
 void forward(const Problem& p, const Threads& threads, float* output) {
-  const int64_t chunks = (p.queries + kQueriesPerTask - 1) / kQueriesPerTask;
+  const int64_t chunks = divide_up(p.queries, kQueriesPerTask);
   parallel_for(threads, p.batch * chunks, [&](int64_t task) {
     const int64_t b = task / chunks, begin = task % chunks * kQueriesPerTask;
     const T* image = static_cast<const T*>(p.value) + b * p.pixels * p.heads * p.channels;
@@ -171,12 +172,12 @@ void forward_by_head(const Problem& p, const Threads& threads, T* packed, float*
   for (int64_t b = 0; b < p.batch; ++b) {
     for (int64_t h = 0; h < p.heads; ++h) {
       const T* head = static_cast<const T*>(p.value) + (b * p.pixels * p.heads + h) * p.channels;
-      parallel_for(threads, (p.pixels + kChunk - 1) / kChunk, [&](int64_t task) {
+      parallel_for(threads, divide_up(p.pixels, kChunk), [&](int64_t task) {
         for (int64_t s = task * kChunk; s < std::min((task + 1) * kChunk, p.pixels); ++s) {
           std::copy_n(head + s * p.heads * p.channels, p.channels, packed + s * p.channels);
         }
       });
-      parallel_for(threads, (p.queries + kChunk - 1) / kChunk, [&](int64_t task) {
+      parallel_for(threads, divide_up(p.queries, kChunk), [&](int64_t task) {
         for (int64_t q = task * kChunk; q < std::min((task + 1) * kChunk, p.queries); ++q) {
           const int64_t row = (b * p.queries + q) * p.heads + h;
           prefetch_row(p, row + 4 * p.heads, output);

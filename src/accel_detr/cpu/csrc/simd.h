@@ -6,7 +6,9 @@
 
 namespace simd {
 
-#if defined(__AVX512F__)
+#if defined(ACCEL_DETR_LANES)  // runs the code of a wider CPU on a narrower one
+constexpr int kLanes = ACCEL_DETR_LANES;
+#elif defined(__AVX512F__)
 constexpr int kLanes = 16;
 #elif defined(__AVX__)
 constexpr int kLanes = 8;
@@ -78,5 +80,30 @@ inline float sum(Floats<N> vector) {
     return sum<N / 2>(load<N / 2>(lanes) + load<N / 2>(lanes + N / 2));
   }
 }
+
+// The widest vector.
+using Wide = Floats<kLanes>;
+
+inline Wide load(const float* source) { return load<kLanes>(source); }
+inline void store(float* target, Wide vector) { store<kLanes>(target, vector); }
+inline Wide splat(float x) { return x - Wide{}; }
+
+// The first `count` lanes, which may be none or all. The others are neither read nor written.
+inline Wide load_first(const float* source, int64_t count) {
+  if (count >= kLanes) return load(source);
+  float lanes[kLanes] = {};
+  if (count > 0) std::memcpy(lanes, source, count * sizeof(float));
+  return load(lanes);
+}
+
+inline void store_first(float* target, Wide vector, int64_t count) {
+  if (count >= kLanes) return store(target, vector);
+  float lanes[kLanes];
+  store(lanes, vector);
+  if (count > 0) std::memcpy(target, lanes, count * sizeof(float));
+}
+
+// NaN in `x` comes through.
+inline Wide at_least(Wide x, Wide low) { return low > x ? low : x; }
 
 }  // namespace simd

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_detr.autocast import compute_dtype
+from accel_detr.library import needs_plain_pytorch
 from accel_detr.models.fusion import patterns
 from accel_detr.models.fusion.plan import NotATensorError, Plan
 from accel_detr.models.fusion.trace import Graph, trace
@@ -36,7 +37,7 @@ class Region(WatchesWeights):
 
     def _plan_for(self, x: Any) -> Plan | None:
         # Compilers and exporters must see the real parameters.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or needs_plain_pytorch():
             return None
         cache = self._runtime.cache
         if torch.is_grad_enabled():

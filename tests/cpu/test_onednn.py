@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.cpu import convolution
+from accel_detr.cpu import onednn
 from accel_detr.reference.convolution import FoldedConv
 from tests.support.checks import assert_same_outputs
 from tests.support.ops import RecordedOps, needs_onednn
@@ -29,8 +29,8 @@ def test_random_convolutions_equal_float64(seed):
     )
     activation = draw.choice([None, "relu", "silu", "gelu"])
     weight, bias = torch.randn(outputs, inputs // groups, *kernel) / 8, torch.randn(outputs)
-    packed = convolution.fuse(FoldedConv(weight, bias, stride, padding, dilation, groups, activation))
-    assert isinstance(packed, convolution.PackedConv)
+    packed = onednn.fuse(FoldedConv(weight, bias, stride, padding, dilation, groups, activation))
+    assert isinstance(packed, onednn.PackedConv)
     activate = getattr(F, activation) if activation else lambda y: y
 
     for _ in range(2):
@@ -46,11 +46,11 @@ def test_random_convolutions_equal_float64(seed):
 
 def test_a_private_residual_is_overwritten():
     residual = torch.randn(1, 8, 6, 6).contiguous(memory_format=torch.channels_last)
-    assert convolution.fuse(simple_conv())(torch.randn(1, 4, 8, 8), residual, True).data_ptr() == residual.data_ptr()
+    assert onednn.fuse(simple_conv())(torch.randn(1, 4, 8, 8), residual, True).data_ptr() == residual.data_ptr()
 
 
 def test_weights_are_packed_for_the_size_in_steady_use():
-    packed = convolution.fuse(simple_conv())
+    packed = onednn.fuse(simple_conv())
     with RecordedOps() as ops:
         for side in (8, 8, 9, 8, 10, 10, 10, 8):
             packed(torch.randn(1, 4, side, side))
@@ -62,13 +62,13 @@ def test_weights_are_packed_for_the_size_in_steady_use():
 @pytest.mark.parametrize("shape", [(1, 3, 8, 8), (1, 4, 2, 8)])
 def test_a_wrong_input_is_named(shape):
     with pytest.raises(RuntimeError, match=r"4 input channels and a 3x3 kernel cannot take an input of shape \[1, "):
-        convolution.fuse(simple_conv())(torch.randn(shape))
+        onednn.fuse(simple_conv())(torch.randn(shape))
 
 
 def test_diverged_weights_still_give_nan():
     conv = simple_conv()
     conv.weight[0, 0, 0, 0] = torch.nan
-    assert convolution.fuse(conv)(torch.randn(1, 4, 8, 8))[0, 0].isnan().all()
+    assert onednn.fuse(conv)(torch.randn(1, 4, 8, 8))[0, 0].isnan().all()
 
 
 def _raises(*args):
@@ -87,8 +87,9 @@ def test_the_rest_runs_where_onednn_is_missing_or_broken(monkeypatch, request, t
     path, name = target.rsplit(".", 1)
     owner = torch.backends.mkldnn if "backends" in path else torch.ops.mkldnn
     monkeypatch.setattr(owner, name, replacement)
-    convolution._self_check.cache_clear()
-    request.addfinalizer(convolution._self_check.cache_clear)
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "0")
+    onednn._self_check.cache_clear()
+    request.addfinalizer(onednn._self_check.cache_clear)
 
     stock, optimized = model_pair()
     with RecordedOps() as ops:

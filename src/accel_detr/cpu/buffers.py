@@ -1,0 +1,101 @@
+"""Memory for large tensors that is used again and again.
+
+The C allocator hands large blocks back to the system, and every forward then pays a page fault for each 4 KB of them.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LINE = 16  # floats in a cache line
+#: In floats. The C allocator reuses smaller blocks well.
+SMALLEST_POOLED = 2**18
+
+
+def _from_torch(shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def _aligned(count: int) -> Any:
+    """NumPy asks Linux for huge pages, and torch does not."""
+    memory = np.empty(count + _LINE, np.float32)
+    start = -(memory.ctypes.data // 4) % _LINE
+    return memory[start : start + count]
+
+
+def _as_tensor(memory: Any, shape: Sequence[int]) -> Tensor:
+    """It keeps `memory` alive until its last view is gone. Detached, since autograd restricts edits of views."""
+    return torch.frombuffer(memory, dtype=torch.float32).view(shape).detach()
+
+
+def lasting(*shape: int) -> Tensor:
+    """An uninitialised float tensor outside any pool, for weights."""
+    return _as_tensor(_aligned(math.prod(shape)), shape)
+
+
+class _Block:
+    def __init__(self, count: int) -> None:
+        self._memory = _aligned(count)
+        self._leases: list[tuple[int, int, weakref.ref[Any]]] = []  # start and end, in order
+
+    def lease(self, count: int) -> Any:
+        """The first gap that is large enough, or None."""
+        self._leases = [lease for lease in self._leases if lease[2]() is not None]
+        start = 0
+        for index, (limit, end, _) in enumerate([*self._leases, (self.size(), 0, None)]):
+            if start + count <= limit:
+                part = self._memory[start : start + count]
+                self._leases.insert(index, (start, start + count + -count % _LINE, weakref.ref(part)))
+                return part
+            start = end
+        return None
+
+    def is_idle(self) -> bool:
+        return not self._leases
+
+    def size(self) -> int:
+        return len(self._memory)
+
+
+class Pool:
+    """Memory comes back when nothing can see it any more, so its tensors may be kept, or passed between threads."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []
+        self._lock = threading.Lock()
+
+    def size(self) -> int:
+        """In floats, whether in use or not."""
+        return sum(block.size() for block in self._blocks)
+
+    def empty(self, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        if count < SMALLEST_POOLED:
+            return _from_torch(shape)
+        with self._lock:
+            for block in self._blocks:  # oldest first, so that results which the user keeps gather in few blocks
+                if (memory := block.lease(count)) is not None:
+                    return _as_tensor(memory, shape)
+            # Idle blocks have just proved too small. Without them, the pool stays near the size that is in use.
+            self._blocks = [*(block for block in self._blocks if not block.is_idle()), _Block(count)]
+            return _as_tensor(self._blocks[-1].lease(count), shape)
+
+
+_pools: "weakref.WeakValueDictionary[None, Pool]" = weakref.WeakValueDictionary()
+
+
+def shared_pool() -> Pool:
+    """Lives for as long as someone holds it. Packed weights do, so its memory is given back together with theirs."""
+    return _pools.get(None) or _pools.setdefault(None, Pool())
+
+
+def empty(*shape: int) -> Tensor:
+    """An uninitialised float tensor, from the pool if there is one."""
+    pool = _pools.get(None)
+    return _from_torch(shape) if pool is None else pool.empty(*shape)

@@ -1,0 +1,30 @@
+// Max pooling. torch's also writes out where each maximum was, which is twice as many bytes as the result.
+#include <limits>
+
+#include "convolution.h"
+#include "parallel.h"
+
+using simd::kLanes;
+using simd::Wide;
+
+// Reads the window, the input and the output of `problem`. The channels are a multiple of kLanes.
+extern "C" void max_pool(const Convolution* problem, const Threads* threads) {
+  parallel_for(*threads, problem->batch * problem->out_height, [c = *problem](int64_t row) {
+    const int64_t image = row / c.out_height, top = row % c.out_height * c.stride_y - c.pad_y;
+    for (int64_t x = 0; x < c.out_width; ++x) {
+      const int64_t left = x * c.stride_x - c.pad_x;
+      for (int64_t channel = 0; channel < c.channels; channel += kLanes) {
+        Wide peak = simd::splat(-std::numeric_limits<float>::infinity());
+        simd::Words<kLanes> is_nan = {};  // all bits set, which is a NaN too
+        for (int64_t i = std::max<int64_t>(top, 0); i < std::min(top + c.taps_y, c.height); ++i) {
+          for (int64_t j = std::max<int64_t>(left, 0); j < std::min(left + c.taps_x, c.width); ++j) {
+            const Wide value = simd::load(c.input + ((image * c.height + i) * c.width + j) * c.channels + channel);
+            peak = simd::at_least(peak, value);
+            is_nan |= (simd::Words<kLanes>)(value != value);
+          }
+        }
+        simd::store(c.output + (row * c.out_width + x) * c.channels + channel, (Wide)((simd::Words<kLanes>)peak | is_nan));
+      }
+    }
+  });
+}

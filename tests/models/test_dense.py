@@ -1,0 +1,121 @@
+"""Whole models on the CPU's dense kernels, wide enough to reach every one of them."""
+
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import accel_detr
+from accel_detr.bench.evidence import OperatorCounts
+from accel_detr.cpu import buffers
+from accel_detr.models import deformable
+from accel_detr.models.synthetic import family_config, random_model
+from tests.support import tiny
+from tests.support.checks import assert_same_outputs
+from tests.support.dense import needs_dense_kernels
+from tests.support.tiny import cases, model_pair, padded_batch
+
+pytestmark = needs_dense_kernels
+
+
+def wide_detr():
+    sizes = {"embedding_size": 32, "hidden_sizes": [128] * 4, "depths": [1] * 4, "out_indices": [1, 2, 3, 4]}
+    return random_model(family_config("detr", **tiny.transformer(**tiny.native_backbone("resnet", **sizes))))
+
+
+def kernels_used(stock, optimized, size=(200, 260)):
+    with OperatorCounts() as operators:
+        assert_same_outputs(stock, optimized, padded_batch(stock, *size))
+    return operators.dense_kernel_calls
+
+
+def test_every_kernel_runs_and_the_outputs_equal_stock():
+    used = kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
+    linear = 2 * 6 + 2 * 2  # the encoder's, and the decoder's keys and values; it has too few queries for the rest
+    assert used == {
+        "convolve": 16,
+        "convolve_winograd": 1,
+        "max_pool": 1,
+        "linear": linear,
+        "attention": 2,
+        "add_layer_norm": 4,
+    }
+
+
+@cases(*tiny.DETECTORS)
+def test_every_family_equals_stock_with_even_its_smallest_layers_on_the_kernels(case, monkeypatch):
+    monkeypatch.setattr("accel_detr.cpu.layers._FEWEST_ROWS", 1)
+    monkeypatch.setattr("accel_detr.cpu.layers._FEWEST_COLUMNS", 1)
+    monkeypatch.setattr(buffers, "SMALLEST_POOLED", 1)
+    assert kernels_used(*model_pair(case), size=(96, 128))["linear"] > 10
+
+
+def test_they_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "0")
+    assert not kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
+
+
+def test_a_cpu_without_fma_keeps_torchs_kernels(monkeypatch):
+    monkeypatch.delenv("ACCEL_DETR_DENSE_KERNELS", raising=False)
+    monkeypatch.setattr("accel_detr.cpu.backend.cpu_flags", lambda: frozenset({"asimd"}))
+    assert not kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("backend", ["auto", "cpu"])
+def test_without_a_compiler_there_is_one_notice_and_the_same_result(backend):
+    with pytest.warns(accel_detr.Notice, match=r"install g\+\+"):
+        optimized = accel_detr.optimize(wide_detr(), backend)
+    assert not kernels_used(wide_detr(), optimized)
+    assert "install g++" in str(accel_detr.explain(optimized))
+
+
+def test_linear_weights_are_never_stale():
+    stock, optimized = wide_detr(), accel_detr.optimize(wide_detr(), "cpu")
+    kernels_used(stock, optimized)
+    for model in (stock, optimized):
+        for layer in model.model.encoder.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.data.neg_()  # as PEFT merges an adapter
+    assert kernels_used(stock, optimized)["linear"]
+
+
+@cases("detr-native", "deformable", "rt-detr")
+def test_hooks_see_and_keep_what_they_would_in_stock(case, monkeypatch):
+    monkeypatch.setattr(deformable, "_SAMPLE_COST", 0)
+    seen = []
+    for model in model_pair(case):
+        outputs = {}
+        for name, module in model.named_modules():
+            if name.endswith(("fc1", "layer_norm", "sampling_offsets", "value_proj")):
+                module.register_forward_hook(lambda _, __, y, name=name, outputs=outputs: outputs.update({name: y}))
+        with torch.no_grad():
+            model(**padded_batch(model))
+        seen.append(outputs)
+    assert_close(seen[1], seen[0], rtol=1e-3, atol=1e-3)
+
+
+@cases("rt-detr", "rt-detr-v2", "rt-detr-v2-discrete")
+def test_a_decoder_samples_before_it_projects_where_that_is_less_work(case, monkeypatch):
+    stock, optimized = model_pair(case)
+    calls = []
+    for cost in (deformable._SAMPLE_COST, 0):
+        monkeypatch.setattr(deformable, "_SAMPLE_COST", cost)
+        calls.append(kernels_used(stock, optimized, (96, 128))["linear"])
+    assert calls[0] - calls[1] == stock.config.decoder_layers
+
+
+def test_results_are_not_overwritten_by_later_calls_and_training_frees_the_pool(monkeypatch):
+    monkeypatch.setattr(buffers, "_pools", weakref.WeakValueDictionary())
+    monkeypatch.setattr(buffers, "SMALLEST_POOLED", 1)
+    model = accel_detr.optimize(wide_detr(), "cpu")
+    with torch.no_grad():
+        first = dict(model(torch.randn(1, 3, 200, 260), output_hidden_states=True))
+        copies = accel_detr.tensors.map_tensors(torch.clone, first)
+        model(torch.randn(1, 3, 200, 260))
+    assert_close(first, copies, rtol=0, atol=0)
+    assert buffers.shared_pool().size() > 0
+    model.train()
+    assert buffers.shared_pool().size() == 0
