@@ -85,7 +85,8 @@ def _keep_activations_in_range(model: Any) -> None:
 
     hooks = [norm.register_forward_pre_hook(calibrate) for norm in model.modules() if is_foldable_norm(norm)]
     if hooks:
-        side = getattr(model.config, "image_size", 192)
+        # LW-DETR selects its queries from a single level, which must have enough pixels.
+        side = getattr(model.config, "image_size", 320 if model.config.model_type == "lw_detr" else 192)
         model(**random_inputs(model.config, 1, side, side))
     for hook in hooks:
         hook.remove()

@@ -1,0 +1,117 @@
+"""The ways to run a detector on a CPU, each at its best fp32 settings."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import accel_detr
+from accel_detr.bench.evidence import OperatorCounts
+
+# Neither runtime is to report on its use.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+Run = Callable[[Tensor], tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str  # a checkpoint, or a family for random weights
+    batch: int
+    size: tuple[int, int]
+    any_size: bool
+    threads: int
+    folder: Path  # for exported models
+
+    def load(self) -> nn.Module:
+        from accel_detr.models import loading, synthetic  # here, so that the exporters' memory is free of transformers
+
+        if "/" in self.model:
+            return _LogitsAndBoxes(loading.load_model(self.model)).eval()
+        return _LogitsAndBoxes(synthetic.random_model(synthetic.family_config(self.model))).eval()
+
+    def example(self) -> Tensor:
+        return torch.randn(self.batch, 3, *self.size)
+
+
+class _LogitsAndBoxes(nn.Module):
+    """Takes no mask, so that at a fixed size the exporters can fold the position embeddings into constants."""
+
+    def __init__(self, detector: nn.Module) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.detector(pixel_values=pixels)
+        return outputs.logits, outputs.pred_boxes
+
+
+def export_onnx(model: nn.Module, case: Case) -> None:
+    axes = {"pixels": {2: "height", 3: "width"}} if case.any_size else None
+    path = case.folder / "model.onnx"
+    torch.onnx.export(model, (case.example(),), path, input_names=["pixels"], dynamic_axes=axes, dynamo=False)
+
+
+def export_openvino(model: nn.Module, case: Case) -> None:
+    import openvino
+
+    shape = [case.batch, 3, *((-1, -1) if case.any_size else case.size)]
+    converted = openvino.convert_model(model, example_input=case.example(), input=[shape])
+    openvino.save_model(converted, case.folder / "model.xml", compress_to_fp16=False)
+
+
+def _compiled(model: nn.Module, case: Case) -> Run:
+    from torch._inductor import config
+
+    config.freezing = True
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(case.folder / "inductor")
+    return torch.compile(model, dynamic=None if case.any_size else False)
+
+
+def _onnx_runtime(case: Case) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = case.threads
+    session = onnxruntime.InferenceSession(case.folder / "model.onnx", options, ["CPUExecutionProvider"])
+    return lambda pixels: tuple(map(torch.from_numpy, session.run(None, {"pixels": pixels.numpy()})))
+
+
+def _openvino(case: Case, file: str) -> Run:
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": case.threads}
+    request = openvino.Core().compile_model(case.folder / file, "CPU", settings).create_infer_request()
+    return lambda pixels: tuple(map(torch.from_numpy, request.infer([pixels.numpy()], share_inputs=True).to_tuple()))
+
+
+def check_fast_paths(run: Any, pixels: Tensor) -> None:
+    with OperatorCounts() as operators:
+        run(pixels)
+    idle = [name for name in ("convolve", "convolve_winograd", "linear") if not operators.dense_kernel_calls[name]]
+    assert not idle, f"The kernels {idle} did not run.\n{accel_detr.explain(run)}"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    #: From the loaded model, or from nothing if there is an `export`.
+    start: Callable[[Any, Case], Run]
+    export: Callable[[nn.Module, Case], None] | None = None
+
+
+OURS, STOCK = "accel_detr", "stock"
+RUNTIMES = {
+    STOCK: Runtime(lambda model, _: model),
+    "torch.compile": Runtime(_compiled),
+    "ONNX Runtime": Runtime(lambda _, case: _onnx_runtime(case), export_onnx),
+    "OpenVINO": Runtime(lambda _, case: _openvino(case, "model.xml"), export_openvino),
+    "OpenVINO from ONNX": Runtime(lambda _, case: _openvino(case, "model.onnx"), export_onnx),
+    OURS: Runtime(lambda model, _: accel_detr.optimize(model, "cpu")),
+}
