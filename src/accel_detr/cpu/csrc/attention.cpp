@@ -106,7 +106,8 @@ void attend(const Attention& a, const Layout& layout, int64_t batch, int64_t hea
 
   float factors[kRows];
   for (int64_t r = 0; r < count; ++r) {
-    factors[r] = softmax(a, scores + r * layout.padded_keys, a.mask.data ? a.mask.row(batch, head, first + r) : nullptr);
+    const float* mask = a.mask.data ? a.mask.row(batch, head, first + r) : nullptr;
+    factors[r] = softmax(a, scores + r * layout.padded_keys, mask);
   }
 
   for (int64_t r = 0; r < kRows; ++r) rows[r] = scores + std::min(r, count - 1) * layout.padded_keys;

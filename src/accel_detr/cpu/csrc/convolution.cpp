@@ -8,8 +8,8 @@ namespace {
 using simd::kLanes;
 using simd::Wide;
 
-constexpr int kMaxTaps = 49;                     // mirrored in cpu/dense.py
-constexpr int64_t kWeightsPerTask = 64 * 1024;   // floats: half of a small L2 cache
+constexpr int kMaxTaps = 49;                    // mirrored in cpu/dense.py
+constexpr int64_t kWeightsPerTask = 64 * 1024;  // floats: half of a small L2 cache
 constexpr int64_t kTasksPerThread = 16, kTilesPerTask = 32;
 constexpr int64_t kFewRowsPerThread = 512;
 
@@ -65,7 +65,8 @@ __attribute__((noinline)) void finish_slowly(const Convolution& c, const float* 
 __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources& sources, int64_t first, int64_t rows,
                                             int64_t panel, const float* weights, Ahead ahead) {
   const int64_t taps = c.taps_y * c.taps_x, depth = c.depth, stride = c.out_channels;
-  const int64_t at = first * stride + panel * kColumns, columns = std::min<int64_t>(kColumns, stride - panel * kColumns);
+  const int64_t at = first * stride + panel * kColumns;
+  const int64_t columns = std::min<int64_t>(kColumns, stride - panel * kColumns);
   UNROLLED for (int r = 0; r < kRows; ++r) {
     for (int i = 0; i < kColumns; i += kLine) {
       Ahead(c.output, at + (r + kRows) * stride + i).fetch();
@@ -90,7 +91,8 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources&
   }
   if (c.residual) {
     UNROLLED for (int r = 0; r < kRows; ++r) {
-      UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(c.residual + at + r * stride + v * kLanes);
+      const float* residual = c.residual + at + r * stride;
+      UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(residual + v * kLanes);
     }
   }
   if (c.activation == kRelu) {

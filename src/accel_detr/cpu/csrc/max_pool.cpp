@@ -23,7 +23,8 @@ extern "C" void max_pool(const Convolution* problem, const Threads* threads) {
             is_nan |= (simd::Words<kLanes>)(value != value);
           }
         }
-        simd::store(c.output + (row * c.out_width + x) * c.channels + channel, (Wide)((simd::Words<kLanes>)peak | is_nan));
+        const Wide result = (Wide)((simd::Words<kLanes>)peak | is_nan);
+        simd::store(c.output + (row * c.out_width + x) * c.channels + channel, result);
       }
     }
   });

@@ -37,7 +37,8 @@ void pack_panel(const float* source, int64_t stride, int64_t columns, int64_t de
 
 extern "C" int panel_columns() { return kColumns; }
 
-extern "C" void pack_panels(const float* matrix, int64_t columns, int64_t depth, float* panels, const Threads* threads) {
+extern "C" void pack_panels(const float* matrix, int64_t columns, int64_t depth, float* panels,
+                            const Threads* threads) {
   const int64_t count = divide_up(columns, kColumns), tasks = std::min(count, 2 * threads->count);
   parallel_for(*threads, tasks, [&](int64_t task) {
     for (int64_t panel = task * count / tasks; panel < (task + 1) * count / tasks; ++panel) {

@@ -48,8 +48,7 @@ struct Tile {
   static constexpr int64_t fetches(int64_t depth) { return depth * (kLine / 4); }
 
   // Meanwhile asks for fetches(depth) floats from `ahead` on: a line at a time, they hide behind the arithmetic.
-  INLINED void add_product(const float* const* rows, const float* panel, int64_t depth,
-                                                  Ahead ahead) {
+  INLINED void add_product(const float* const* rows, const float* panel, int64_t depth, Ahead ahead) {
     int64_t k = 0;
     for (; k + 4 <= depth; k += 4) {
       ahead.fetch(fetches(k));

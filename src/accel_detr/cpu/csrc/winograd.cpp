@@ -5,8 +5,6 @@
 // Both channel counts are multiples of kColumns.
 #include "convolution.h"
 #include "parallel.h"
-#include "convolution.h"
-#include "parallel.h"
 #include "tile.h"
 
 namespace {
@@ -168,8 +166,9 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
   parallel_for(threads, kPlaces * parts, [&](int64_t task) {
     const int64_t place = task / parts, part = task % parts;
     for (int64_t panel = part * panels / parts; panel < (part + 1) * panels / parts; ++panel) {
-      multiply_panel(inputs.at(place, 0), count, c.channels, c.weights + (place * panels + panel) * c.channels * kColumns,
-                     products.at(place, 0) + panel * kColumns, c.out_channels);
+      const float* weights = c.weights + (place * panels + panel) * c.channels * kColumns;
+      float* target = products.at(place, 0) + panel * kColumns;
+      multiply_panel(inputs.at(place, 0), count, c.channels, weights, target, c.out_channels);
     }
   });
   for_each_patch([&](int64_t i, const Patch& patch) {
