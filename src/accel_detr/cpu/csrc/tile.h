@@ -34,8 +34,8 @@ extern "C" void pack_panels(const float* matrix, int64_t columns, int64_t depth,
 void pack_panel(const float* source, int64_t stride, int64_t columns, int64_t depth, float* panel);
 
 INLINED void multiply_add(simd::Wide& sum, simd::Wide left, simd::Wide right) {
-#if defined(__FMA__) && !defined(ACCEL_DETR_LANES)
-  // Left alone, GCC shuffles the sums between registers and reloads `right` for every row.
+#if defined(__FMA__) && !defined(__clang__) && !defined(ACCEL_DETR_LANES)
+  // Left alone, GCC shuffles the sums between registers and reloads `right` for every row. Clang spills with this.
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
   sum += left * right;
