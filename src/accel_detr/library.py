@@ -20,10 +20,11 @@ torch.library.define(_ASSIGNMENT, "(Tensor cost, Tensor counts) -> Tensor")
 
 
 def needs_plain_pytorch() -> bool:
-    """An exported trace has to run without this package, and torch.func cannot differentiate a library operator."""
+    """An exported trace has to run without this package. torch.func and forward mode cannot differentiate kernels."""
     if torch.compiler.is_compiling():
         return False
-    return torch.jit.is_tracing() or getattr(torch._C, "_are_functorch_transforms_active", bool)()
+    forward_mode = getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+    return forward_mode or torch.jit.is_tracing() or getattr(torch._C, "_are_functorch_transforms_active", bool)()
 
 
 def register_linear_assignment(device_type: str, solve: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -1,6 +1,5 @@
 """Keeps what was derived from a model's weights, for exactly as long as it is true."""
 
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,11 +11,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from accel_detr.fingerprint import Fingerprint
+from accel_detr.locks import PerProcessLock
 
 T = TypeVar("T")
 
 _in_use: "WeakSet[WeightCache]" = WeakSet()
-_in_use_lock = threading.Lock()
+_in_use_lock = PerProcessLock()
 
 
 def is_intercepted(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
@@ -51,13 +51,13 @@ class WeightCache:
 
     def __init__(self) -> None:
         self._entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
-        self._lock = threading.RLock()
+        self._lock = PerProcessLock()
 
     def __reduce__(self) -> tuple[type["WeightCache"], tuple[()]]:
         return WeightCache, ()  # a copy of the model has weights of its own
 
     def get(self, module: nn.Module, variant: Hashable, derive: Callable[[], T]) -> T:
-        with self._lock:
+        with self._lock():
             entry = self._entries.get(module)
             if entry is None or not entry.fingerprint.holds():
                 entry = self._entries[module] = _Entry(Fingerprint(module))
@@ -67,15 +67,15 @@ class WeightCache:
             return entry.variants[variant]
 
     def values(self) -> list[Any]:
-        with self._lock:
+        with self._lock():
             return [value for entry in self._entries.values() for value in entry.variants.values()]
 
     def drop(self) -> None:
-        with self._lock:
+        with self._lock():
             self._entries.clear()
 
     def _drop_if_stepped_by(self, optimizer: Optimizer) -> None:
-        with self._lock:
+        with self._lock():
             if self._entries:
                 stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
                 if any(not stepped.isdisjoint(entry.fingerprint.tensor_ids) for entry in self._entries.values()):
@@ -83,7 +83,7 @@ class WeightCache:
 
 
 def _watch_optimizers(weight_cache: WeightCache) -> None:
-    with _in_use_lock:
+    with _in_use_lock():
         _install_step_hook()
         _in_use.add(weight_cache)
 
@@ -94,7 +94,7 @@ def _install_step_hook() -> None:
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    with _in_use_lock:
+    with _in_use_lock():
         caches = list(_in_use)
     for weight_cache in caches:
         weight_cache._drop_if_stepped_by(optimizer)

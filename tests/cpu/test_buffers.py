@@ -58,6 +58,16 @@ def test_a_kept_result_does_not_keep_its_whole_block_from_use():
     assert pool.size() <= 3 * 10_000
 
 
+def test_it_shrinks_once_kept_results_are_let_go(monkeypatch):
+    monkeypatch.setattr(buffers, "_PATIENCE", 8)
+    pool = Pool()
+    kept = [pool.empty(100) for _ in range(50)]
+    address = kept[0].data_ptr()
+    del kept[:-1]
+    assert {pool.empty(100).data_ptr() for _ in range(16)} == {address}
+    assert pool.size() == 2 * 100
+
+
 def test_the_shared_pool_lives_only_while_it_is_held(monkeypatch):
     monkeypatch.setattr(buffers, "_pools", weakref.WeakValueDictionary())
     pool = buffers.shared_pool()

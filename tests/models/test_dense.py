@@ -1,10 +1,12 @@
 """Whole models on the CPU's dense kernels, wide enough to reach every one of them."""
 
+import copy
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import accel_detr
@@ -57,6 +59,12 @@ def test_they_can_be_turned_off(monkeypatch):
     assert not kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
 
 
+def test_a_copy_chooses_again_for_the_machine_that_it_is_opened_on(monkeypatch):
+    optimized = accel_detr.optimize(wide_detr(), "cpu")
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "0")
+    assert not kernels_used(wide_detr(), copy.deepcopy(optimized))
+
+
 def test_a_cpu_without_fma_keeps_torchs_kernels(monkeypatch):
     monkeypatch.delenv("ACCEL_DETR_DENSE_KERNELS", raising=False)
     monkeypatch.setattr("accel_detr.cpu.backend.cpu_flags", lambda: frozenset({"asimd"}))
@@ -105,6 +113,61 @@ def test_a_decoder_samples_before_it_projects_where_that_is_less_work(case, monk
         monkeypatch.setattr(deformable, "_SAMPLE_COST", cost)
         calls.append(kernels_used(stock, optimized, (96, 128))["linear"])
     assert calls[0] - calls[1] == stock.config.decoder_layers
+
+
+class OnlyForLinear(torch.Tensor):
+    """As quantised weights are."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        assert function is not torch.Tensor.unflatten
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    def detach(self):
+        return self
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse_csr, lambda weight: weight.as_subclass(OnlyForLinear)])
+def test_special_weights_are_used_through_their_layer(convert, monkeypatch):
+    monkeypatch.setattr(deformable, "_SAMPLE_COST", 0)
+    stock, optimized = model_pair("rt-detr")
+    for name, layer in optimized.named_modules():
+        if name.endswith("value_proj"):
+            layer.weight = nn.Parameter(convert(layer.weight.detach()), requires_grad=False)
+    assert_same_outputs(stock, optimized)
+
+
+@cases("detr-native", "deformable", "rt-detr")
+def test_an_encoder_layer_calls_a_users_own_attention(case):
+    stock = tiny.stock_model(case)
+    for name, layer in stock.named_modules():
+        if "encoder" in name and name.endswith("self_attn"):
+            layer.__class__ = type("Mine", (type(layer),), {})
+    assert_same_outputs(stock, accel_detr.optimize(copy.deepcopy(stock), "cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.skipif(not tiny.V5, reason="stock 4.55 cannot be mapped")
+@torch.no_grad()
+def test_vmap():
+    stock, optimized = model_pair("deformable-refine")
+    batch = padded_batch(stock)
+    mapped = torch.vmap(lambda x, mask: optimized(x[None], mask[None]).logits[0])
+    assert_close(mapped(batch["pixel_values"], batch["pixel_mask"]), stock(**batch).logits, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_forward_mode_derivatives_are_not_lost():
+    layer = wide_detr().model.backbone
+    optimized = accel_detr.optimize(wide_detr(), "cpu").model.backbone
+    x, tangent = torch.randn(2, 1, 3, 64, 64)
+    with forward_ad.dual_level():
+        outputs = [m(forward_ad.make_dual(x, tangent), torch.ones(1, 64, 64)) for m in (layer, optimized)]
+        expected, actual = (forward_ad.unpack_dual((y if tiny.V5 else y[0])[-1][0]).tangent for y in outputs)
+    assert expected.abs().max() > 0
+    assert_close(actual, expected)
 
 
 def test_results_are_not_overwritten_by_later_calls_and_training_frees_the_pool(monkeypatch):

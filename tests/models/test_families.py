@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import accel_detr
 from accel_detr.bench.agreement import run_alike
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import FAMILIES, installed_families
 from accel_detr.models.synthetic import family_config, random_inputs, random_model
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_outputs, assert_same_training
@@ -207,3 +207,13 @@ def test_a_nan_pixel_shows_in_its_own_image_only(case):
         logits = optimized(**inputs).logits
     assert logits[0].isnan().any()
     assert logits[1].isfinite().all()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", installed_families())
+def test_every_default_architecture_equals_stock(family):
+    """These are what `accel-detr bench --family` times."""
+    stock = random_model(family_config(family))
+    side = min(*installed_families()[family].usual_size, 640)
+    inputs = random_inputs(stock.config, 1, side, side)
+    assert_same_outputs(stock, accel_detr.optimize(copy.deepcopy(stock), "cpu"), inputs)

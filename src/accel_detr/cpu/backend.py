@@ -36,6 +36,9 @@ class CpuBackend(Backend):
         suited, chosen = {"avx2", "fma"} <= cpu_flags(), os.environ.get("ACCEL_DETR_DENSE_KERNELS")
         self._dense_kernels = chosen != "0" if chosen else suited
 
+    def __reduce__(self) -> tuple[type["CpuBackend"], tuple[()]]:
+        return type(self), ()  # a pickled model may be opened on another CPU
+
     def limitations(self) -> list[str]:
         problem = onednn.onednn_problem(torch.float32)
         if problem is None:

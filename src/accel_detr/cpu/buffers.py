@@ -4,7 +4,6 @@ The C allocator hands large blocks back to the system, and every forward then pa
 """
 
 import math
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accel_detr.locks import PerProcessLock
+
 _LINE = 16  # floats in a cache line
 #: In floats. The C allocator reuses smaller blocks well.
 SMALLEST_POOLED = 2**18
+#: A block that has served none of this many requests, which is several forwards, goes back to the system.
+_PATIENCE = 1024
 
 
 def _from_torch(shape: Sequence[int]) -> Tensor:
@@ -43,6 +46,7 @@ class _Block:
     def __init__(self, count: int) -> None:
         self._memory = _aligned(count)
         self._leases: list[tuple[int, int, weakref.ref[Any]]] = []  # start and end, in order
+        self.served_lately = False
 
     def lease(self, count: int) -> Any:
         """The first gap that is large enough, or None."""
@@ -52,12 +56,13 @@ class _Block:
             if start + count <= limit:
                 part = self._memory[start : start + count]
                 self._leases.insert(index, (start, start + count + -count % _LINE, weakref.ref(part)))
+                self.served_lately = True
                 return part
             start = end
         return None
 
     def is_idle(self) -> bool:
-        return not self._leases
+        return all(lease[2]() is None for lease in self._leases)
 
     def size(self) -> int:
         return len(self._memory)
@@ -68,7 +73,8 @@ class Pool:
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
-        self._lock = threading.Lock()
+        self._requests = 0
+        self._lock = PerProcessLock()
 
     def size(self) -> int:
         """In floats, whether in use or not."""
@@ -78,13 +84,21 @@ class Pool:
         count = math.prod(shape)
         if count < SMALLEST_POOLED:
             return _from_torch(shape)
-        with self._lock:
+        with self._lock():
+            self._requests += 1
+            if self._requests % _PATIENCE == 0:
+                self._drop_unused_blocks()
             for block in self._blocks:  # oldest first, so that results which the user keeps gather in few blocks
                 if (memory := block.lease(count)) is not None:
                     return _as_tensor(memory, shape)
             # Idle blocks have just proved too small. Without them, the pool stays near the size that is in use.
             self._blocks = [*(block for block in self._blocks if not block.is_idle()), _Block(count)]
             return _as_tensor(self._blocks[-1].lease(count), shape)
+
+    def _drop_unused_blocks(self) -> None:
+        self._blocks = [block for block in self._blocks if block.served_lately or not block.is_idle()]
+        for block in self._blocks:
+            block.served_lately = False
 
 
 _pools: "weakref.WeakValueDictionary[None, Pool]" = weakref.WeakValueDictionary()

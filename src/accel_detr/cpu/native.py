@@ -1,15 +1,15 @@
 """The process's one copy of the kernel library, and the threads that it runs on."""
 
 import ctypes
-import threading
 from functools import cache
 
 import torch
 
 from accel_detr.cpu.build import load_library
 from accel_detr.errors import BackendUnavailableError, KernelError
+from accel_detr.locks import PerProcessLock
 
-_lock = threading.Lock()
+_lock = PerProcessLock()
 
 
 class Threads(ctypes.Structure):
@@ -40,13 +40,13 @@ def _attempt() -> ctypes.CDLL | str:
 
 def problem() -> str | None:
     """Builds the library if need be, and says why that failed."""
-    with _lock:
+    with _lock():
         outcome = _attempt()
     return outcome if isinstance(outcome, str) else None
 
 
 def library() -> ctypes.CDLL:
-    with _lock:
+    with _lock():
         outcome = _attempt()
     if isinstance(outcome, str):
         raise BackendUnavailableError(f"Cannot run on the CPU, because {outcome}.")

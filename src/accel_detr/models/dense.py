@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from accel_detr.backend import Backend
+from accel_detr.library import needs_plain_pytorch
 from accel_detr.models.fusion.layers import activation_of
 from accel_detr.models.override import Override
+from accel_detr.tensors import is_plain_parameter
 from accel_detr.weight_cache import has_global_hooks, is_intercepted
 
 
@@ -33,14 +35,16 @@ OVERRIDES: dict[type, type[Override]] = {nn.Linear: Linear, nn.MaxPool2d: MaxPoo
 
 def may_skip_calls(*modules: nn.Module) -> bool:
     """Whether this is eager inference, in which nobody would miss a call of these modules."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or needs_plain_pytorch():
         return False
     return not (has_global_hooks() or any(map(is_intercepted, modules)))
 
 
 def is_plain_linear(layer: Any) -> bool:
     """Ours and nothing more, so that its weights may be used in place of calling it."""
-    return may_skip_calls() and vars(type(layer)).get("_overrides") == (Linear,) and not is_intercepted(layer)
+    if not may_skip_calls() or vars(type(layer)).get("_overrides") != (Linear,) or is_intercepted(layer):
+        return False
+    return is_plain_parameter(layer.weight) and layer.weight.layout == torch.strided
 
 
 def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.models.deformable import DeformableAttention
 from accel_detr.models.dense import activated, may_skip_calls, normalised_sum
 from accel_detr.models.override import Override, by_name
 from accel_detr.weight_cache import is_intercepted
@@ -32,10 +31,12 @@ class EncoderLayer(Override):
     shows_stock_signature = True
 
     _returns_tuple: ClassVar[bool]
+    _is_deformable: ClassVar[bool]
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
-        return {"_returns_tuple": "output_attentions" in inspect.signature(stock.forward).parameters}
+        names = inspect.signature(stock.forward).parameters
+        return {"_returns_tuple": "output_attentions" in names, "_is_deformable": "reference_points" in names}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self.training or (may_skip_calls() and self._runtime.backend.has_dense_kernels())):
@@ -63,7 +64,7 @@ class EncoderLayer(Override):
         for name in _POSITION_NAMES:
             if name in arguments:
                 options[name.removeprefix("spatial_")] = arguments[name]
-        if isinstance(self.self_attn, DeformableAttention):
+        if self._is_deformable:
             options["encoder_hidden_states"] = x
         return self.self_attn(hidden_states=x, **options)
 

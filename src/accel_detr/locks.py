@@ -1,0 +1,16 @@
+"""Locks that a fork cannot leave locked."""
+
+from __future__ import annotations  # RLock is a function at run time
+
+import os
+import threading
+
+
+class PerProcessLock:
+    """`with lock():`. A forked child gets a new one, since the thread that held its parent's does not exist there."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __call__(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
