@@ -67,10 +67,12 @@ def test_real_files(real_data):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("none.jpg", "does not exist"), (".", "is a folder"), ("text.jpg", "is not an image"), ("cut.png", "is whole")],
+    [("none.jpg", "does not exist"), (".", "is a folder"), ("cut.png", "is whole")]
+    + [(name, "is not an image") for name in ("text.jpg", "short.jpg")],
 )
 def test_a_bad_file_is_named(tmp_path, name, message):
     (tmp_path / "text.jpg").write_text("<html>")
+    (tmp_path / "short.jpg").write_text("x\n")
     Image.effect_noise((64, 64), 50).save(tmp_path / "cut.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:900])
     with pytest.raises(InputError, match=message) as error:

@@ -101,6 +101,7 @@ def test_the_default_photo_is_local_unless_scikit_image_is_absent(monkeypatch):
     [
         (["--image_path", "none.jpg"], "Image none.jpg does not exist"),
         (["--model_name_or_path", "./none"], "Model folder './none' does not exist"),
+        (["--model_name_or_path", "none/"], "Model folder 'none/' does not exist"),
         (["--backend", "tpu"], "Unknown backend 'tpu'"),
         (["--save_image", "out.txt"], "End it in .jpg or .png"),
         (["--save_image", "none/out.jpg"], "does not exist"),

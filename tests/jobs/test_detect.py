@@ -103,7 +103,7 @@ def test_a_killed_run_is_completed(detect, checkpoint, tmp_path):
     ("arguments", "message"),
     [
         (["-o", "out.jsonl"], "out.jsonl exists. Pass --resume"),
-        (["-o", "out.jsonl", "--resume", "--size", 96], "was begun with --size None, not 96"),
+        (["-o", "out.jsonl", "--resume", "--size", 96], "was begun with --size unset, not 96"),
         (["-o", "out.jsonl", "--overwrite", "--classes", "unicorn"], "no class 'unicorn'"),
         (["-o", "mine.jsonl", "--resume"], "Line 1 of mine.jsonl is not a result of ours"),
         (["-o", "mine.csv", "--resume"], "mine.csv exists"),

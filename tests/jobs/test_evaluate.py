@@ -64,7 +64,7 @@ def test_metrics_equal_pycocotools(cli, labelled):
 
 def test_classes_without_a_match_are_reported(cli, labelled):
     _, output, _ = cli("eval", *labelled[1])
-    assert "Over 9 images and 3 classes" in output
+    assert "Images: 9. Classes: 3." in output
     assert "no such class (see --map): kitten (" in output
     merged = json.loads(cli("eval", *labelled[1], "--map", "kitten=cat", "--json")[1])["per_class"]
     assert list(merged) == ["Cat + kitten", "sofa", "potted_plant"]

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from skimage import data
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -13,6 +14,7 @@ import accel_detr
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.cpu import buffers
 from accel_detr.models import deformable
+from accel_detr.models.loading import load_model
 from accel_detr.models.synthetic import family_config, random_model
 from tests.support import tiny
 from tests.support.checks import assert_same_outputs
@@ -54,9 +56,31 @@ def test_every_family_equals_stock_with_even_its_smallest_layers_on_the_kernels(
     assert kernels_used(*model_pair(case), size=(96, 128))["linear"] > 10
 
 
+@pytest.mark.pretrained
+@torch.no_grad()
+def test_on_a_photo_they_round_little_more_than_stock_does():
+    stock = load_model("facebook/detr-resnet-50")
+    pixels = torch.from_numpy(data.coffee()[::3, ::3]).permute(2, 0, 1)[None] / 58 - 2
+    exact = copy.deepcopy(stock).double()(pixels.double()).encoder_last_hidden_state
+
+    def error(model):
+        return (model(pixels).encoder_last_hidden_state - exact).norm()
+
+    allowed = 3 * error(stock)
+    with OperatorCounts() as operators:
+        assert error(accel_detr.optimize(stock, "cpu")) < allowed
+    assert operators.dense_kernel_calls["convolve_winograd"] == 13
+
+
 def test_they_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "0")
     assert not kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
+
+
+def test_another_word_for_off_gets_a_notice(monkeypatch):
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "off")
+    with pytest.warns(accel_detr.Notice, match="=off is ignored. Set it to 0 or 1"):
+        accel_detr.optimize(tiny.stock_model("detr-native"))
 
 
 def test_a_copy_chooses_again_for_the_machine_that_it_is_opened_on(monkeypatch):

@@ -102,7 +102,7 @@ def test_validation_never_borrows_training_pictures_or_loses_a_class_silently(tm
     write_json(tmp_path / "valid/_annotations.coco.json", document)
     train, validation = find_splits(tmp_path)
     (finding,) = check_data(train, validation, None, queries=12, seed=0).findings
-    assert finding.endswith("training has no class 'bleu': its 3 boxes are left out")
+    assert finding.endswith("training has no class 'bleu': its boxes (3) are left out")
     with pytest.raises(InputError, match="--val-images"):
         check_data(train, validation._replace(folders=train.folders), None, queries=12, seed=0)
 

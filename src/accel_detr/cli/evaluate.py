@@ -61,7 +61,7 @@ def _table(result: "Evaluation") -> str:
         lines.append(
             f"{printable(name):<{width}}{row['boxes']:6}" + "".join(cell(row[key]) for key in ("AP", "AP50", "AP75"))
         )
-    lines += ["", f"Over {result.images} images and {len(result.per_class)} classes:"]
+    lines += ["", f"Images: {result.images}. Classes: {len(result.per_class)}."]
     lines += ["".join(f"{name:>8}" for name in result.metrics), "".join(map(cell, result.metrics.values()))]
     if result.renamed_classes:
         lines.append(

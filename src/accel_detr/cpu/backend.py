@@ -1,6 +1,7 @@
 """Binds the CPU's fast paths to the backend interface."""
 
 import os
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from accel_detr import library
 from accel_detr.backend import Backend, FusedConv
 from accel_detr.cpu import convolution, deformable, layers, native, onednn
+from accel_detr.errors import Notice
 from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import cpu_flags
@@ -25,6 +27,15 @@ def _is_plain(tensor: Tensor) -> bool:
     return usual and tensor.is_cpu and tensor.dtype == torch.float32
 
 
+def _wants_dense_kernels() -> bool:
+    chosen = os.environ.get("ACCEL_DETR_DENSE_KERNELS", "")
+    if chosen in ("0", "1"):
+        return chosen == "1"
+    if chosen:
+        warnings.warn(f"ACCEL_DETR_DENSE_KERNELS={chosen} is ignored. Set it to 0 or 1.", Notice, stacklevel=2)
+    return {"avx2", "fma"} <= cpu_flags()  # elsewhere torch may have what we lack, such as Apple's matrix units
+
+
 class CpuBackend(Backend):
     name = "cpu"
     priority = 10
@@ -32,9 +43,7 @@ class CpuBackend(Backend):
     has_kernels = True
 
     def __init__(self) -> None:
-        # Without these instructions torch may have what we lack, such as Apple's matrix units.
-        suited, chosen = {"avx2", "fma"} <= cpu_flags(), os.environ.get("ACCEL_DETR_DENSE_KERNELS")
-        self._dense_kernels = chosen != "0" if chosen else suited
+        self._dense_kernels = _wants_dense_kernels()
 
     def __reduce__(self) -> tuple[type["CpuBackend"], tuple[()]]:
         return type(self), ()  # a pickled model may be opened on another CPU

@@ -115,11 +115,10 @@ def _identify(file: IO[bytes]) -> Image.Image:
     _register_formats()
     prefix = file.read(16)
     for kind, (factory, accepts) in sorted(Image.OPEN.items(), key=lambda item: item[1][1] is None):
-        if kind not in _RUN_PROGRAMS and (
-            accepts is None or ((verdict := accepts(prefix)) and not isinstance(verdict, str))
-        ):
-            file.seek(0)
-            with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # not this format after all
+        with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # not this format after all
+            verdict = kind not in _RUN_PROGRAMS and (accepts is None or accepts(prefix))
+            if verdict and not isinstance(verdict, str):
+                file.seek(0)
                 return factory(file, "")
     raise UnidentifiedImageError
 

@@ -60,4 +60,8 @@ def changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
     except (OSError, ValueError):
         return None
     changes = ((name, value) for name, value in json.loads(json.dumps(settings)).items() if earlier.get(name) != value)
-    return next((f"{name} {earlier.get(name)!r}, not {value!r}" for name, value in changes), None)
+    return next((f"{name} {_shown(earlier.get(name))}, not {_shown(value)}" for name, value in changes), None)
+
+
+def _shown(setting: Any) -> str:
+    return "unset" if setting is None else repr(setting)

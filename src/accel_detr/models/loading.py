@@ -83,7 +83,7 @@ def _resolve(source: Source, *needed: str) -> str:
         return str(path)
     if path.is_file():
         raise InputError(f"Model {name} is a file. Give the folder that holds config.json and the weights.")
-    if not name or name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
+    if not name or name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1 or name.endswith("/"):
         raise InputError(f"Model folder {name!r} does not exist. Check the path.")
     return name
 

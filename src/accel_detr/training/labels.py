@@ -45,7 +45,7 @@ def check_data(
             if not picked and index not in _new_names(held_out, renames):
                 name = held_out.classes[index]
                 findings.append(
-                    f"{validation.annotations}: training has no class {name!r}: its {count} boxes are left out"
+                    f"{validation.annotations}: training has no class {name!r}: its boxes ({count}) are left out"
                 )
         training, held_out = _with_classes(training, renames), _with_classes(held_out, renames)
 
