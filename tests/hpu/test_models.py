@@ -127,7 +127,7 @@ def test_gradient_checkpointing_recomputes_in_the_same_types(standin):
 @cases("detr", exhaustive=["deformable", "rt-detr"])
 def test_nothing_compiles_after_warm_up_on_a_lazy_device(standin, case, monkeypatch):
     """Only the backend marks steps here."""
-    lazy, metrics = lazy_device.start()
+    lazy, _ = lazy_device.start()
     standin().core.listeners.append(lazy.mark_step)
     monkeypatch.setattr("accel_detr.hpu.backend.HpuBackend.device_type", "lazy")
     model = stock_model(case, shallow=True)
@@ -138,7 +138,7 @@ def test_nothing_compiles_after_warm_up_on_a_lazy_device(standin, case, monkeypa
         inputs = padded_batch(model, 64, 64)
         inputs["pixel_mask"][0, :, width:] = 0
         labels = counts and map_tensors(lambda tensor: tensor.to("lazy"), random_labels(counts))  # as Trainer does
-        metrics.reset()
+        known = lazy_device.distinct_graphs()
         with torch.set_grad_enabled(bool(counts)), lazy_device.WorkingSplits():
             outputs = model.train(bool(counts))(**inputs, labels=labels)
         if counts:
@@ -147,7 +147,7 @@ def test_nothing_compiles_after_warm_up_on_a_lazy_device(standin, case, monkeypa
             optimizer.zero_grad()
         assert outputs.logits.device.type == "lazy"
         assert outputs.logits.cpu().isfinite().all()
-        return metrics.counter_value("UncachedCompile") or 0
+        return lazy_device.distinct_graphs() - known
 
     assert compilations(64) + compilations(64) > 0
     assert compilations(40) == compilations(20) == 0

@@ -1,6 +1,8 @@
 """PyTorch's lazy-tensor device, which like a Gaudi compiles a graph for every new sequence of ops and shapes."""
 
 import functools
+import os
+import tempfile
 
 import pytest
 import torch
@@ -8,8 +10,20 @@ from torch.overrides import TorchFunctionMode
 
 
 @functools.cache
+def _graph_log():
+    return tempfile.NamedTemporaryFile("r")
+
+
+def distinct_graphs():
+    """So far. The device's count of compilations also grows, at random, with graphs that it has seen."""
+    _graph_log().seek(0)
+    return len({line for line in _graph_log() if line.startswith("Hashes")})
+
+
+@functools.cache
 def start():
     """Returns the modules torch._lazy and torch._lazy.metrics."""
+    os.environ.update(LTC_SAVE_TENSORS_FILE=_graph_log().name, LTC_SAVE_TENSORS_FMT="text")
     pytest.importorskip("torch._lazy.ts_backend").init()
     return pytest.importorskip("torch._lazy"), pytest.importorskip("torch._lazy.metrics")
 

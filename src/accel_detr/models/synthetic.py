@@ -13,7 +13,10 @@ from accel_detr.models.fusion.layers import is_foldable_norm
 # BERT's ids for two phrases: [CLS] x x . x x x . [SEP]
 _PROMPT = [101, 1037, 1038, 1012, 1037, 1039, 1040, 1012, 102]
 # What a default config needs before it describes a model that runs.
-_COMPLETIONS: dict[str, dict[str, Any]] = {"lw_detr": {"projector_scale_factors": [1.0]}}
+_COMPLETIONS: dict[str, dict[str, Any]] = {
+    "lw_detr": {"projector_scale_factors": [1.0]},
+    "perceiver": {"image_size": 224},
+}
 
 
 def family_config(model_type: str, **settings: Any) -> Any:
