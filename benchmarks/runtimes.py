@@ -56,6 +56,23 @@ def export_onnx(model: nn.Module, case: Case) -> None:
     axes = {"pixels": {2: "height", 3: "width"}} if case.any_size else None
     path = case.folder / "model.onnx"
     torch.onnx.export(model, (case.example(),), path, input_names=["pixels"], dynamic_axes=axes, dynamo=False)
+    _narrow_doubles(path)
+
+
+def _narrow_doubles(path: Path) -> None:
+    """The exporter makes doubles of Deformable DETR's coordinates, which ONNX Runtime cannot sample at."""
+    import onnx
+    from onnx import TensorProto, numpy_helper
+
+    model = onnx.load(path)
+    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
+    for tensor in (*model.graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == TensorProto.DOUBLE:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype("float32"), tensor.name))
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == TensorProto.DOUBLE:
+            attribute.i = TensorProto.FLOAT
+    onnx.save(model, path)
 
 
 def export_openvino(model: nn.Module, case: Case) -> None:

@@ -120,8 +120,8 @@ class Backend:
         y = F.linear(x, weight, bias)
         return y if activation is None else ACTIVATIONS[activation](y)
 
-    def add_layer_norm(self, x: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
-        return F.layer_norm(x + residual, gain.shape, gain, shift, eps)
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x if residual is None else x + residual, gain.shape, gain, shift, eps)
 
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
         return F.max_pool2d(x, side, stride, padding)

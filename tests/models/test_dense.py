@@ -19,6 +19,7 @@ from accel_detr.models.synthetic import family_config, random_model
 from tests.support import tiny
 from tests.support.checks import assert_same_outputs
 from tests.support.dense import needs_dense_kernels
+from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch
 
 pytestmark = needs_dense_kernels
@@ -53,7 +54,9 @@ def test_every_family_equals_stock_with_even_its_smallest_layers_on_the_kernels(
     monkeypatch.setattr("accel_detr.cpu.layers._FEWEST_ROWS", 1)
     monkeypatch.setattr("accel_detr.cpu.layers._FEWEST_COLUMNS", 1)
     monkeypatch.setattr(buffers, "SMALLEST_POOLED", 1)
-    assert kernels_used(*model_pair(case), size=(96, 128))["linear"] > 10
+    used = kernels_used(*model_pair(case), size=(96, 128))
+    assert used["linear"] > 10
+    assert used["add_layer_norm"]
 
 
 @pytest.mark.pretrained
@@ -192,6 +195,17 @@ def test_forward_mode_derivatives_are_not_lost():
         expected, actual = (forward_ad.unpack_dual((y if tiny.V5 else y[0])[-1][0]).tangent for y in outputs)
     assert expected.abs().max() > 0
     assert_close(actual, expected)
+
+
+@cases("rt-detr", "rt-detr-v2", "deformable-two-stage", "lw-detr")
+@torch.no_grad()
+def test_a_box_head_fuses_its_relus(case):
+    heads = [[m for m in model.modules() if "PredictionHead" in type(m).__name__][-1] for model in model_pair(case)]
+    x = torch.randn(100, heads[0].layers[0].in_features)
+    with RecordedOps() as ops:
+        actual = heads[1](x)
+    assert (ops.count("relu"), ops.count("accel_detr_cpu::linear")) == (0, 2)
+    assert_close(actual, heads[0](x))
 
 
 def test_results_are_not_overwritten_by_later_calls_and_training_frees_the_pool(monkeypatch):

@@ -1,6 +1,7 @@
 """Random problems for the CPU's dense kernels. Each check holds one to torch in float64, and sees that it ran."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -94,6 +95,8 @@ def check_layer_norm(draw):
     (gain, shift), eps = torch.randn(width, 2).T, draw.choice([1e-5, 0.1])
     exact = F.layer_norm(x.double() + residual, (width,), gain.double(), shift.double(), eps)
     assert_exact(layers.add_layer_norm(x, residual, gain, shift, eps), exact)
+    with mock.patch("accel_detr.cpu.buffers.SMALLEST_POOLED", 1):
+        assert_exact(layers.add_layer_norm(x + residual, None, gain, shift, eps), exact)
 
 
 def check_max_pool(draw):

@@ -91,7 +91,7 @@ class CpuBackend(Backend):
         y = layers.linear(x, weight, bias, activation) if self._takes(x, weight, bias) else None
         return super().linear(x, weight, bias, activation) if y is None else y
 
-    def add_layer_norm(self, x: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
         y = layers.add_layer_norm(x, residual, gain, shift, eps) if self._takes(x, residual, gain, shift) else None
         return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
 

@@ -29,6 +29,8 @@ def _operator(arguments: str) -> Callable[[Callable[..., None]], Any]:
 
 
 def _as_c(argument: Any) -> Any:
+    if argument is None:
+        return None
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
     if isinstance(argument, float):
@@ -93,6 +95,14 @@ def _addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
     return tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
 
 
+_zeros_by_count: dict[int, Any] = {}
+
+
+def _zeros(count: int) -> Any:
+    """Never replaced or freed, since another thread's kernel may be reading them."""
+    return _zeros_by_count.get(count) or _zeros_by_count.setdefault(count, (ctypes.c_float * count)())
+
+
 def _describe(
     x: Tensor,
     weights: Tensor | None,
@@ -102,11 +112,8 @@ def _describe(
     window: Sequence[int],
     activation: int,
 ) -> _Convolution:
-    zeros = (ctypes.c_float * window[-1])()
-    addresses = (*_addresses(x, weights, bias, residual, output), ctypes.addressof(zeros))
-    problem = _Convolution((*x.shape, *output.shape[1:], *window, activation), addresses)
-    problem.zeros = zeros  # keeps them alive
-    return problem
+    addresses = (*_addresses(x, weights, bias, residual, output), ctypes.addressof(_zeros(window[-1])))
+    return _Convolution((*x.shape, *output.shape[1:], *window, activation), addresses)
 
 
 @_operator(_CONVOLUTION)
@@ -133,8 +140,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activ
     _call_with_workspace("linear", _Convolution(numbers, _addresses(x, weight, bias, None, output)))
 
 
-@_operator("Tensor x, Tensor residual, Tensor gain, Tensor shift, float eps, Tensor(a!) output")
-def add_layer_norm(x: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float, output: Tensor) -> None:
+@_operator("Tensor x, Tensor? residual, Tensor gain, Tensor shift, float eps, Tensor(a!) output")
+def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, output: Tensor) -> None:
     _call("add_layer_norm", x, residual, gain, shift, eps, output, x.numel() // len(gain), len(gain))
 
 

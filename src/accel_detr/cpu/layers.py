@@ -37,12 +37,16 @@ def max_pool(x: Tensor, side: int, stride: int, padding: int) -> Tensor | None:
     return dense.channels_first(output)
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor | None:
-    same_shapes = x.shape == residual.shape and x.shape[-1:] == gain.shape == shift.shape
-    if not same_shapes or not x.ndim or not x.numel() or x.shape[-1] % dense.panel_columns():
+def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor | None:
+    # Without a sum to fuse, what we gain is the pooled output.
+    suits = x.numel() >= buffers.SMALLEST_POOLED if residual is None else x.shape == residual.shape
+    if not (suits and x.ndim and x.numel() and x.shape[-1:] == gain.shape == shift.shape):
+        return None
+    if x.shape[-1] % dense.panel_columns():
         return None
     output = buffers.empty(*x.shape)
-    dense.add_layer_norm(x.contiguous(), residual.contiguous(), gain.contiguous(), shift.contiguous(), eps, output)
+    residual = None if residual is None else residual.contiguous()
+    dense.add_layer_norm(x.contiguous(), residual, gain.contiguous(), shift.contiguous(), eps, output)
     return output
 
 

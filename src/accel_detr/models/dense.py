@@ -1,4 +1,4 @@
-"""Linear layers, pooling and the steps around them, which run on a backend's dense kernels in inference."""
+"""Linear layers, norms, pooling and the steps around them, which run on a backend's dense kernels in inference."""
 
 from typing import Any
 
@@ -29,8 +29,39 @@ class MaxPool(Override):
         return super().forward(input)
 
 
-#: Types must match exactly: a subclass may compute anything.
-OVERRIDES: dict[type, type[Override]] = {nn.Linear: Linear, nn.MaxPool2d: MaxPool}
+class LayerNorm(Override):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if may_skip_calls() and self.bias is not None:
+            return self._runtime.backend.add_layer_norm(input, None, self.weight, self.bias, self.eps)
+        return super().forward(input)
+
+
+class PredictionHead(Override):
+    """Linear layers with ReLUs between them. A two-stage model runs one over every pixel."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        if not (may_skip_calls() and all(map(is_plain_linear, hidden))):
+            return super().forward(x)
+        for layer in hidden:
+            x = self._runtime.backend.linear(x, layer.weight, layer.bias, "relu")
+        return last(x)
+
+
+_OVERRIDES: dict[type, type[Override]] = {nn.Linear: Linear, nn.MaxPool2d: MaxPool, nn.LayerNorm: LayerNorm}
+_HEADS = {f"{prefix}MLPPredictionHead" for prefix in ("RTDetr", "RTDetrV2", "DeformableDetr", "LwDetr")}
+
+
+def override_for(module: nn.Module) -> type[Override] | None:
+    """Types must match exactly: a subclass may compute anything."""
+    kind = getattr(module, "_stock_class", type(module))
+    if kind.__name__ in _HEADS and kind.__module__.startswith("transformers.models."):
+        return PredictionHead
+    return _OVERRIDES.get(kind)
+
+
+def _has_only(override: type[Override], module: Any) -> bool:
+    return vars(type(module)).get("_overrides") == (override,) and not is_intercepted(module)
 
 
 def may_skip_calls(*modules: nn.Module) -> bool:
@@ -42,7 +73,7 @@ def may_skip_calls(*modules: nn.Module) -> bool:
 
 def is_plain_linear(layer: Any) -> bool:
     """Ours and nothing more, so that its weights may be used in place of calling it."""
-    if not may_skip_calls() or vars(type(layer)).get("_overrides") != (Linear,) or is_intercepted(layer):
+    if not (may_skip_calls() and _has_only(Linear, layer)):
         return False
     return is_plain_parameter(layer.weight) and layer.weight.layout == torch.strided
 
@@ -56,6 +87,6 @@ def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:
 
 def normalised_sum(backend: Backend, norm: Any, x: Tensor, residual: Tensor) -> Tensor:
     """`norm(x + residual)`."""
-    if may_skip_calls(norm) and type(norm) is nn.LayerNorm and norm.bias is not None:
+    if may_skip_calls() and _has_only(LayerNorm, norm) and norm.bias is not None:
         return backend.add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
     return norm(x + residual)

@@ -61,7 +61,7 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
             install(head, runtime, Float32Head)
     if runtime.backend.has_dense_kernels():
         for module in detector.modules():
-            if override := dense.OVERRIDES.get(getattr(module, "_stock_class", type(module))):
+            if override := dense.override_for(module):
                 add(module, runtime, override)
     fusion.install_regions(detector, runtime)
     if runtime.backend.autocasts_arithmetic:

@@ -7,7 +7,7 @@
 using simd::kLanes;
 using simd::Wide;
 
-// The tensors are [rows, width] and [width], and the width is a multiple of kLanes.
+// The tensors are [rows, width] and [width], and the width is a multiple of kLanes. `residual` may be null.
 extern "C" void add_layer_norm(const float* x, const float* residual, const float* gain, const float* shift, float eps,
                                float* output, int64_t rows, int64_t width, const Threads* threads) {
   constexpr int64_t kRowsPerTask = 128;
@@ -16,7 +16,8 @@ extern "C" void add_layer_norm(const float* x, const float* residual, const floa
       float* y = output + row * width;
       Wide sums = {}, squares = {};
       for (int64_t i = 0; i < width; i += kLanes) {
-        const Wide sum = simd::load(x + row * width + i) + simd::load(residual + row * width + i);
+        Wide sum = simd::load(x + row * width + i);
+        if (residual) sum += simd::load(residual + row * width + i);
         simd::store(y + i, sum);
         sums += sum;
       }

@@ -40,6 +40,12 @@ def may_overwrite_residual(graph: Graph, conv: Node) -> bool:
     return private and readers[-1] is conv and residual is not source
 
 
+def may_overwrite_first_term(graph: Graph, add: Node) -> bool:
+    """Whether it is the result of one of our convolutions, which nothing else reads."""
+    first = add.inputs[0]
+    return first.kind == "conv" and first not in graph.outputs and graph.readers(first) == [add]
+
+
 def _can_absorb(graph: Graph, conv: Node, reader: Node) -> bool:
     if conv.kind != "conv" or conv.activation or conv in graph.outputs or graph.readers(conv) != [reader]:
         return False

@@ -54,9 +54,13 @@ class Plan:
         return outputs[0] if self._container is None else self._container(outputs)
 
 
+def _add_to_first(first: Tensor, second: Tensor) -> Tensor:
+    return first.add_(second) if (first.shape, first.dtype) == (second.shape, second.dtype) else first + second
+
+
 def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device) -> Callable[..., Any]:
     if node.kind == "add":
-        return operator.add
+        return _add_to_first if patterns.may_overwrite_first_term(graph, node) else operator.add
     if node.kind != "conv":
         return node.module
     dtype = compute_dtype(device, node.branches[0][0].weight.dtype)
