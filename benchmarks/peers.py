@@ -77,6 +77,7 @@ def _check_fast_paths(shape: Sequence[int]) -> None:
 
 def _count_flops(shape: Sequence[int]) -> int:
     """Of stock's convolutions, linear layers and dense attention, done directly."""
+    _state["run"].requires_grad_(False)  # the counter fails on a view of a parameter that was made without gradients
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         _state["run"](_pixels(shape, 0))
     return counter.get_total_flops()

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import chart, kernels, peers
 from tests.support import tiny
@@ -15,6 +16,12 @@ def test_outputs_are_compared_in_any_order_of_queries():
     moved[0, 3, 1] += 0.01
     assert peers._gaps([logits, boxes], [logits, moved]) == (0, pytest.approx(0.01, rel=1e-4))
     assert peers._gaps([logits, boxes], [logits * np.nan, boxes])[0] == np.inf
+
+
+@torch.no_grad()
+def test_flops_are_counted_where_queries_are_views_of_a_parameter(monkeypatch):
+    monkeypatch.setitem(peers._state, "run", tiny.stock_model("deformable"))
+    assert peers._count_flops((2, 3, 64, 64)) == pytest.approx(2 * peers._count_flops((1, 3, 64, 64)), rel=0.01)
 
 
 def test_a_peer_with_wrong_results_is_not_the_one_to_beat():

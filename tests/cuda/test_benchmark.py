@@ -4,7 +4,7 @@ from benchmarks import gpu
 from tests.cuda import rehearsal
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_runs_and_checks_every_peer(emulator, capsys):
     gpu.main(rehearsal.Toy(), [])
     report = capsys.readouterr().out

@@ -65,7 +65,7 @@ def test_the_solver_is_the_only_round_trip(case, monkeypatch):
 
 
 @pytest.mark.slow
-@cases("detr", "deformable", exhaustive=EACH_KIND)
+@cases("detr", exhaustive=["deformable", *EACH_KIND])
 def test_a_new_box_count_compiles_nothing_on_the_lazy_device(case):
     lazy, metrics = lazy_device.start()
     model = for_training(case, "lazy", shallow=True)

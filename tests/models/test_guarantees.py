@@ -137,7 +137,7 @@ def test_compiles_whole(case):
 
 
 @pytest.mark.slow
-@cases(*PROMISED)
+@cases("deformable-two-stage", exhaustive=PROMISED)
 @pytest.mark.parametrize(
     ("precision", "kernel"), [("fp16", False), pytest.param("bf16", True, marks=pytest.mark.exhaustive)]
 )

@@ -48,7 +48,7 @@ def test_runs_at_other_sizes_where_stock_4_fails(size):
             stock(pixels)
 
 
-@pytest.mark.parametrize("size", [(6, 14), (8, 8)])
+@pytest.mark.parametrize("size", [(6, 14), pytest.param((8, 8), marks=pytest.mark.exhaustive)])
 @torch.no_grad()
 def test_under_trace_and_compile(size):
     model = Classifier(model_pair("perceiver")[1])
