@@ -19,7 +19,7 @@ benchmark=("$python" -m benchmarks.gpu)
 checks_end=270 benchmark_end=470
 if [ "${1:-}" = --rehearse ]; then
     sanitizer=(bash -c 'shift; exec "$@"' --) benchmark=("$python" -m tests.cuda.rehearsal)
-    unset 'pytest[-1]'
+    pytest[-1]=--exhaustive
     checks_end=900 benchmark_end=1200
 elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "$python finds no GPU. ci/cuda.sh --rehearse runs without one." >&2

@@ -38,4 +38,4 @@ export EMULATOR_CXXFLAGS="-g -fsanitize=thread" TSAN_OPTIONS="halt_on_error=1 ig
 runtime="$(g++ -print-file-name=libtsan.so)"
 must_catch "$runtime" no-barrier "data race"
 must_catch "$runtime" no-atomic "data race"
-emulated "$runtime" "${kernel_tests[@]}" -k "(every_variant and 32) or (assignment and not opcheck)"
+emulated "$runtime" "${kernel_tests[@]}" -k "(every_variant and 32-torch.float32) or (assignment and not opcheck)"

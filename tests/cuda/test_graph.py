@@ -45,6 +45,7 @@ class TestCudaGraphs(GraphContract):
         assert not any(step.arguments[0][0].read().data_ptr() in weights for step in casts)
 
     @pytest.mark.slow
+    @pytest.mark.exhaustive
     def test_a_compiled_model_is_captured(self, pair, gpu, monkeypatch):
         torch.compiler.reset()
         if gpu.type == "cpu":  # the stand-in cannot record Inductor's kernels

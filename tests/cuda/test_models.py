@@ -100,6 +100,7 @@ def test_bad_labels_on_the_device_spoil_the_loss(gpu, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compile_uses_the_kernels(gpu):
     torch.compiler.reset()
     stock, optimized, inputs = setup("deformable", gpu)

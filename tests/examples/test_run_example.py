@@ -125,7 +125,7 @@ def test_a_model_that_needs_text_is_refused(run, tmp_path):
     assert "from an image alone" in errors
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_network_gives_one_line(tmp_path):
     with serving(tmp_path) as closed:
         pass

@@ -79,7 +79,7 @@ def test_in_eager_mode_graphs_become_compilation(standin, behaviour):
     assert (accel_detr.explain(optimized).mode, len(compiled_graphs)) == ("compiled", 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_deformable_model_compiles_whole_in_bf16_and_trains(standin):
     compiled_graphs = standin("new eager").core.compiled_graphs
     plain = accel_detr.optimize(stock_model("deformable", shallow=True), precision="bf16")

@@ -35,7 +35,7 @@ def shapes(tree):
     return [(tensor.shape, tensor.dtype) for tensor in tree_leaves(tree) if torch.is_tensor(tensor)]
 
 
-@cases(*OURS)
+@cases(*EACH_KIND, exhaustive=OURS)
 def test_batches_in_one_bucket_dispatch_the_same_ops_and_shapes(case):
     model = for_training(case)
     inputs, sequences = padded_batch(model), []
@@ -49,7 +49,7 @@ def test_batches_in_one_bucket_dispatch_the_same_ops_and_shapes(case):
     assert ops.count("backward") > 0
 
 
-@cases(*OURS)
+@cases(*EACH_KIND, exhaustive=OURS)
 def test_the_solver_is_the_only_round_trip(case, monkeypatch):
     """On the meta device every other read of a value raises."""
     calls = []
@@ -64,8 +64,8 @@ def test_the_solver_is_the_only_round_trip(case, monkeypatch):
     assert calls == ["meta"]
 
 
-@pytest.mark.slow
-@cases("detr", exhaustive=["deformable", *EACH_KIND])
+@pytest.mark.exhaustive
+@cases(*EACH_KIND)
 def test_a_new_box_count_compiles_nothing_on_the_lazy_device(case):
     lazy, metrics = lazy_device.start()
     model = for_training(case, "lazy", shallow=True)

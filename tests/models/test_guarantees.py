@@ -121,7 +121,7 @@ def shallow_pair(case, *args, **options):
     return stock, accel_detr.optimize(tiny.stock_model(case, shallow=True), *args, **options)
 
 
-@cases(*PROMISED, exhaustive=ONE_OF_EACH)
+@cases("detr", "deformable-two-stage", "rt-detr", exhaustive=[*PROMISED, *ONE_OF_EACH])
 def test_compiles_whole(case):
     stock, optimized = shallow_pair(case, "cpu")
     compiled, graphs = compiled_whole(optimized)

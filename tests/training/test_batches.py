@@ -69,6 +69,7 @@ def test_an_epoch_draws_every_image_and_depends_on_its_number_alone(tmp_path):
     assert [draw.image for draw in schedule] != [draw.image for draw in first]
 
 
+@pytest.mark.exhaustive
 def test_an_epoch_compiles_as_many_graphs_as_it_has_shapes(tmp_path):
     lazy, metrics = lazy_device.start()
     model, schedule, loader = parts(tmp_path, boxes=(*range(9), 1, 2, 3, 11, 0, 1, 2, 3, 4, 11))
@@ -91,6 +92,7 @@ def test_an_epoch_compiles_as_many_graphs_as_it_has_shapes(tmp_path):
 
 @pytest.mark.pretrained
 @torch.no_grad()
+@pytest.mark.exhaustive
 def test_padding_beside_a_portrait_image_leaves_the_cats_loss_alone(real_data):
     stock, processor = load_model("facebook/detr-resnet-50"), load_processor("facebook/detr-resnet-50")
     notes = json.loads((real_data / "cats/instances.json").read_text())["annotations"]

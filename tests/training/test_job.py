@@ -155,7 +155,7 @@ accel_detr.train(*sys.argv[1:], **{options})
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_kill_9_in_the_middle_of_a_save(model, data, tmp_path, unbroken):
     program = KILLED_WHILE_SAVING.format(threads=torch.get_num_threads(), options=RESUMABLE)
     assert subprocess.run([sys.executable, "-c", program, model, data, tmp_path]).returncode == -signal.SIGKILL
