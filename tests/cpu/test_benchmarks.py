@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import chart, kernels, peers
+from benchmarks import chart, dense_kernels, peers
 from tests.support import tiny
 from tests.support.dense import needs_dense_kernels
 
@@ -40,8 +40,8 @@ def test_a_peer_with_wrong_results_is_not_the_one_to_beat():
 @needs_dense_kernels
 def test_the_comparison_with_and_without_the_dense_kernels(monkeypatch, capsys):
     monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "1")  # so that it is put back
-    monkeypatch.setattr(kernels, "family_config", lambda _: tiny.stock_model("detr-native").config)
-    kernels.main(["detr", "--size", "64", "96", "--runs", "1"])
+    monkeypatch.setattr(dense_kernels, "family_config", lambda _: tiny.stock_model("detr-native").config)
+    dense_kernels.main(["detr", "--size", "64", "96", "--runs", "1"])
     assert "DETR              64x96" in capsys.readouterr().out
 
 

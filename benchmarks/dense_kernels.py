@@ -37,7 +37,7 @@ def compare(family: str, size: Sequence[int] | None, runs: int) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.dense_kernels", description=__doc__)
     parser.add_argument("families", nargs="+", help="such as detr or rt_detr; they get random weights")
     parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--runs", type=int, default=7)
