@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from accel_detr.detection.results import Detections
     from accel_detr.jobs.evaluate import evaluate
     from accel_detr.losses.targets import pad_targets
+    from accel_detr.models.auxiliary import auxiliary_losses
     from accel_detr.training.collator import Collator
     from accel_detr.training.job import train
 
@@ -26,6 +27,7 @@ __all__ = [
     "Detector",
     "Notice",
     "UnsupportedModelError",
+    "auxiliary_losses",
     "evaluate",
     "explain",
     "ops",
@@ -43,6 +45,7 @@ _LAZY = {
     "Detections": "detection.results",
     "evaluate": "jobs.evaluate",
     "Backend": "backend",
+    "auxiliary_losses": "models.auxiliary",
     "explain": "api",
     "optimize": "api",
     "pad_targets": "losses.targets",

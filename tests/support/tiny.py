@@ -192,6 +192,11 @@ CASES = {
 
 
 DETECTORS = [name for name in CASES if name != "perceiver"]
+#: One case for each way in which `train` handles a model.
+TRAINABLE = (
+    *("detr", "table-transformer", "conditional", "dab", "deformable", "deformable-two-stage"),
+    *("rt-detr", "rt-detr-v2", "d-fine", "deimv2", "lw-detr", "rf-detr"),
+)
 
 
 @functools.cache

@@ -47,6 +47,8 @@ class Family:
     takes_mask: bool = False
     #: How boxes are chosen: each query's best class, the best pairs of query and class, or by text prompts.
     scoring: Literal["softmax", "top 100", "top queries", "phrases", "phrases with NMS"] = "top queries"
+    #: Whether `config.auxiliary_loss` makes the decoder normalise the states between its layers.
+    auxiliary_flag_changes_forward: bool = False
 
     @property
     def guarantees(self) -> dict[str, bool]:
@@ -118,6 +120,7 @@ FAMILIES = {
         CrossEntropyCriterion,
         takes_mask=True,
         scoring="softmax",
+        auxiliary_flag_changes_forward=True,
     ),
     "table-transformer": Family(
         "Table Transformer",
@@ -127,6 +130,7 @@ FAMILIES = {
         CrossEntropyCriterion,
         takes_mask=True,
         scoring="softmax",
+        auxiliary_flag_changes_forward=True,
     ),
     "conditional_detr": Family(
         "Conditional DETR",
@@ -142,6 +146,7 @@ FAMILIES = {
         FocalCriterion,
         takes_mask=True,
         scoring="top 100",
+        auxiliary_flag_changes_forward=True,
     ),
     "dab-detr": Family(
         "DAB-DETR",
