@@ -12,6 +12,7 @@ from PIL import Image
 import accel_detr
 from accel_detr import Detector
 from accel_detr.bench.agreement import QuerySelection
+from accel_detr.detection.preparing import prepare
 from tests.support import tiny
 from tests.support.example import CATS
 from tests.support.host import host_traffic
@@ -88,6 +89,15 @@ def test_every_family_equals_its_stock_processor(case):
     assert_same(
         Detector(tiny.stock_model(case), processor, threshold=0, clip=False)(image), stock_result(expected), 0.02
     )
+
+
+@torch.no_grad()
+@tiny.cases("rf-detr")
+def test_rf_detr_shrinks_a_large_jpeg_without_averaging_as_its_processor_does(case, tmp_path):
+    path, processor = tmp_path / "noise.jpg", transformers.RfDetrImageProcessor(size=SQUARE, do_normalize=False)
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)).save(path)
+    ours = prepare(path, Detector(tiny.stock_model(case), processor).preprocessing).canvas.permute(2, 0, 1)
+    assert (255 * processor(Image.open(path), return_tensors="pt").pixel_values[0] - ours).abs().max() < 1.5
 
 
 def tokenizer(tmp_path, words=WORDS):

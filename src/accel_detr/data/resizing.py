@@ -89,10 +89,11 @@ def _nearest(length: float, step: int) -> int:
     return max(1, round(length / step)) * step
 
 
-def resize(image: Image.Image, size: Size, resample: Image.Resampling) -> Tensor:
+def resize(image: Image.Image, size: Size, resample: Image.Resampling, antialias: bool = True) -> Tensor:
     """[H,W,3] uint8. torch's AVX2 kernel follows Pillow's filters to within a level, and is faster."""
-    mode = _IN_TORCH.get(resample) if torch.backends.cpu.get_cpu_capability().startswith("AVX") else None
+    needs_torch = not antialias  # Pillow always averages
+    mode = _IN_TORCH.get(resample) if needs_torch or torch.backends.cpu.get_cpu_capability().startswith("AVX") else None
     if mode is None or image.size == size:
         return torch.from_numpy(np.array(image.resize(size, resample)))
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    return F.interpolate(pixels, size[::-1], mode=mode, antialias=True)[0].permute(1, 2, 0)
+    return F.interpolate(pixels, size[::-1], mode=mode, antialias=antialias)[0].permute(1, 2, 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 from torch import Tensor
 
-from accel_detr.data.images import Size, Source, read_picture
+from accel_detr.data.images import Size, Source
 from accel_detr.data.pixels import from_array
 from accel_detr.data.resizing import resize
 from accel_detr.detection.results import Detections
@@ -57,13 +57,13 @@ def prepare(source: Source | InputError, settings: Preprocessing) -> Prepared:
     try:
         if isinstance(source, InputError):
             raise source
-        image, original = read_picture(source, settings.sizing.resized)
+        image, original = settings.read(source)
     except InputError as error:
         return Prepared(Detections(name, error=str(error)))
     decoded = time.perf_counter()
 
     size = settings.sizing.resized(original)
-    canvas = pixels = resize(image, size, settings.resample)
+    canvas = pixels = resize(image, size, settings.resample, settings.antialias)
     if (bucket := settings.sizing.canvas(size)) != size:
         canvas = pixels.new_zeros(bucket[1], bucket[0], 3)
         canvas[: size[1], : size[0]] = pixels

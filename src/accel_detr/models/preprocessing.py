@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.autocast import without_autocast
+from accel_detr.data.images import Picture, Source, read_picture
 from accel_detr.data.resizing import Sizing
 from accel_detr.errors import InputError
 from accel_detr.models.families import FAMILIES
@@ -26,6 +27,8 @@ class Preprocessing:
     #: For each channel: a level of 0 to 255 becomes level * gain + offset.
     gain: tuple[float, ...]
     offset: tuple[float, ...]
+    #: Whether shrinking averages over the pixels that it passes. RF-DETR's processor does not.
+    antialias: bool = True
 
     @classmethod
     def of(cls, processor: Any, config: Any) -> "Preprocessing":
@@ -38,13 +41,20 @@ class Preprocessing:
             Image.Resampling(int(processor.resample)),
             tuple(scale / deviation for deviation in std),
             tuple(-centre / deviation for centre, deviation in zip(mean, std, strict=True)),
+            antialias=not type(processor).__name__.startswith("RfDetr"),
         )
+
+    def read(self, source: Source) -> Picture:
+        """A large JPEG is decoded at a fraction of its size, unless that would average what must stay sharp."""
+        return read_picture(source, self.sizing.resized if self.antialias else None)
 
 
 def _sizing(processor: Any, config: Any) -> Sizing:
     pads = FAMILIES[config.model_type].takes_mask
-    backbone = getattr(config, "backbone_config", None)
-    multiple = 1 if pads else backbone.patch_size * backbone.num_windows if hasattr(backbone, "num_windows") else 32  # type: ignore[union-attr]
+    backbone: Any = getattr(config, "backbone_config", None)
+    # LW-DETR's `num_windows` counts all windows, and RF-DETR's those along one side.
+    windows = getattr(backbone, "num_windows_side", None) or getattr(backbone, "num_windows", None)
+    multiple = 1 if pads else backbone.patch_size * windows if windows else 32
     if not processor.do_resize:
         return Sizing("unchanged", pads=pads, multiple=multiple)
     size = processor.size if isinstance(processor.size, dict) else vars(processor.size)
