@@ -63,6 +63,7 @@ def train_and_resume(folder):
 
     core.listeners.append(note_caller)
     options = {"epochs": 2, "batch_size": 2, "precision": "bf16", "save_every": 3, "progress": False}
+    options["keep_dropout"] = True
     accel_detr.train(model, data, folder / "whole", **options)
     with pytest.raises(KeyboardInterrupt):
         accel_detr.train(model, data, folder / "cut", **options)

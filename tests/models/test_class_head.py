@@ -41,3 +41,14 @@ def test_known_classes_score_as_before_and_the_model_reloads(case, tmp_path):
     assert loaded(**padded_batch(new)).logits.numpy() == pytest.approx(
         new(**padded_batch(new)).logits.numpy(), abs=1e-4
     )
+
+
+@torch.no_grad()
+@cases("detr", "conditional", "rt-detr", "lw-detr")
+def test_a_new_class_takes_neither_scores_nor_queries_from_known_ones(case):
+    old, new = stock_model(case), stock_model(case)
+    replace_classes(new, ["like 2", "random", *"01234"], [2, None, 0, 1, 2, 3, 4], new=[0, 1])
+    expected, actual = run_alike(*(lambda model=model: model(**padded_batch(model)) for model in (old, new)))
+    torch.testing.assert_close(actual["logits"][..., 2:], expected["logits"], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(actual.get("query scores"), expected.get("query scores"))
+    assert (actual["logits"][..., 0] < actual["logits"][..., 4] - 2).all()

@@ -5,6 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
+from accel_detr.jobs.evaluate import Evaluation
 from accel_detr.models.transformers4 import make_savable
 from tests.support import tiny
 from tests.support.photos import write_json
@@ -40,16 +41,33 @@ def write_dataset(root, train=8, valid=2, **options):
     return root
 
 
-def save_model(folder, case="detr-native", **changes):
-    model = tiny.stock_model(case, shallow=True, **changes)
-    model.config.id2label = dict(enumerate(["cat", "Blue", "dog", "car", "bus"]))
+def save_model(folder, case="detr-native", names=("cat", "Blue", "dog", "car", "bus"), shallow=True, **changes):
+    model = tiny.stock_model(case, shallow=shallow, num_labels=len(names), **changes)
+    model.config.id2label = dict(enumerate(names))
     model.config.label2id = {name: number for number, name in model.config.id2label.items()}
     make_savable(model).save_pretrained(folder)
     if case.startswith(("rt-", "d-", "deim", "lw-", "rf-")):
-        transformers.RTDetrImageProcessor(size={"height": 64, "width": 64}).save_pretrained(folder)
+        kind = {"lw": "DeformableDetr", "rf": "RfDetr"}.get(case[:2], "RTDetr")
+        getattr(transformers, f"{kind}ImageProcessor")(size={"height": 64, "width": 64}).save_pretrained(folder)
     else:
         transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}).save_pretrained(folder)
     return folder
+
+
+def script_validation(monkeypatch, *scores, observe=lambda detector: None):
+    """Makes `train`'s validations give these APs. Returns a list of what `observe` makes of the detector at each."""
+    remaining, seen = iter(scores), []
+
+    def evaluate(detector, dataset):
+        seen.append(observe(detector))
+        return Evaluation({"AP": next(remaining), "AP50": 0}, {}, 0, {}, {})
+
+    monkeypatch.setattr("accel_detr.training.job.evaluate", evaluate)
+    return seen
+
+
+def copy_of_the_weights(detector):
+    return {name: tensor.clone() for name, tensor in detector.model.state_dict().items()}
 
 
 def weights(folder):

@@ -23,13 +23,13 @@ from tests.support.tiny import cases, stock_model
 SIZES = ((96, 64), (50, 80), (120, 60), (64, 64), (70, 200))
 
 
-def parts(folder, case="detr", count=20, step_size=2, augment="full", **options):
+def parts(folder, case="detr", count=20, step_size=2, augment="full", cropped_epochs=3, **options):
     write_split(folder, count, sizes=SIZES, **options)
     dataset, model = read_coco(folder / "_annotations.coco.json"), stock_model(case, shallow=True)
     for image in dataset.images:
         image.annotations = [note._replace(category=note.category - 1) for note in image.annotations]
     settings = Preprocessing.of(transformers.DetrImageProcessor(size=SMALL, do_normalize=False), model.config)
-    schedule = Schedule(dataset, settings.sizing, step_size, seed=0)
+    schedule = Schedule(dataset, settings.sizing, step_size, seed=0, cropped_epochs=cropped_epochs)
     collator = accel_detr.Collator(model, buckets=schedule.label_buckets)
     loader = torch.utils.data.DataLoader(
         Samples(dataset, settings, augment), step_size, sampler=schedule, collate_fn=collator
@@ -67,6 +67,20 @@ def test_an_epoch_draws_every_image_and_depends_on_its_number_alone(tmp_path):
     assert next(iter(loader))["pixel_values"].equal(pixels)
     schedule.epoch = 1
     assert [draw.image for draw in schedule] != [draw.image for draw in first]
+
+
+def test_later_epochs_see_whole_images_at_their_full_size(tmp_path):
+    _, schedule, loader = parts(tmp_path, cropped_epochs=1, boxes=(1,))
+
+    def sizes(samples):
+        batch = [samples[draw] for draw in schedule]
+        return [(sample["pixel_values"].shape, sample["labels"]["boxes"][:, 2:].tolist()) for sample in batch]
+
+    unaugmented = parts(tmp_path, augment="none", boxes=(1,))[2].dataset
+    assert sizes(loader.dataset) != sizes(unaugmented)
+    schedule.epoch = 1
+    for (shape, boxes), (whole_shape, whole_boxes) in zip(sizes(loader.dataset), sizes(unaugmented), strict=True):
+        assert (shape, boxes[0]) == (whole_shape, pytest.approx(whole_boxes[0], abs=1e-6))
 
 
 @pytest.mark.exhaustive

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from accel_detr.training import run_folder
 from accel_detr.training.samples import Samples
 from tests.support import tiny
 from tests.support.commands import torchrun
-from tests.support.shapes import distance, save_model, weights, write_dataset, write_split
+from tests.support.shapes import distance, save_model, script_validation, weights, write_dataset, write_split
 
 QUICK = {"epochs": 2, "batch_size": 2, "progress": False}
 
@@ -42,7 +43,6 @@ def test_the_command_leaves_a_model_that_everything_loads(cli, model, data, tmp_
         "4/4",
     ):
         assert line in messages
-    assert output.startswith("Validation AP went from")
     assert Image.open(out / "history.png").width > 500
     assert [folder.name for folder in (out / "checkpoints").iterdir()] == ["checkpoint-4"]
 
@@ -55,7 +55,9 @@ def test_the_command_leaves_a_model_that_everything_loads(cli, model, data, tmp_
     measured = json.loads(
         cli("eval", "--model", out, "--annotations", data / "valid/_annotations.coco.json", "--json")[1]
     )
-    assert f"to {measured['AP']:.4f}" in output
+    scores = run_folder.validation_scores(run_folder.read_history(out / "checkpoints/checkpoint-4"))
+    assert measured["AP"] == pytest.approx(max(scores.values()))
+    assert f"{measured['AP']:.4f}" in output
 
     assert "Pass --resume" in cli("train", "--model", model, "--data", data, "-o", out)[2]
     assert "begun with epochs 2, not 20" in cli("train", "--model", model, "--data", data, "-o", out, "--resume")[2]
@@ -72,7 +74,7 @@ def test_every_family_trains_with_a_frozen_backbone(case, data, tmp_path):
     accel_detr.train(
         tmp_path / "model", data, tmp_path / "out", **QUICK | {"epochs": 1, "batch_size": 4}, freeze_backbone=True
     )
-    before, after = weights(tmp_path / "model"), weights(tmp_path / "out")
+    before, after = weights(tmp_path / "model"), weights(tmp_path / "out/last")
     changed = [
         name for name in before if before[name].shape == after[name].shape and not before[name].equal(after[name])
     ]
@@ -105,7 +107,7 @@ class Cut(BaseException):
     pass
 
 
-RESUMABLE = QUICK | {"epochs": 3, "batch_size": 1, "accumulate": 3, "save_every": 2}
+RESUMABLE = QUICK | {"epochs": 3, "batch_size": 1, "accumulate": 3, "save_every": 2, "keep_dropout": True}
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +123,14 @@ def assert_same_run(result, unbroken):
 
 @pytest.mark.parametrize(
     ("target", "call"),
-    [("torch.save", 1), ("torch.save", 8), ("accel_detr.training.run_folder._publish", 3), ("shutil.rmtree", 5)],
+    [
+        ("torch.save", 1),  # the start
+        ("torch.save", 9),
+        ("accel_detr.training.averaging.save_file", 2),
+        ("accel_detr.training.run_folder._publish", 2),  # the start, as the best so far
+        ("accel_detr.training.run_folder._publish", 4),
+        ("shutil.rmtree", 7),
+    ],
 )
 def test_a_run_cut_off_while_saving_ends_with_the_same_weights(
     model, data, tmp_path, monkeypatch, unbroken, target, call
@@ -183,21 +192,12 @@ def test_a_full_disk_gives_a_clear_error_and_a_run_may_end_within_an_epoch(model
         patch.setattr(torch, "save", lambda value, path, save=torch.save: save(value, "/dev/full"))
         with pytest.raises(accel_detr.AccelDetrError, match=r"Cannot write .*checkpoints.*--resume"):
             accel_detr.train(model, data, tmp_path, **options)
-    assert accel_detr.train(model, data, tmp_path, resume=True, **options).best_epoch == 1
+    with monkeypatch.context() as patch:  # and once the start is saved
+        patch.setattr("accel_detr.training.averaging.save_file", lambda *_: Path("/dev/full").write_text("weights"))
+        with pytest.raises(accel_detr.AccelDetrError, match=r"Cannot write .*checkpoints.*--resume"):
+            accel_detr.train(model, data, tmp_path, **options)
+    assert len(accel_detr.train(model, data, tmp_path, resume=True, **options).ap_by_epoch) == 2
     assert len(weights(tmp_path)["class_labels_classifier.bias"]) == 2
-
-
-def test_the_best_epoch_is_kept_when_later_ones_are_worse(model, data, tmp_path, monkeypatch):
-    scores, seen = iter([0.9, 0.1, 0.5, 0.2]), []
-
-    def evaluate(detector, dataset):
-        seen.append({name: tensor.clone() for name, tensor in detector.model.state_dict().items()})
-        return accel_detr.jobs.evaluate.Evaluation({"AP": next(scores), "AP50": 0}, {}, 0, {}, {})
-
-    monkeypatch.setattr("accel_detr.training.job.evaluate", evaluate)
-    assert accel_detr.train(model, data, tmp_path, **QUICK | {"epochs": 3}).best_epoch == 2
-    assert distance(weights(tmp_path), seen[2]) == distance(weights(tmp_path / "last"), seen[3]) == 0
-    assert distance(seen[2], seen[3]) > 0
 
 
 def test_the_defaults_and_trainers_loggers(model, data, tmp_path, monkeypatch):
@@ -207,12 +207,22 @@ def test_the_defaults_and_trainers_loggers(model, data, tmp_path, monkeypatch):
         def on_log(self, args, state, control, logs, optimizer, model, seen=logs, **_):
             seen.append(logs)
             rates.update(group["initial_lr"] for group in optimizer.param_groups)
-            assert (args.max_grad_norm, args.warmup_steps, model.config.auxiliary_loss) == (0.1, 1, True)
+            assert (args.max_grad_norm, args.warmup_steps) == (0.1, 1)
 
     monkeypatch.setitem(transformers.integrations.integration_utils.INTEGRATION_TO_CALLBACK, "mine", Logger)
     accel_detr.train(model, data, tmp_path, **QUICK | {"epochs": 3}, report_to=["mine"])
     assert sorted(rates) == pytest.approx([1e-5, 1e-4, 1e-3])
     assert {"loss", "learning_rate", "eval_AP"} <= {key for entry in logs for key in entry}
+
+
+@pytest.mark.parametrize("keep_dropout", [False, True])
+def test_the_last_five_epochs_are_not_cropped_and_dropout_is_a_choice(model, data, tmp_path, monkeypatch, keep_dropout):
+    read, cropped = Samples.__getitem__, []
+    monkeypatch.setattr(Samples, "__getitem__", lambda self, draw: cropped.append(draw.cropped) or read(self, draw))
+    rates = script_validation(monkeypatch, *range(7), observe=lambda d: d.model.model.decoder.layers[0].dropout)
+    accel_detr.train(model, data, tmp_path, **QUICK | {"epochs": 6, "batch_size": 8}, keep_dropout=keep_dropout)
+    assert cropped == [True] * 8 + [False] * 40
+    assert set(rates) == {0.1 * keep_dropout}
 
 
 @pytest.mark.slow

@@ -3,10 +3,14 @@
 import argparse
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli.arguments import DEFAULT_MODEL, at_least
+from accel_detr.training.recipe import KNOWN_CLASSES_LR
 from accel_detr.training.settings import Settings
+
+if TYPE_CHECKING:
+    from accel_detr.training.job import TrainingResult
 
 
 def register(commands: Any) -> None:
@@ -33,11 +37,17 @@ def register(commands: Any) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=at_least(1), help=f"default: {usual.epochs}")
+    add("--patience", type=at_least(1), metavar="N", help="stop after N epochs in a row without a new best AP")
     add("--batch-size", type=at_least(1), help=f"for each process (default: {usual.batch_size})")
     add("--accumulate", type=at_least(1), help=f"batches in one step (default: {usual.accumulate})")
-    add("--lr", type=float, help=f"peak learning rate (default: {usual.lr})")
+    add(
+        "--lr",
+        type=float,
+        help=f"peak learning rate (default: {usual.lr}, or {KNOWN_CLASSES_LR} if the model knows every class)",
+    )
     add("--backbone-lr", type=float, help="default: a tenth of --lr")
     add("--freeze-backbone", action="store_true")
+    add("--keep-dropout", action="store_true", help="train with the dropout in the model's config (default: none)")
     add("--precision", choices=("fp32", "bf16", "fp16"), help=f"default: {usual.precision}")
     add("--seed", type=at_least(0), help=f"default: {usual.seed}")
 
@@ -66,9 +76,24 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     ranks.leave()
     if os.environ.get("RANK", "0") == "0":
-        before, best = result.ap_by_epoch[0], result.ap_by_epoch[result.best_epoch]
-        print(
-            f"Validation AP went from {before:.4f} to {best:.4f} (epoch {result.best_epoch}).",
-            f"That model is in {result.output}.",
-        )
+        print(_outcome(result))
     return 0
+
+
+def _outcome(result: "TrainingResult") -> str:
+    before, *epochs = result.ap_by_epoch
+    best = max(epochs, default=before)
+    lines = [f"Stopped after epoch {len(epochs)}, since AP no longer rose."] * result.stopped_early
+    if best > before:
+        lines.append(
+            f"Validation AP went from {before:.4f} to {best:.4f} (epoch {result.best_epoch}). "
+            f"That model is in {result.output}."
+        )
+    else:
+        kept = f"epoch {result.best_epoch}" if result.best_epoch else "the model from before training"
+        lines += [
+            f"Training did not improve the model: validation AP was {before:.4f} before, and at best {best:.4f} after.",
+            f"{result.output} holds {kept}. The last trained model is in {result.output / 'last'}.",
+            "More images or epochs may help, or a lower --lr if AP fell.",
+        ]
+    return "\n".join(lines)

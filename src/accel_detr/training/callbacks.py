@@ -9,8 +9,9 @@ from transformers import TrainerCallback
 
 from accel_detr.errors import AccelDetrError
 from accel_detr.jobs.progress import progress_bar
+from accel_detr.training.averaging import WeightAverage
 from accel_detr.training.plot import plot_history
-from accel_detr.training.run_folder import RunFolder
+from accel_detr.training.run_folder import RunFolder, is_stale, validation_scores
 from accel_detr.training.schedule import Schedule
 
 
@@ -25,6 +26,24 @@ class Randomness(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         torch.manual_seed(hash((self._seed, state.global_step, args.process_index)) % 2**32)
+
+
+class Averaging(TrainerCallback):
+    def __init__(self, average: WeightAverage) -> None:
+        self._average = average
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._average.update(state.global_step)
+
+
+class Patience(TrainerCallback):
+    """Reads the whole log each time, so that a resumed run stops where an unbroken one does."""
+
+    def __init__(self, epochs: int | None) -> None:
+        self._epochs = epochs
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= is_stale(validation_scores(state.log_history), self._epochs)
 
 
 class Checkpoints(TrainerCallback):

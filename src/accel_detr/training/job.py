@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,38 +14,46 @@ import torch
 
 from accel_detr import registry
 from accel_detr.api import optimize
-from accel_detr.data.coco import LabelledSet
 from accel_detr.detection.detector import Detector
-from accel_detr.errors import InputError, UnsupportedModelError
+from accel_detr.errors import InputError
 from accel_detr.jobs.evaluate import evaluate
 from accel_detr.jobs.files import exclusive, replacing
 from accel_detr.jobs.ranks import Ranks
 from accel_detr.models import loading
-from accel_detr.models.class_head import known_rows, replace_classes
-from accel_detr.models.preprocessing import Preprocessing, with_sizing
-from accel_detr.models.readout import PROMPTED, scoring_of
+from accel_detr.models.class_head import replace_classes
+from accel_detr.models.preprocessing import Preprocessing
+from accel_detr.models.trainable import choose_parameters, switch_dropout_off
 from accel_detr.training import callbacks, run_folder
+from accel_detr.training.averaging import WeightAverage, running_statistics
 from accel_detr.training.collator import Collator
 from accel_detr.training.labels import CheckedData, check_data
 from accel_detr.training.layouts import Split, find_splits
-from accel_detr.training.lookalikes import find_lookalikes
+from accel_detr.training.recipe import NEW_CLASSES_LR, Recipe
 from accel_detr.training.samples import Samples
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
+from accel_detr.training.start import class_sources, load_start, rows_by_name
 from accel_detr.training.trainer import kit_of, make_arguments, make_optimizer, make_trainer
 
 Location = str | os.PathLike[str]
 _LONGEST_WARM_UP = 500
 _FINDINGS_SHOWN = 10
+_GENTLE_RATE = (
+    "The model knows every class, so it learns at the gentle rate of {:g}. "
+    f"For pictures unlike those that it knows, pass --lr {NEW_CLASSES_LR:g}."
+)
 
 
 @dataclass(frozen=True)
 class TrainingResult:
     #: Holds the best model.
     output: Path
+    #: 0 if no epoch beat the start, which is then the model in `output`.
     best_epoch: int
     #: Validation AP before training, then after each epoch.
     ap_by_epoch: list[float]
+    #: Whether `patience` ended the run before its last epoch.
+    stopped_early: bool = False
 
 
 def train(
@@ -83,8 +91,13 @@ def train(
         ranks.from_first(lambda: folder.check_free(resume))  # before the lock makes the folder
         ranks.from_first(lambda: stack.enter_context(exclusive(folder.path / "run")))
         latest = ranks.from_first(folder.latest)
-        detector, processor = _load(latest or model, settings)
+        detector, processor, changes = load_start(latest or model, settings, resumed=bool(latest))
         checked = ranks.from_first(lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed))
+        known = rows_by_name(detector, checked.train.classes, renames)
+        recipe = ranks.from_first(lambda: Recipe.read(latest) if latest else Recipe.for_classes(known))
+        if "lr" not in options:
+            settings = replace(settings, lr=recipe.default_lr)
+            arguments.learning_rate = settings.lr
         step_size = settings.batch_size * settings.accumulate * ranks.count
         identity = {"model": os.fspath(model), "images in a step": step_size, "labels": _digest(checked)}
         ranks.from_first(lambda: folder.begin(identity | settings.of_the_result(), latest))
@@ -92,18 +105,25 @@ def train(
 
         optimize(detector, settings.backend, settings.precision)
         if not latest:
-            sources, summary = ranks.from_first(lambda: _class_sources(detector, processor, checked.train))
+            sources, summary = ranks.from_first(lambda: class_sources(detector, processor, checked.train, known))
             torch.manual_seed(settings.seed)
-            replace_classes(detector, checked.train.classes, sources)
-            say(summary)
+            new = [index for index, row in enumerate(known) if row is None]
+            replace_classes(detector, checked.train.classes, sources, new)
+            say(summary, *changes)
+            if not new and "lr" not in options:
+                say(_GENTLE_RATE.format(settings.lr))
+        optimizer, average = _set_up_learning(detector, settings, recipe, latest)
+
         preprocessing = Preprocessing.of(processor, detector.config)
-        schedule = Schedule(checked.train, preprocessing.sizing, step_size, settings.seed)
+        cropped_epochs = settings.epochs - recipe.uncropped_epochs
+        schedule = Schedule(checked.train, preprocessing.sizing, step_size, settings.seed, cropped_epochs)
         say(_describe(schedule, latest))
         if "warmup_steps" not in settings.trainer_arguments:
             arguments.warmup_steps = min(_LONGEST_WARM_UP, schedule.steps_per_epoch * settings.epochs // 10)
         arguments.eval_on_start = not latest
 
         def validate() -> dict[str, float]:
+            _share_statistics(detector, ranks)
             metrics = evaluate(Detector(detector, processor), checked.validation).metrics
             return {f"eval_{name}": value for name, value in metrics.items() if value is not None}
 
@@ -113,23 +133,56 @@ def train(
             kit,
             schedule,
             validate,
+            recipe,
+            average,
             model=detector,
             args=arguments,
             train_dataset=Samples(checked.train, preprocessing, settings.augment),
             data_collator=Collator(detector, buckets=schedule.label_buckets),
             processing_class=processor,
-            optimizers=(make_optimizer(detector, settings), None),
+            optimizers=(optimizer, None),
             callbacks=[
                 callbacks.Randomness(schedule, settings.seed),
+                *([callbacks.Averaging(average)] if average else []),
+                callbacks.Patience(settings.patience),
                 callbacks.Checkpoints(folder, schedule.steps_per_epoch, settings.save_every),
                 *[progress] * (settings.progress and ranks.is_first),
             ],
         )
         with warnings.catch_warnings(), loading.without_progress_bars():
             warnings.filterwarnings("ignore", "accel_detr: an image has more boxes")  # the report has named them
-            trainer.train(resume_from_checkpoint=latest and str(latest))
-        scores = run_folder.validation_scores(trainer.state.log_history)
-        return TrainingResult(folder.path, list(scores).index(run_folder.best_step(scores) or 0), [*scores.values()])
+            if not latest:
+                trainer.save_start(folder.start)
+                ranks.from_first(folder.commit_start)
+            scores = run_folder.validation_scores(run_folder.read_history(latest) if latest else [])
+            if not run_folder.is_stale(scores, settings.patience):
+                trainer.train(resume_from_checkpoint=latest and str(latest))
+                scores = run_folder.validation_scores(trainer.state.log_history)
+        best_epoch = list(scores).index(ranks.from_first(lambda: folder.best_step(scores)) or 0)
+        stopped_early = run_folder.is_stale(scores, settings.patience) and len(scores) <= settings.epochs
+        return TrainingResult(folder.path, best_epoch, [*scores.values()], stopped_early)
+
+
+def _set_up_learning(
+    model: Any, settings: Settings, recipe: Recipe, latest: Path | None
+) -> tuple[torch.optim.Optimizer, WeightAverage | None]:
+    if recipe.chooses_parameters:
+        choose_parameters(model)
+    if not (recipe.keeps_dropout or settings.keep_dropout):
+        switch_dropout_off(model)
+    optimizer = make_optimizer(model, settings)  # before the average, since it may freeze the backbone
+    average = WeightAverage(model) if recipe.averages_weights else None
+    if average and latest:
+        average.load_unaveraged(latest)
+    return optimizer, average
+
+
+def _share_statistics(model: Any, ranks: Ranks) -> None:
+    """Each process has batch norm statistics of its own, and the first one's are saved. So all validate with those."""
+    if ranks.count > 1:
+        statistics = list(running_statistics(model).values())
+        for own, first in zip(statistics, ranks.from_first(lambda: [part.cpu() for part in statistics]), strict=True):
+            own.copy_(first)
 
 
 def _splits(data: Location | None, *explicit: Location | None) -> tuple[Split, Split | None]:
@@ -143,31 +196,6 @@ def _splits(data: Location | None, *explicit: Location | None) -> tuple[Split, S
     if val_annotations:
         validation = Split(val_annotations, [val_annotations.parent, *training.folders])
     return training, validation._replace(folders=[val_images]) if validation and val_images else validation
-
-
-def _load(source: Location, settings: Settings) -> tuple[Any, Any]:
-    model = loading.load_model(source, settings.allow_pickle)
-    if scoring_of(model) in PROMPTED or "Segmentation" in type(model).__name__:
-        raise UnsupportedModelError(f"{type(model).__name__} needs text or masks to train. Choose a plain detector.")
-    model.config.auxiliary_loss = True
-    processor = loading.load_processor(source)
-    if settings.size:  # saved with the model, so that it detects at the size that it learnt
-        processor = with_sizing(
-            processor, Preprocessing.of(processor, model.config).sizing.with_shorter_side(settings.size)
-        )
-    return model, processor
-
-
-def _class_sources(model: Any, processor: Any, dataset: LabelledSet) -> tuple[list[int | None], str]:
-    """The old class that each class starts from, and a line that says so."""
-    known = known_rows(model, dataset.classes)
-    new = [index for index, row in enumerate(known) if row is None]
-    lookalikes = find_lookalikes(Detector(model, processor), dataset, new)
-    starts = [
-        f" {dataset.classes[c]!r} starts as {model.config.id2label[row]!r}." for c, row in sorted(lookalikes.items())
-    ]
-    summary = f"Classes: {len(known)}, of which the model knew {len(known) - len(new)}.{''.join(starts)}"
-    return [lookalikes.get(index, row) for index, row in enumerate(known)], summary
 
 
 def _digest(data: CheckedData) -> str:

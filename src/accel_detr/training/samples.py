@@ -9,7 +9,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
 from accel_detr.data.coco import LabelledSet
-from accel_detr.data.images import Size, read_picture
+from accel_detr.data.images import Size
 from accel_detr.data.resizing import resize
 from accel_detr.models.preprocessing import Preprocessing
 from accel_detr.training.schedule import Draw
@@ -20,8 +20,8 @@ _SMALLEST_SCALE = 0.6
 class Samples(Dataset[dict[str, Any]]):
     def __init__(self, dataset: LabelledSet, settings: Preprocessing, augment: str) -> None:
         self._images, self._settings = dataset.images, settings
+        self._crop = v2.RandomApply([v2.RandomIoUCrop(min_scale=0.5), v2.SanitizeBoundingBoxes()])
         steps = [
-            v2.RandomApply([v2.RandomIoUCrop(min_scale=0.5), v2.SanitizeBoundingBoxes()]),
             v2.RandomHorizontalFlip(0.5 * (augment == "full")),
             v2.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3),  # no hue: colour often tells classes apart
         ]
@@ -32,7 +32,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:  # type: ignore[override]
         labelled, settings = self._images[draw.image], self._settings
-        image, original = read_picture(labelled.path, settings.sizing.resized)
+        image, original = settings.read(labelled.path)
         boxes = torch.tensor([note.box for note in labelled.annotations], dtype=torch.float32).view(-1, 4)
         boxes *= torch.tensor(image.size * 2) / torch.tensor(original * 2)
         classes, scale = torch.tensor([note.category for note in labelled.annotations], dtype=torch.long), 1.0
@@ -40,11 +40,13 @@ class Samples(Dataset[dict[str, Any]]):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(draw.seed)
                 boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.size[::-1])
-                image, target = self._augment(image, {"boxes": boxes, "labels": classes})
+                target = {"boxes": boxes, "labels": classes}
+                image, target = self._augment(*self._crop(image, target) if draw.cropped else (image, target))
                 boxes, classes = target["boxes"].as_subclass(torch.Tensor), target["labels"]
-                scale = torch.empty(()).uniform_(_SMALLEST_SCALE, 2 - _SMALLEST_SCALE).clamp(max=1).item()
+                if draw.cropped:
+                    scale = torch.empty(()).uniform_(_SMALLEST_SCALE, 2 - _SMALLEST_SCALE).clamp(max=1).item()
 
-        pixels = resize(image, self._size_on(draw.canvas, image.size, scale), settings.resample)
+        pixels = resize(image, self._size_on(draw.canvas, image.size, scale), settings.resample, settings.antialias)
         pixels = torch.addcmul(torch.tensor(settings.offset), pixels.float(), torch.tensor(settings.gain))
         labels = {"class_labels": classes, "boxes": box_convert(boxes / torch.tensor(image.size * 2), "xyxy", "cxcywh")}
         return {"pixel_values": pixels.permute(2, 0, 1), "labels": labels, "canvas": draw.canvas}

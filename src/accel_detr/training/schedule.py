@@ -22,6 +22,8 @@ class Draw(NamedTuple):
     image: int
     canvas: Size
     seed: int
+    #: Whether augmentation may crop and shrink the image.
+    cropped: bool = True
 
 
 class Schedule(Sampler[Draw]):
@@ -30,8 +32,10 @@ class Schedule(Sampler[Draw]):
     A step's images, over all processes and accumulated batches, share a canvas. The last step is filled with repeats.
     """
 
-    def __init__(self, dataset: LabelledSet, sizing: Sizing, step_size: int, seed: int) -> None:
-        self._step_size, self._seed = step_size, seed
+    def __init__(
+        self, dataset: LabelledSet, sizing: Sizing, step_size: int, seed: int, cropped_epochs: float = math.inf
+    ) -> None:
+        self._step_size, self._seed, self._cropped_epochs = step_size, seed, cropped_epochs
         self.steps_per_epoch = math.ceil(len(dataset.images) / step_size)
         self.epoch = 0
 
@@ -65,4 +69,4 @@ class Schedule(Sampler[Draw]):
         steps = [order[start : start + self._step_size] for start in range(0, len(order), self._step_size)]
         for step in draw.sample(steps, len(steps)):
             canvas = self._canvases[self._is_tall[step[len(step) // 2]]]  # the majority's
-            yield from (Draw(image, canvas, draw.getrandbits(63)) for image in step)
+            yield from (Draw(image, canvas, draw.getrandbits(63), self.epoch < self._cropped_epochs) for image in step)

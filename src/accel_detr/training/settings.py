@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accel_detr.errors import InputError
+from accel_detr.training.recipe import NEW_CLASSES_LR
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,8 @@ class Settings:
     batch_size: int = 4
     #: How many batches make one step.
     accumulate: int = 1
-    lr: float = 1e-4
+    #: Where it is not given and the model knows every class, `train` takes a fifth of this.
+    lr: float = NEW_CLASSES_LR
     #: Default: a tenth of `lr`.
     backbone_lr: float | None = None
     freeze_backbone: bool = False
@@ -36,10 +38,14 @@ class Settings:
     allow_pickle: bool = False
     #: Further `TrainingArguments`.
     trainer_arguments: dict[str, Any] = field(default_factory=dict)
+    #: Stop after this many epochs in a row without a new best AP.
+    patience: int | None = None
+    #: Train with the dropout in the model's config. By default there is none.
+    keep_dropout: bool = False
 
     def __post_init__(self) -> None:
         least = {"epochs": 1, "batch_size": 1, "accumulate": 1, "size": 32, "seed": 0, "save_every": 1, "workers": 0}
-        for name, minimum in least.items():
+        for name, minimum in (least | {"patience": 1}).items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < minimum):
                 raise InputError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
@@ -53,5 +59,6 @@ class Settings:
         """Those that change the weights, apart from the size of a step."""
         names = ("epochs", "lr", "backbone_lr", "freeze_backbone", "size", "augment", "precision", "seed")
         return {name: getattr(self, name) for name in names} | {
-            "trainer_arguments": repr(sorted(self.trainer_arguments.items()))
+            "trainer_arguments": repr(sorted(self.trainer_arguments.items())),
+            "keep_dropout": self.keep_dropout or None,  # as in a run.json from before this setting
         }

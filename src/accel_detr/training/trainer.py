@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from accel_detr.backend import Backend, TrainerKit
 from accel_detr.detection.streams import available_cores
 from accel_detr.errors import AccelDetrError, InputError, one_line
 from accel_detr.jobs.files import writing
+from accel_detr.models.auxiliary import auxiliary_losses
 from accel_detr.models.class_head import class_heads
+from accel_detr.training.averaging import WeightAverage
+from accel_detr.training.recipe import Recipe
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
 
@@ -22,6 +26,7 @@ _WEIGHT_DECAY, _GRADIENT_NORM = 1e-4, 0.1  # as DETR was trained
 _HEAD_RATE = 1e-3  # at the common rate, a new class takes thousands of steps to get a usable score
 _BACKBONE = ("backbone.", "conv_encoder.")
 _SAMPLING = ("sampling_offsets.", "reference_points.")  # Deformable DETR trains these ten times as slowly
+_WRITE_ERRORS = (RuntimeError, SafetensorError)
 
 
 def kit_of(backend: Backend) -> TrainerKit:
@@ -81,20 +86,45 @@ def make_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
     )
 
 
-def make_trainer(kit: TrainerKit, schedule: Schedule, validate: Callable[[], dict[str, float]], **parts: Any) -> Any:
+def make_trainer(
+    kit: TrainerKit,
+    schedule: Schedule,
+    validate: Callable[[], dict[str, float]],
+    recipe: Recipe | None = None,
+    average: WeightAverage | None = None,
+    **parts: Any,
+) -> Any:
+    """Each checkpoint gets the `recipe`. With an `average`, that is what is validated and saved."""
+    averaged = average.applied if average else nullcontext
+
     class DetectionTrainer(kit.trainer):  # type: ignore[name-defined]
         def _get_train_sampler(self, *_: Any, **__: Any) -> Schedule:
             return schedule
 
+        def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+            with auxiliary_losses(parts["model"]):
+                return super().compute_loss(*args, **kwargs)
+
         def evaluate(self: Any, *_: Any, **__: Any) -> dict[str, float]:
-            metrics = validate()
+            with averaged():
+                metrics = validate()
             self.log(dict(metrics))
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
             return metrics
 
         def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-            with writing(Path(self.args.output_dir), also=(RuntimeError, SafetensorError)):
-                super()._save_checkpoint(*args, **kwargs)
+            checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            with writing(checkpoint.parent, also=_WRITE_ERRORS):
+                with averaged():
+                    super()._save_checkpoint(*args, **kwargs)
+                if recipe and self.args.should_save:
+                    recipe.write(checkpoint)
+                if average and self.args.should_save:
+                    average.save_unaveraged(checkpoint)
+
+        def save_start(self, folder: Path) -> None:
+            with writing(folder, also=_WRITE_ERRORS):
+                self.save_model(str(folder), _internal_call=True)  # which pushes nothing to the hub
 
         def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
             """`from_pretrained` has done it. Trainer would skip the weights that transformers 5 renames on saving."""
@@ -104,6 +134,8 @@ def make_trainer(kit: TrainerKit, schedule: Schedule, validate: Callable[[], dic
 
         _load_rng_state = _save_rng_state
 
+    settings = vars(parts["model"].config)
+    had_cache_setting = "use_cache" in settings
     try:
         trainer = DetectionTrainer(**parts, **kit.trainer_options)
     except (ImportError, RuntimeError, ValueError) as error:
@@ -112,5 +144,7 @@ def make_trainer(kit: TrainerKit, schedule: Schedule, validate: Callable[[], dic
         raise AccelDetrError(
             f"Cannot log to {parts['args'].report_to} ({one_line(error)}). Check --report-to."
         ) from error
+    if not had_cache_setting:
+        settings.pop("use_cache", None)  # transformers 5's Trainer adds it to any config
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -1,0 +1,59 @@
+"""The model that a run starts from: the loaded one, with the data set's classes and the run's image size."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accel_detr.data.coco import LabelledSet
+from accel_detr.detection.detector import Detector
+from accel_detr.errors import UnsupportedModelError
+from accel_detr.models import loading
+from accel_detr.models.class_head import known_rows
+from accel_detr.models.preprocessing import Preprocessing, with_sizing
+from accel_detr.models.readout import PROMPTED, scoring_of
+from accel_detr.training.lookalikes import find_lookalikes
+from accel_detr.training.settings import Settings
+
+
+def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool) -> tuple[Any, Any, list[str]]:
+    """The model, its processor, and a line for each change to their settings that the user did not ask for.
+
+    Both are saved with the weights, so they must describe the images that training and validation see.
+    """
+    model = loading.load_model(source, settings.allow_pickle)
+    if scoring_of(model) in PROMPTED or "Segmentation" in type(model).__name__:
+        raise UnsupportedModelError(f"{type(model).__name__} needs text or masks to train. Choose a plain detector.")
+    processor, changes = loading.load_processor(source), []
+    if getattr(processor, "pad_size", None):
+        processor.pad_size = None
+        changes.append("The processor's pad_size is dropped: the model learns boxes as fractions of the bare image.")
+    if settings.size and not resumed:
+        sizing = Preprocessing.of(processor, model.config).sizing.with_shorter_side(settings.size)
+        processor = with_sizing(processor, sizing)
+    if settings.size and getattr(model.config, "anchor_image_size", None):
+        model.config.anchor_image_size = None
+        changes.append("The config's anchor_image_size is dropped: the anchors follow the size of the image.")
+    return model, processor, changes
+
+
+def rows_by_name(model: Any, classes: Sequence[str], renames: Mapping[str, str] | None) -> list[int | None]:
+    """The model's label id for each class that it knows, by its name or by the one name that it had in the labels."""
+    rows = known_rows(model, classes)
+    for index, name in enumerate(classes):
+        earlier = [old for old, new in (renames or {}).items() if new == name]
+        if rows[index] is None and len(earlier) == 1:
+            (rows[index],) = known_rows(model, earlier)
+    return rows
+
+
+def class_sources(
+    model: Any, processor: Any, dataset: LabelledSet, known: Sequence[int | None]
+) -> tuple[list[int | None], str]:
+    """The old class that each class starts from, and a line that says so."""
+    new = [index for index, row in enumerate(known) if row is None]
+    lookalikes = find_lookalikes(Detector(model, processor), dataset, new)
+    starts = [
+        f" {dataset.classes[c]!r} starts as {model.config.id2label[row]!r}." for c, row in sorted(lookalikes.items())
+    ]
+    summary = f"Classes: {len(known)}, of which the model knew {len(known) - len(new)}.{''.join(starts)}"
+    return [lookalikes.get(index, row) for index, row in enumerate(known)], summary
