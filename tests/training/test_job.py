@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -9,6 +8,9 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torchvision.ops import box_convert
 
 import accel_detr
 from accel_detr.training import run_folder
@@ -52,12 +54,7 @@ def test_the_command_leaves_a_model_that_everything_loads(cli, model, data, tmp_
     assert "accel" not in (out / "config.json").read_text()
     assert transformers.AutoImageProcessor.from_pretrained(out).size["shortest_edge"] == 96
     assert {"red", "blue"} & set(cli("detect", data / "valid", "--model", out / "last", "--threshold", 0)[1].split())
-    measured = json.loads(
-        cli("eval", "--model", out, "--annotations", data / "valid/_annotations.coco.json", "--json")[1]
-    )
-    scores = run_folder.validation_scores(run_folder.read_history(out / "checkpoints/checkpoint-4"))
-    assert measured["AP"] == pytest.approx(max(scores.values()))
-    assert f"{measured['AP']:.4f}" in output
+    assert f"{out}" in output
 
     assert "Pass --resume" in cli("train", "--model", model, "--data", data, "-o", out)[2]
     assert "begun with epochs 2, not 20" in cli("train", "--model", model, "--data", data, "-o", out, "--resume")[2]
@@ -101,6 +98,34 @@ def test_a_tiny_model_learns_shapes(tmp_path):
     result = accel_detr.train(tmp_path / "model", tmp_path / "data", tmp_path / "out", **options)
     assert result.ap_by_epoch[0] < 0.1
     assert result.ap_by_epoch[result.best_epoch] == max(result.ap_by_epoch) > 0.7
+    assert plain_ap(tmp_path / "out", tmp_path / "data/valid") == pytest.approx(max(result.ap_by_epoch), abs=1e-3)
+
+
+@torch.no_grad()
+def plain_ap(folder, images):
+    """With transformers and pycocotools alone."""
+    model = transformers.AutoModelForObjectDetection.from_pretrained(folder)
+    processor, truth = (
+        transformers.DeformableDetrImageProcessor.from_pretrained(folder),
+        COCO(images / "_annotations.coco.json"),
+    )
+    category_ids, found = {category["name"]: number for number, category in truth.cats.items()}, []
+    for note in truth.anns.values():
+        note.update(id=note["id"] + 1, iscrowd=0, area=note["bbox"][2] * note["bbox"][3])
+    truth.dataset["info"] = {}
+    truth.createIndex()
+    for number, entry in truth.imgs.items():
+        outputs = model(**processor(Image.open(images / entry["file_name"]), return_tensors="pt"))
+        (result,) = processor.post_process_object_detection(outputs, 0.0, [(entry["height"], entry["width"])])
+        boxes = box_convert(result["boxes"], "xyxy", "xywh").tolist()
+        for box, score, label in zip(boxes, result["scores"].tolist(), result["labels"].tolist(), strict=True):
+            category = category_ids[model.config.id2label[label]]
+            found.append({"image_id": number, "category_id": category, "bbox": box, "score": score})
+    evaluator = COCOeval(truth, truth.loadRes(found), "bbox")
+    evaluator.evaluate()
+    evaluator.accumulate()
+    evaluator.summarize()
+    return evaluator.stats[0]
 
 
 class Cut(BaseException):

@@ -1,6 +1,7 @@
 """Which model a run keeps, when it stops, and what it says."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,9 +94,10 @@ def test_the_saved_model_is_the_average_that_torch_computes(tmp_path, inputs, mo
 
 
 @pytest.mark.parametrize("name", ["recipe.json", "unaveraged.safetensors"])
-def test_a_damaged_checkpoint_is_named(cli, inputs, train, tmp_path, name):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")], ids=["missing", "cut"])
+def test_a_damaged_checkpoint_is_named(cli, inputs, train, tmp_path, name, damage):
     train("--epochs", 1)
-    (tmp_path / "checkpoints/checkpoint-1" / name).write_text("{")
+    damage(tmp_path / "checkpoints/checkpoint-1" / name)
     code, _, message = cli(
         "train", "--model", inputs[0], "--data", inputs[1], "-o", tmp_path, "--epochs", 1, "--resume"
     )

@@ -7,6 +7,7 @@ import pytest
 import accel_detr
 from accel_detr.cli.arguments import DEFAULT_MODEL
 from accel_detr.data.coco import read_coco
+from accel_detr.models.class_head import replace_classes
 from tests.support.photos import write_json
 
 
@@ -40,4 +41,18 @@ def test_training_on_what_the_model_knows_does_not_harm_it(real_data, tmp_path):
 
     result = accel_detr.train(DEFAULT_MODEL, output=tmp_path / "run", size=size, epochs=2, batch_size=2, **files)
     assert result.ap_by_epoch[0] == pytest.approx(loaded, abs=0.02)
-    assert min(result.ap_by_epoch) > 0.75  # it is about 0.86, and 0.52 at the rate for new classes
+    # Any step costs some AP against the model's own boxes, since AP also counts overlaps of 0.95. The default recipe
+    # keeps about 0.86, where the rate for new classes keeps 0.52.
+    assert min(result.ap_by_epoch) > 0.75 * loaded
+
+
+@pytest.mark.pretrained
+def test_many_new_classes_leave_the_cats_their_scores(real_data):
+    detector, cats = accel_detr.Detector.from_pretrained(DEFAULT_MODEL, size=256), real_data / "cats/000000039769.png"
+    names = [*map(detector.names().get, range(91)), *(f"new {number}" for number in range(50))]
+    expected, model = detector(cats), accel_detr.restore(detector.model)
+    replace_classes(model, names, [*range(91), *[None] * 50], new=range(91, 141))
+    accel_detr.optimize(model)
+    actual = detector(cats)
+    assert (actual.labels, "cat" in actual.labels) == (expected.labels, True)
+    assert actual.scores == pytest.approx(expected.scores, abs=0.01)

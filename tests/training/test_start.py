@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -49,13 +50,21 @@ def picture(tmp_path):
     return path
 
 
+@torch.no_grad()
+def replayed(model, inputs):
+    """A copy of the model, for later. The live one, with whatever it has cached, must agree with it now."""
+    twin = accel_detr.optimize(copy.deepcopy(model))
+    torch.testing.assert_close(model(**inputs).logits, twin(**inputs).logits)
+    return twin
+
+
 def validated(picture):
-    """What validation feeds the model for this picture, and its weights."""
+    """What validation feeds the model for this picture, and the model at that moment."""
 
     def observe(detector):
         canvas = prepare(picture, detector.preprocessing).canvas
         inputs = Normaliser(detector.preprocessing, canvas.device)(canvas[None], None, torch.float32)
-        return inputs, accel_detr.optimize(copy.deepcopy(detector.model))
+        return inputs, replayed(detector.model, inputs)
 
     return observe
 
@@ -108,12 +117,13 @@ def test_training_has_auxiliary_losses_and_the_flag_stays(flag, data, tmp_path, 
 @tiny.cases("rt-detr", "d-fine", "deimv2", "lw-detr", "rf-detr")
 def test_the_saved_model_runs_at_the_size_that_was_asked_for(case, data, picture, tmp_path, monkeypatch):
     source = save_model(tmp_path / "m", case)
-    if not case.startswith(("lw-", "rf-")):
+    if is_tied := not case.startswith(("lw-", "rf-")):
         config = json.loads((source / "config.json").read_text())
         write_json(source / "config.json", config | {"anchor_image_size": [64, 64]})
     seen = script_validation(monkeypatch, 0.1, 0.2, observe=validated(picture))
     size = 80 if case == "lw-detr" else 96  # its windows are 2 by 2, of patches 8 pixels wide
-    accel_detr.train(source, data, tmp_path / "out", size=size, **ONE_EPOCH)
+    with pytest.warns(UserWarning, match="anchor_image_size is dropped") if is_tied else nullcontext():
+        accel_detr.train(source, data, tmp_path / "out", size=size, **ONE_EPOCH)
     assert seen[1][0]["pixel_values"].shape[2:] == (size, size)
     assert_gives_what_was_validated(tmp_path / "out", picture, *seen[1])
 
@@ -123,7 +133,7 @@ def test_a_processor_that_pads_to_a_canvas_is_saved_without_it(cli, data, pictur
     sizes = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
     transformers.DetrImageProcessor(**sizes).save_pretrained(source)
     seen = script_validation(monkeypatch, 0.1, 0.2, observe=validated(picture))
-    messages = cli("train", "--model", source, "--data", data, "-o", tmp_path / "out", "--epochs", 1)[2]
+    messages = cli("train", "--model", source, "--data", data, "-o", tmp_path / "out", "--epochs", 1, "--quiet")[2]
     assert "pad_size is dropped" in messages
     assert_gives_what_was_validated(tmp_path / "out", picture, *seen[1])
 
@@ -139,19 +149,20 @@ def test_a_checkpoint_in_half_precision_is_saved_as_it_was_validated(case, data,
 
 
 @pytest.mark.parametrize(
-    ("flags", "rate"),
+    ("flags", "rate", "has_new_class"),
     [
-        (["--classes", "blue"], 2e-5),
-        (["--classes", "blue=navy"], 2e-5),
-        (["--classes", "blue", "--lr", "1e-4"], 1e-4),
-        (["--classes", "blue=paint", "red=paint"], 1e-4),
-        ([], 1e-4),
+        (["--classes", "blue"], 2e-5, False),
+        (["--classes", "blue=navy"], 2e-5, False),
+        (["--classes", "blue", "--lr", "1e-4"], 1e-4, False),
+        (["--classes", "blue=paint", "red=paint"], 1e-4, True),
+        ([], 1e-4, True),
     ],
 )
-def test_the_rate_is_gentle_where_every_class_is_known(cli, data, tmp_path, flags, rate):
+def test_the_rate_is_gentle_where_every_class_is_known(cli, data, tmp_path, flags, rate, has_new_class):
     command = ["train", "--model", save_model(tmp_path / "m"), "--data", data, "-o", tmp_path / "out", "--epochs", 1]
     assert ("gentle rate of 2e-05" in cli(*command, *flags)[2]) == (rate == 2e-5)
     optimizer = torch.load(tmp_path / "out/checkpoints/checkpoint-1/optimizer.pt")
     assert optimizer["param_groups"][0]["initial_lr"] == rate
+    assert max(group["initial_lr"] for group in optimizer["param_groups"]) == (1e-3 if has_new_class else rate)
     assert cli(*command, *flags, "--resume")[0] == 0  # where the checkpoint knows every class in any case
     assert f"begun with lr {rate}, not 0.001" in cli(*command, *flags, "--resume", "--lr", 1e-3)[2]

@@ -47,7 +47,7 @@ def register(commands: Any) -> None:
     )
     add("--backbone-lr", type=float, help="default: a tenth of --lr")
     add("--freeze-backbone", action="store_true")
-    add("--keep-dropout", action="store_true", help="train with the dropout in the model's config (default: none)")
+    add("--keep-dropout", action="store_true", help="train with the dropout in the model's config (default: without)")
     add("--precision", choices=("fp32", "bf16", "fp16"), help=f"default: {usual.precision}")
     add("--seed", type=at_least(0), help=f"default: {usual.seed}")
 
@@ -94,6 +94,6 @@ def _outcome(result: "TrainingResult") -> str:
         lines += [
             f"Training did not improve the model: validation AP was {before:.4f} before, and at best {best:.4f} after.",
             f"{result.output} holds {kept}. The last trained model is in {result.output / 'last'}.",
-            "More images or epochs may help, or a lower --lr if AP fell.",
+            "A new run with more images or epochs may do better, or one with a lower --lr if AP fell.",
         ]
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Gives a detector other classes, and keeps what it knows of those that it has already."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -71,8 +72,11 @@ def _rows(old: Tensor, sources: Sequence[int | None], new: Collection[int], coun
     centre, spread = classes.mean(0), classes.std() if old.ndim > 1 else 0.0  # rows that start alike are slow to part
     if is_score and len(rest):
         # Under a softmax the average class lies far below the background, and would take long to climb. Half way
-        # there, a new class still scores higher where the model sees any object.
-        centre, spread = (centre + rest[0]) / 2 + (_LIFT if old.ndim == 1 else 0), spread / 4
+        # there, a new class still scores higher where the model sees any object. But what it gains, the known classes
+        # lose, so beside those the random ones get no lift, and share one class's part.
+        has_known = any(source is not None and index not in new for index, source in enumerate(sources))
+        lift = -math.log(max(1, sources.count(None))) if has_known else _LIFT
+        centre, spread = (centre + rest[0]) / 2 + (lift if old.ndim == 1 else 0), spread / 4
     rows = []
     for index, source in enumerate(sources):
         noise = spread * torch.randn_like(centre)

@@ -94,7 +94,9 @@ def train(
         detector, processor, changes = load_start(latest or model, settings, resumed=bool(latest))
         checked = ranks.from_first(lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed))
         known = rows_by_name(detector, checked.train.classes, renames)
-        recipe = ranks.from_first(lambda: Recipe.read(latest) if latest else Recipe.for_classes(known))
+        recipe = ranks.from_first(
+            lambda: Recipe.read(latest, folder.may_be_first_format()) if latest else Recipe.for_classes(known)
+        )
         if "lr" not in options:
             settings = replace(settings, lr=recipe.default_lr)
             arguments.learning_rate = settings.lr
@@ -102,6 +104,8 @@ def train(
         identity = {"model": os.fspath(model), "images in a step": step_size, "labels": _digest(checked)}
         ranks.from_first(lambda: folder.begin(identity | settings.of_the_result(), latest))
         say(*checked.summary, *ranks.from_first(lambda: _report(checked.findings, folder.path / "label_report.txt")))
+        for change in changes if ranks.is_first else []:
+            warnings.warn(change, stacklevel=2)
 
         optimize(detector, settings.backend, settings.precision)
         if not latest:
@@ -109,7 +113,7 @@ def train(
             torch.manual_seed(settings.seed)
             new = [index for index, row in enumerate(known) if row is None]
             replace_classes(detector, checked.train.classes, sources, new)
-            say(summary, *changes)
+            say(summary)
             if not new and "lr" not in options:
                 say(_GENTLE_RATE.format(settings.lr))
         optimizer, average = _set_up_learning(detector, settings, recipe, latest)
@@ -170,7 +174,7 @@ def _set_up_learning(
         choose_parameters(model)
     if not (recipe.keeps_dropout or settings.keep_dropout):
         switch_dropout_off(model)
-    optimizer = make_optimizer(model, settings)  # before the average, since it may freeze the backbone
+    optimizer = make_optimizer(model, settings, recipe.head_lr)  # first, since it may freeze the backbone
     average = WeightAverage(model) if recipe.averages_weights else None
     if average and latest:
         average.load_unaveraged(latest)

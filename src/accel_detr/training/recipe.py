@@ -10,6 +10,8 @@ from accel_detr.errors import InputError, one_line
 NEW_CLASSES_LR = 1e-4
 #: At the rate that new classes need, a model loses more of what it knows than a small data set teaches it.
 KNOWN_CLASSES_LR = 2e-5
+#: At the common rate, a new class takes thousands of steps to get a usable score.
+NEW_HEAD_LR = 1e-3
 _FILE = "recipe.json"
 
 
@@ -17,6 +19,8 @@ _FILE = "recipe.json"
 class Recipe:
     #: The peak rate, unless the user names one.
     default_lr: float = NEW_CLASSES_LR
+    #: The least rate of the class heads.
+    head_lr: float = NEW_HEAD_LR
     #: How many epochs at the end see whole images at their full size, as validation does. Cropping slows learning.
     uncropped_epochs: int = 5
     #: Whether the model's dropout stays on, also if the user does not ask for it.
@@ -28,14 +32,14 @@ class Recipe:
 
     @classmethod
     def for_classes(cls, known_rows: Sequence[int | None]) -> "Recipe":
-        return cls(NEW_CLASSES_LR if None in known_rows else KNOWN_CLASSES_LR)
+        return cls() if None in known_rows else cls(KNOWN_CLASSES_LR, head_lr=0.0)
 
     @classmethod
-    def read(cls, checkpoint: Path) -> "Recipe":
+    def read(cls, checkpoint: Path, is_first_format: bool = False) -> "Recipe":
+        if is_first_format and not (checkpoint / _FILE).exists():  # it had one recipe, and did not write it down
+            return cls(uncropped_epochs=0, keeps_dropout=True, averages_weights=False, chooses_parameters=False)
         try:
             return cls(**json.loads((checkpoint / _FILE).read_bytes()))
-        except FileNotFoundError:  # format 1 had one recipe, and did not write it down
-            return cls(uncropped_epochs=0, keeps_dropout=True, averages_weights=False, chooses_parameters=False)
         except (OSError, TypeError, ValueError) as error:
             raise InputError(
                 f"Cannot read {checkpoint / _FILE} ({one_line(error)}). Restore it, or start a new run."

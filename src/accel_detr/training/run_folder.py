@@ -43,6 +43,9 @@ class RunFolder:
             raise InputError(f"{self.path} is in use, and has no checkpoint to resume from. Choose another --output.")
         return latest
 
+    def may_be_first_format(self) -> bool:
+        return not changed_setting(self._description, {"format": 1})
+
     def begin(self, settings: dict[str, Any], latest: Path | None) -> None:
         self._format = 1 if latest and changed_setting(self._description, {"format": _FORMAT}) else _FORMAT
         settings = {"format": self._format, **settings}

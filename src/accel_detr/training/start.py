@@ -26,7 +26,10 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
     processor, changes = loading.load_processor(source), []
     if getattr(processor, "pad_size", None):
         processor.pad_size = None
-        changes.append("The processor's pad_size is dropped: the model learns boxes as fractions of the bare image.")
+        changes.append(
+            "The processor's pad_size is dropped, and the model learns boxes as fractions of the unpadded image. "
+            "If it learnt them on the padded canvas, they are off before training, and the first AP shows that."
+        )
     if settings.size and not resumed:
         sizing = Preprocessing.of(processor, model.config).sizing.with_shorter_side(settings.size)
         processor = with_sizing(processor, sizing)

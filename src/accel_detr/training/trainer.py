@@ -18,12 +18,11 @@ from accel_detr.jobs.files import writing
 from accel_detr.models.auxiliary import auxiliary_losses
 from accel_detr.models.class_head import class_heads
 from accel_detr.training.averaging import WeightAverage
-from accel_detr.training.recipe import Recipe
+from accel_detr.training.recipe import NEW_HEAD_LR, Recipe
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
 
 _WEIGHT_DECAY, _GRADIENT_NORM = 1e-4, 0.1  # as DETR was trained
-_HEAD_RATE = 1e-3  # at the common rate, a new class takes thousands of steps to get a usable score
 _BACKBONE = ("backbone.", "conv_encoder.")
 _SAMPLING = ("sampling_offsets.", "reference_points.")  # Deformable DETR trains these ten times as slowly
 _WRITE_ERRORS = (RuntimeError, SafetensorError)
@@ -66,7 +65,7 @@ def make_arguments(kit: TrainerKit, settings: Settings, folder: Path, device: to
     return arguments
 
 
-def make_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
+def make_optimizer(model: Any, settings: Settings, head_lr: float = NEW_HEAD_LR) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     in_heads = {parameter for head in class_heads(model) for parameter in head.parameters()}
     for name, parameter in model.named_parameters():
@@ -74,9 +73,7 @@ def make_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
         if in_backbone and settings.freeze_backbone:
             parameter.requires_grad_(False)
         rate = settings.lr / 10 if in_backbone or any(part in name for part in _SAMPLING) else settings.lr
-        rate = (
-            (settings.backbone_lr or rate) if in_backbone else max(rate, _HEAD_RATE) if parameter in in_heads else rate
-        )
+        rate = (settings.backbone_lr or rate) if in_backbone else max(rate, head_lr) if parameter in in_heads else rate
         if parameter.requires_grad:
             groups.setdefault((rate, _WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != settings.lr)  # Trainer logs the first one's rate
