@@ -42,8 +42,8 @@ def test_training_on_what_the_model_knows_does_not_harm_it(real_data, tmp_path):
     result = accel_detr.train(DEFAULT_MODEL, output=tmp_path / "run", size=size, epochs=2, batch_size=2, **files)
     assert result.ap_by_epoch[0] == pytest.approx(loaded, abs=0.02)
     # Any step costs some AP against the model's own boxes, since AP also counts overlaps of 0.95. The default recipe
-    # keeps about 0.86, where the rate for new classes keeps 0.52.
-    assert min(result.ap_by_epoch) > 0.75 * loaded
+    # keeps about 0.96, where the rate for new classes keeps 0.76.
+    assert min(result.ap_by_epoch) > 0.9 * loaded
 
 
 @pytest.mark.pretrained
