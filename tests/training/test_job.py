@@ -255,7 +255,7 @@ def test_two_processes_take_the_steps_of_one_also_where_a_rank_has_only_backgrou
     write_dataset(tmp_path / "data", train=4, sizes=((96, 64), (64, 80), (70, 64)), boxes=(3, 0, 0, 0))
     model = save_model(tmp_path / "model", "deformable-two-stage")
     flags = ["--model", model, "--data", tmp_path / "data", "--epochs", 2, "--lr", 1e-3, "--batch-size", 1]
-    assert torchrun("train", *flags, "--output", tmp_path / "two").count("Validation AP") == 1
+    assert torchrun("train", *flags, "--output", tmp_path / "two").lower().count("validation ap") == 1
     for name, rate in (("one", 1e-3), ("still", 1e-12)):
         accel_detr.train(model, tmp_path / "data", tmp_path / name, **QUICK, lr=rate)
     one, two, still = (weights(tmp_path / name / "last") for name in ("one", "two", "still"))
