@@ -13,9 +13,9 @@ import accel_detr
 from accel_detr.bench.agreement import compare_outputs
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.result import describe_device
+from accel_detr.bench.synthetic import family_config, random_inputs, random_model
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.models.families import installed_families
-from accel_detr.models.synthetic import family_config, random_inputs, random_model
 
 
 @torch.no_grad()

@@ -11,10 +11,10 @@ import torch
 import accel_detr
 from accel_detr import registry
 from accel_detr.bench.agreement import compare_as_sets
+from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.checkpoints.loading import load_model
 from accel_detr.hpu import bridge
-from accel_detr.models.loading import load_model
-from accel_detr.models.synthetic import random_inputs
 
 #: What optimum-habana's own test allows for this model with HPU graphs on Gaudi 2. Published, not measured here.
 THRESHOLD_MS = 7.0

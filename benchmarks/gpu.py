@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 
 import accel_detr
-from accel_detr import library, registry
+from accel_detr import registry
 from accel_detr.backend import Backend
 from accel_detr.bench.agreement import compare_as_sets, exact_float32
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.operator import CHANNELS, HEADS, POINTS, STRIDES
 from accel_detr.bench.result import Difference, describe_device
+from accel_detr.bench.stock import stock_deformable_attention
+from accel_detr.bench.synthetic import family_config, random_inputs, random_model
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.common import library
+from accel_detr.common.precision import Precision
 from accel_detr.cuda import deformable
-from accel_detr.models.runtime import PRECISIONS
-from accel_detr.models.stock import stock_deformable_attention
-from accel_detr.models.synthetic import family_config, random_inputs, random_model
 
 MODELS = ("detr", "deformable_detr")
 TYPES = ("fp16", "fp32")
@@ -65,8 +66,8 @@ class Bench:
     def models(self, family: str, precision: str, only_compile: bool = False) -> None:
         stock = self.model(family)
         inputs = {name: t.to(self.device) for name, t in random_inputs(stock.config, 1, *self.image_size).items()}
-        cast = copy.deepcopy(stock).to(PRECISIONS[precision])  # faster for stock than autocast
-        cast_inputs = inputs | {"pixel_values": inputs["pixel_values"].to(PRECISIONS[precision])}
+        cast = copy.deepcopy(stock).to(Precision(precision).dtype)  # faster for stock than autocast
+        cast_inputs = inputs | {"pixel_values": inputs["pixel_values"].to(Precision(precision).dtype)}
         compiled = partial(self.compile_stock(cast), **cast_inputs)
         if only_compile:
             compiled()
@@ -96,7 +97,7 @@ class Bench:
 
     def operator(self, precision: str, encoder: bool) -> None:
         shapes = [(math.ceil(self.operator_size[0] / s), math.ceil(self.operator_size[1] / s)) for s in STRIDES]
-        pixels, dtype = sum(h * w for h, w in shapes), PRECISIONS[precision]
+        pixels, dtype = sum(h * w for h, w in shapes), Precision(precision).dtype
         grid = (self.batch, pixels if encoder else self.queries, HEADS, len(shapes), POINTS)
         draw = partial(torch.rand, device=self.device)
         value, upstream = (

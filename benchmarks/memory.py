@@ -14,8 +14,8 @@ import accel_detr
 from accel_detr import registry
 from accel_detr.bench.memory import peak_growth, resident_megabytes
 from accel_detr.bench.operator import encoder_problem
-from accel_detr.models.loading import load_model
-from accel_detr.models.stock import stock_deformable_attention
+from accel_detr.bench.stock import stock_deformable_attention
+from accel_detr.checkpoints.loading import load_model
 
 
 def in_a_new_process(function: Callable[..., str], *arguments: Any) -> str:

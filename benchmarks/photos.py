@@ -16,9 +16,9 @@ from skimage import data
 
 import accel_detr
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.checkpoints.preprocessing import Normaliser
 from accel_detr.data.sources import find_images
 from accel_detr.detection.preparing import prepare
-from accel_detr.models.preprocessing import Normaliser
 
 MODEL = "facebook/detr-resnet-50"
 

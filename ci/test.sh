@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Sets up .venv and runs the tests. Arguments go to pytest; VENV=.venv-4.55 tests on transformers 4.55.
+# Sets up .venv and runs the tests. Arguments go to pytest; VENV=.venv-oldest tests on torch 2.7 and transformers 4.55.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 venv="${VENV:-.venv}"
-if [ "$venv" = .venv-4.55 ]; then ci/setup-4.55.sh; else ci/setup.sh test; fi
+if [ "$venv" = .venv-oldest ]; then ci/setup-oldest.sh; else ci/setup.sh test; fi
 exec "$venv/bin/python" -m pytest "$@"

@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.models.synthetic import random_inputs
+from accel_detr.bench.synthetic import random_inputs
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_outputs
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model

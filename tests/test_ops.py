@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.models.stock import stock_deformable_attention
+from accel_detr.bench.stock import stock_deformable_attention
 from accel_detr.ops import deformable_attention
 from tests.support.checks import assert_same_outputs
 from tests.support.deformable import assert_solved, problem

@@ -80,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
     import torch
 
     from accel_detr import registry
-    from accel_detr.models.loading import load_model, load_processor
+    from accel_detr.checkpoints.loading import load_model, load_processor
 
     registry.select(args.backend, torch.device("cpu"))  # refuse a wrong backend before any download
     model = load_model(args.model_name_or_path, args.allow_pickle)

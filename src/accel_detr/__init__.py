@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from accel_detr import moved
 from accel_detr.errors import AccelDetrError, BackendUnavailableError, Notice, UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.ops")
     if name in _LAZY:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return moved.attributes_of(__name__)(name)
 
 
 def __dir__() -> list[str]:

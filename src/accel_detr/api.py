@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from accel_detr import registry
-from accel_detr.errors import InputError
-from accel_detr.graphs import graph_limit
+from accel_detr.common.precision import Precision
+from accel_detr.engine.graphs import graph_limit
+from accel_detr.engine.override import remove_all
+from accel_detr.engine.report import Explanation
+from accel_detr.engine.runtime import Runtime
+from accel_detr.models.description import describe
 from accel_detr.models.families import Family
-from accel_detr.models.override import remove_all
 from accel_detr.models.rewrite import check_rewritable, find_detector, rewrite
-from accel_detr.models.runtime import PRECISIONS, Runtime
-from accel_detr.report import Explanation, describe
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,8 +36,7 @@ def optimize(
 
     An option that the backend or hardware lacks is left off, with one `Notice`.
     """
-    if precision not in PRECISIONS:
-        raise InputError(f"Unknown precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
+    wanted = Precision.named(precision)
     detector, family = find_detector(model)
     check_rewritable(detector, family)
     current = next(detector.parameters()).device
@@ -48,7 +48,7 @@ def optimize(
         runtime.kernel_problem = selection.require_kernels(device)
     elif selection.backend.has_dense_kernels():
         runtime.kernel_problem = selection.require_kernels(device, optional=True)
-    _choose_precision(runtime, precision, next(detector.parameters()).dtype, device)
+    _choose_precision(runtime, wanted, Precision.of(next(detector.parameters()).dtype), device)
     _choose_mode(runtime, family, graphs, compile)
 
     remove_all(detector)
@@ -74,18 +74,18 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
         graph_limit()  # a bad setting is refused now, and not at the first call
 
 
-def _choose_precision(runtime: Runtime, precision: str, stored: torch.dtype, device: torch.device) -> None:
-    def lacks(name: str) -> str:
-        return f"this {device.type.upper()} has no {name} hardware"
+def _choose_precision(runtime: Runtime, wanted: Precision, stored: Precision, device: torch.device) -> None:
+    def lacks(precision: Precision) -> str | None:
+        is_native = precision is Precision.FP32 or runtime.backend.supports(precision.dtype, device)
+        return None if is_native else f"this {device.type.upper()} has no {precision} hardware"
 
-    stored_as = next((name for name, dtype in PRECISIONS.items() if dtype == stored), None)
-    if stored_as in ("bf16", "fp16") and not runtime.backend.supports(stored, device):
-        fix = f"the weights are stored in {stored_as} and {lacks(stored_as)}; call model.float() first"
+    if reason := lacks(stored):
+        fix = f"the weights are stored in {stored} and {reason}; call model.float() first"
         runtime.decline("full speed", fix, stacklevel=3)
-    elif precision != "fp32" and not runtime.backend.supports(PRECISIONS[precision], device):
-        runtime.decline(precision, f"{lacks(precision)}, so the model runs in fp32", stacklevel=3)
+    elif reason := lacks(wanted):
+        runtime.decline(str(wanted), f"{reason}, so the model runs in fp32", stacklevel=3)
     else:
-        runtime.precision = precision
+        runtime.precision = wanted
 
 
 def restore(model: Model) -> Model:

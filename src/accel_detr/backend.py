@@ -11,9 +11,10 @@ from torch.nn import functional as F
 
 from accel_detr.errors import BackendUnavailableError, Notice
 from accel_detr.reference import assignment, deformable
-from accel_detr.reference.convolution import ACTIVATIONS, Activation, FoldedConv
+from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
+from accel_detr.reference.linear import FoldedLinear
 
 Forward = Callable[..., Any]
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -109,16 +110,19 @@ class Backend:
         return assignment.linear_assignment(cost, counts)
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
-        """Prepare a convolution for inference at any input size."""
+        """Prepare a convolution for inference at any input size, in `conv.precision`."""
         return conv
 
+    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor]:
+        """Prepare a linear layer for inference in `linear.precision`. fp32 goes straight to `self.linear`."""
+        return lambda x: self.linear(x, linear.weight, linear.bias, linear.activation)
+
     def has_dense_kernels(self) -> bool:
-        """Whether inference should go through the next three methods, and every model needs `build_kernels`."""
+        """Whether inference should use `prepare_linear` and the next three. Every model then needs `build_kernels`."""
         return False
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
-        y = F.linear(x, weight, bias)
-        return y if activation is None else ACTIVATIONS[activation](y)
+        return FoldedLinear(weight, bias, activation)(x)
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x if residual is None else x + residual, gain.shape, gain, shift, eps)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from accel_detr import registry
-from accel_detr.autocast import without_autocast
 from accel_detr.backend import Backend
+from accel_detr.common.autocast import without_autocast
 from accel_detr.errors import InputError
 from accel_detr.reference import assignment
 from accel_detr.reference.deformable import Shapes, check_arguments, mismatch

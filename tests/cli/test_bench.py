@@ -5,7 +5,7 @@ import pytest
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.cli.main import main
 from accel_detr.cpu import CpuBackend
-from accel_detr.models.fusion.region import Region
+from accel_detr.engine.fusion.region import Region
 from tests.support.tiny import stock_model
 
 

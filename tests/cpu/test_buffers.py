@@ -77,3 +77,11 @@ def test_the_shared_pool_lives_only_while_it_is_held(monkeypatch):
     del pool
     assert watcher() is None
     assert torch.equal(tensor, torch.full((100,), 7.0))
+
+
+def test_memory_serves_any_type():
+    pool = Pool()
+    address = pool.empty(1024).data_ptr()
+    small = [pool.empty(1024, dtype=dtype) for dtype in (torch.bfloat16, torch.uint8)]
+    assert [(part.data_ptr() - address, part.nbytes) for part in small] == [(0, 2048), (2048, 1024)]
+    assert pool.size(torch.uint8) == 4096

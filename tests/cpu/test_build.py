@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from accel_detr.cpu import build, native
+from accel_detr.cpu.dense import panel_columns
 from accel_detr.errors import KernelError
 from tests.support import dense
 from tests.support.deformable import assert_solved, kernel, random_problem
@@ -138,12 +139,12 @@ def test_a_compiler_error_is_quoted(workshop):
     ("flags", "lanes"), [("-march=x86-64", 4), ("-march=haswell", 8), ("-DACCEL_DETR_LANES=16 -Wno-psabi -O1", 16)]
 )
 def test_the_kernels_at_other_vector_widths(monkeypatch, flags, lanes):
-    if native.library().panel_columns() == 2 * lanes:
+    if panel_columns() == 2 * lanes:
         pytest.skip("the other tests run at this width")
     monkeypatch.setenv("ACCEL_DETR_CXXFLAGS", flags)
     library = build.load_library()
-    assert library.panel_columns() == 2 * lanes
     monkeypatch.setattr(native, "library", lambda: library)
+    assert panel_columns() == 2 * lanes
     for seed in range(12):
         case = random_problem(seed)
         case.value = case.value.half() if seed % 2 else case.value

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr import library
+from accel_detr.common import library
 from accel_detr.cuda import CudaBackend, deformable
 from accel_detr.reference.deformable import deformable_attention as reference
 from tests.cuda.emulator import runtime

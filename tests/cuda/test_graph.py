@@ -3,7 +3,7 @@ import torch
 
 import accel_detr
 from accel_detr.cuda.graph import CudaGraph
-from accel_detr.graphs import GraphCache
+from accel_detr.engine.graphs import GraphCache
 from tests.support.graph_contract import GraphContract, assert_alike, batch, replays
 
 

@@ -11,8 +11,8 @@ import torch
 
 import accel_detr
 from accel_detr import registry
+from accel_detr.checkpoints.loading import load_model, load_processor
 from accel_detr.hpu import bridge
-from accel_detr.models.loading import load_model, load_processor
 from tests.hpu import hardware
 from tests.support.checks import assert_same_gradients
 from tests.support.deformable import problem

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import accel_detr
 from accel_detr.bench.agreement import run_alike
-from accel_detr.tensors import map_tensors
+from accel_detr.common.tensors import map_tensors
 from tests.hpu.native_ops import falls_back
 from tests.support import lazy as lazy_device
 from tests.support import tiny
@@ -115,13 +115,43 @@ def test_an_autocast_of_the_callers_is_tamed_too_and_stock_is_not(standin):
         assert_same_outputs(stock, optimized)
 
 
-def test_gradient_checkpointing_recomputes_in_the_same_types(standin):
+@pytest.mark.parametrize("from_outside", [False, True])
+def test_gradient_checkpointing_recomputes_in_the_same_types(standin, from_outside):
     standin()
     plain, checkpointed = (accel_detr.optimize(stock_model("deformable"), "hpu", "bf16") for _ in range(2))
-    checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
+    if from_outside:  # around the islands, so that they run again when the model's call is over
+        encoder = checkpointed.model.encoder
+        encoder.forward = partial(checkpoint, encoder.forward, use_reentrant=False)
+    else:
+        checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
     for model in (plain, checkpointed):
         model.train()(**padded_batch(model), labels=random_labels()).loss.backward()
     assert_same_gradients(plain, checkpointed, tolerance=1e-6)
+    features = checkpointed.model.input_proj[0](torch.ones(1, checkpointed.model.input_proj[0][0].in_channels, 2, 2))
+    assert features.dtype == torch.float32  # a part that is called by itself gets no autocast
+
+
+@torch.no_grad()
+def test_a_call_in_another_thread_keeps_its_own_precision(standin):
+    standin()
+    stock, optimized = model_pair("deformable", "hpu")
+
+    def meanwhile(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(assert_same_outputs, stock, optimized).result()
+
+    hook = optimized.model.encoder.register_forward_pre_hook(meanwhile)
+    with torch.autocast("cpu"):
+        assert optimized(**padded_batch(stock)).encoder_last_hidden_state.dtype == torch.bfloat16
+
+
+@torch.no_grad()
+def test_islands_compile_whole(standin):
+    standin("new eager")
+    model = accel_detr.optimize(stock_model("detr-native", shallow=True), "hpu", "bf16")
+    outputs = torch.compile(model, backend="eager", fullgraph=True)(**padded_batch(model))
+    assert outputs.encoder_last_hidden_state.dtype == torch.bfloat16
 
 
 @cases("detr", exhaustive=["deformable", "rt-detr"])

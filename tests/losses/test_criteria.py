@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
+from accel_detr.bench.stock import HAS_CURRENT_LOSSES, stock_loss
 from accel_detr.models.families import FAMILIES
-from accel_detr.models.stock import HAS_CURRENT_LOSSES, stock_loss
 from tests.support.host import host_traffic
 from tests.support.losses import KINDS, STORED, criterion, digest, problem
 

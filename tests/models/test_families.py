@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import accel_detr
 from accel_detr.bench.agreement import run_alike
+from accel_detr.bench.synthetic import family_config, random_inputs, random_model
 from accel_detr.models.families import FAMILIES, installed_families
-from accel_detr.models.synthetic import family_config, random_inputs, random_model
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_outputs, assert_same_training
 from tests.support.ops import RecordedOps, needs_onednn

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from transformers.models.rt_detr_v2.modeling_rt_detr_v2 import multi_scale_deformable_attention_v2
 
-from accel_detr.models.stock import stock_deformable_attention
+from accel_detr.bench.stock import stock_deformable_attention
 from accel_detr.reference.deformable import deformable_attention
 from tests.support.deformable import assert_solved, problem, random_problem
 

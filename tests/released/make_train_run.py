@@ -1,6 +1,8 @@
 """Writes the cut-off `train` folder beside this file, for the installed major version of transformers.
 
-Run it with the release's package: PYTHONPATH=<a checkout of 19328ee>/src python -m tests.released.make_train_run
+Copy it to the same place in a checkout of 19328ee, and there run:
+
+    PYTHONPATH=src python -m tests.released.make_train_run
 """
 
 import contextlib

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.testing import assert_close
 
-from accel_detr import library
+from accel_detr.common import library
 from accel_detr.cpu import CpuBackend
 from accel_detr.reference import deformable as reference
 

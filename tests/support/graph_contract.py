@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr import graphs
+from accel_detr.engine import graphs
 from tests.support import tiny
 from tests.support.photos import photo
 from tests.support.tiny import cases, padded_batch, stock_model

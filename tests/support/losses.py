@@ -7,9 +7,9 @@ import torch
 
 from accel_detr.backend import Backend
 from accel_detr.bench.loss import LossProblem
+from accel_detr.bench.stock import HAS_CURRENT_LOSSES, stock_loss
+from accel_detr.bench.synthetic import family_config
 from accel_detr.models.families import FAMILIES
-from accel_detr.models.stock import HAS_CURRENT_LOSSES, stock_loss
-from accel_detr.models.synthetic import family_config
 
 STORED = Path(__file__).parents[1] / "losses/transformers5.json"
 KINDS = ("detr", "deformable_detr", "rt_detr", "d_fine")

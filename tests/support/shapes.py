@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from accel_detr.jobs.evaluate import Evaluation
-from accel_detr.models.transformers4 import make_savable
+from accel_detr.models.compat.transformers4 import make_savable
 from tests.support import tiny
 from tests.support.photos import write_json
 

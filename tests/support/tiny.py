@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import accel_detr
-from accel_detr.models.synthetic import family_config, random_inputs, random_model
+from accel_detr.bench.synthetic import family_config, random_inputs, random_model
 
 V5 = int(transformers.__version__.split(".")[0]) >= 5
 CLASSES = 5

@@ -9,9 +9,9 @@ import transformers
 from PIL import Image
 
 import accel_detr
-from accel_detr.data.coco import read_coco
-from accel_detr.models.loading import load_model, load_processor
-from accel_detr.models.preprocessing import Preprocessing
+from accel_detr.checkpoints.loading import load_model, load_processor
+from accel_detr.checkpoints.preprocessing import Preprocessing
+from accel_detr.data.labels.coco import read_coco
 from accel_detr.reference.boxes import corners
 from accel_detr.training.samples import Samples
 from accel_detr.training.schedule import Draw, Schedule

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
+from accel_detr.data.labels.layouts import find_splits
 from accel_detr.errors import InputError
 from accel_detr.training.labels import check_data
-from accel_detr.training.layouts import find_splits
 from tests.support.photos import write_json
 from tests.support.shapes import write_split
 

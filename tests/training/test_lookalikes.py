@@ -1,5 +1,5 @@
 from accel_detr import Detector
-from accel_detr.data.coco import Annotation, LabelledImage, LabelledSet
+from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
 from accel_detr.training.lookalikes import find_lookalikes
 from tests.support.photos import save_photos
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 import accel_detr
 from accel_detr.bench.agreement import run_alike
+from accel_detr.checkpoints.preprocessing import Normaliser
 from accel_detr.detection.preparing import prepare
-from accel_detr.models.preprocessing import Normaliser
 from tests.support import tiny
 from tests.support.photos import photo, write_json
 from tests.support.shapes import save_model, script_validation, write_dataset

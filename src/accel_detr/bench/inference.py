@@ -11,10 +11,10 @@ from accel_detr.api import explain, optimize
 from accel_detr.bench.agreement import compare_as_sets, compare_outputs, exact_float32
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.result import Comparison, describe_device
+from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.errors import AccelDetrError, InputError, one_line
-from accel_detr.models.deformable import DeformableAttention
-from accel_detr.models.synthetic import random_inputs
+from accel_detr.models.layers.deformable import DeformableAttention
 
 
 @torch.no_grad()

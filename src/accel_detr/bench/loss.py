@@ -8,13 +8,13 @@ from torch import Tensor
 
 from accel_detr import registry
 from accel_detr.bench.result import Comparison, Difference, describe_device
+from accel_detr.bench.stock import HAS_CURRENT_LOSSES, stock_loss
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
 from accel_detr.models.families import FAMILIES
-from accel_detr.models.stock import HAS_CURRENT_LOSSES, stock_loss
 
 
 class LossProblem:

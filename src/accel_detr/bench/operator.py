@@ -10,10 +10,10 @@ from torch import Tensor
 from accel_detr import registry
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.result import Comparison, Difference, describe_device
+from accel_detr.bench.stock import stock_deformable_attention
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.common.precision import Precision
 from accel_detr.errors import AccelDetrError
-from accel_detr.models.runtime import PRECISIONS
-from accel_detr.models.stock import stock_deformable_attention
 from accel_detr.reference.deformable import Shapes
 
 HEADS, CHANNELS, POINTS, STRIDES = 8, 32, 4, (8, 16, 32, 64)
@@ -61,7 +61,7 @@ def _compare(
     device = backend.device_for(torch.device("cpu"))
     shapes, tensors = encoder_problem(size, batch, nearby)
     inputs = [tensor.to(device).requires_grad_(backward) for tensor in tensors]
-    our_inputs = [inputs[0].detach().to(PRECISIONS[precision]).requires_grad_(backward), *inputs[1:]]
+    our_inputs = [inputs[0].detach().to(Precision(precision).dtype).requires_grad_(backward), *inputs[1:]]
     upstream = torch.randn_like(inputs[0]).flatten(2)
 
     def ours(value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:

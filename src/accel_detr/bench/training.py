@@ -13,10 +13,10 @@ from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.loss import LossProblem
 from accel_detr.bench.memory import peak_growth
 from accel_detr.bench.result import Comparison, Difference, describe_device
+from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.models.families import FAMILIES
-from accel_detr.models.synthetic import random_inputs
 
 
 def bench_training(

@@ -1,1 +1,1 @@
-"""The `accel-detr` command: argument parsing and printing only."""
+"""The `accel-detr` command: argument parsing and printing, and the checks behind `doctor`."""

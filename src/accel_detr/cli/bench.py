@@ -57,10 +57,10 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     from accel_detr.bench.inference import bench_inference
     from accel_detr.bench.loss import bench_loss
     from accel_detr.bench.operator import bench_operator
+    from accel_detr.bench.synthetic import family_config, random_model
     from accel_detr.bench.training import bench_training
+    from accel_detr.checkpoints.loading import load_model
     from accel_detr.models.families import FAMILIES
-    from accel_detr.models.loading import load_model
-    from accel_detr.models.synthetic import family_config, random_model
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)

@@ -29,9 +29,9 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from accel_detr.checkpoints.loading import fingerprint
     from accel_detr.jobs import ranks
     from accel_detr.jobs.detect import DetectJob
-    from accel_detr.models.loading import fingerprint
 
     start = time.perf_counter()
     classes = arguments.classes and [

@@ -17,7 +17,7 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        from accel_detr.doctor import diagnose
+        from accel_detr.cli.diagnosis import diagnose
     except (ImportError, OSError) as error:
         raise AccelDetrError(f"torch does not import ({one_line(error)}). Reinstall it.") from error
 

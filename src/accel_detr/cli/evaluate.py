@@ -33,7 +33,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.data.coco import read_coco
+    from accel_detr.data.labels.coco import read_coco
 
     dataset = read_coco(arguments.annotations, arguments.images)  # before torch, so that a fault shows at once
     if dataset.adjustments:

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_detr import library
 from accel_detr.backend import Backend, FusedConv
+from accel_detr.common import library
 from accel_detr.cpu import convolution, deformable, layers, native, onednn
+from accel_detr.engine import gate
+from accel_detr.engine.gate import FastPath
 from accel_detr.errors import Notice
 from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import cpu_flags
+
+_CPU = torch.device("cpu")
 
 
 @torch.compiler.assume_constant_result
@@ -62,7 +66,7 @@ class CpuBackend(Backend):
         self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
     ) -> Tensor:
         fits = value.is_cpu and value.dtype in deformable.VALUE_TYPES and value.shape[1] <= deformable.MAX_PIXELS
-        if fits and not library.needs_plain_pytorch() and _has_kernel():
+        if fits and gate.allows(FastPath.OPERATOR) and _has_kernel():
             return library.deformable_attention(value, shapes, locations, weights, points, discrete)
         return super().deformable_attention(value, shapes, locations, weights, points, discrete)
 
@@ -101,7 +105,7 @@ class CpuBackend(Backend):
 
     def _takes(self, *tensors: Tensor | None) -> bool:
         """The dense kernels serve eager inference on plain fp32 tensors."""
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        if not gate.allows(FastPath.KERNEL, float32_on=_CPU):
             return False
         plain = all(tensor is None or _is_plain(tensor) for tensor in tensors)
-        return plain and not library.needs_plain_pytorch() and self.has_dense_kernels() and _has_kernel()
+        return plain and self.has_dense_kernels() and _has_kernel()

@@ -12,37 +12,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel_detr.locks import PerProcessLock
+from accel_detr.common.locks import PerProcessLock
 
-_LINE = 16  # floats in a cache line
-#: In floats. The C allocator reuses smaller blocks well.
+_LINE = 64  # bytes in a cache line
+#: In elements. The C allocator reuses smaller blocks well.
 SMALLEST_POOLED = 2**18
 #: A block that has served none of this many requests, which is several forwards, goes back to the system.
 _PATIENCE = 1024
 
 
-def _from_torch(shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
 def _aligned(count: int) -> Any:
     """NumPy asks Linux for huge pages, and torch does not."""
-    memory = np.empty(count + _LINE, np.float32)
-    start = -(memory.ctypes.data // 4) % _LINE
+    memory = np.empty(count + _LINE, np.uint8)
+    start = -memory.ctypes.data % _LINE
     return memory[start : start + count]
 
 
-def _as_tensor(memory: Any, shape: Sequence[int]) -> Tensor:
+def _as_tensor(memory: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """It keeps `memory` alive until its last view is gone. Detached, since autograd restricts edits of views."""
-    return torch.frombuffer(memory, dtype=torch.float32).view(shape).detach()
+    return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
 
 
-def lasting(*shape: int) -> Tensor:
-    """An uninitialised float tensor outside any pool, for weights."""
-    return _as_tensor(_aligned(math.prod(shape)), shape)
+def lasting(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An uninitialised tensor outside any pool, for weights."""
+    return _as_tensor(_aligned(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 
 class _Block:
+    """Counts bytes."""
+
     def __init__(self, count: int) -> None:
         self._memory = _aligned(count)
         self._leases: list[tuple[int, int, weakref.ref[Any]]] = []  # start and end, in order
@@ -76,24 +74,24 @@ class Pool:
         self._requests = 0
         self._lock = PerProcessLock()
 
-    def size(self) -> int:
-        """In floats, whether in use or not."""
-        return sum(block.size() for block in self._blocks)
+    def size(self, dtype: torch.dtype = torch.float32) -> int:
+        """How many numbers of this type it has room for, whether in use or not."""
+        return sum(block.size() for block in self._blocks) // dtype.itemsize
 
-    def empty(self, *shape: int) -> Tensor:
-        count = math.prod(shape)
-        if count < SMALLEST_POOLED:
-            return _from_torch(shape)
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if math.prod(shape) < SMALLEST_POOLED:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        count = math.prod(shape) * dtype.itemsize
         with self._lock():
             self._requests += 1
             if self._requests % _PATIENCE == 0:
                 self._drop_unused_blocks()
             for block in self._blocks:  # oldest first, so that results which the user keeps gather in few blocks
                 if (memory := block.lease(count)) is not None:
-                    return _as_tensor(memory, shape)
+                    return _as_tensor(memory, shape, dtype)
             # Idle blocks have just proved too small. Without them, the pool stays near the size that is in use.
             self._blocks = [*(block for block in self._blocks if not block.is_idle()), _Block(count)]
-            return _as_tensor(self._blocks[-1].lease(count), shape)
+            return _as_tensor(self._blocks[-1].lease(count), shape, dtype)
 
     def _drop_unused_blocks(self) -> None:
         self._blocks = [block for block in self._blocks if block.served_lately or not block.is_idle()]
@@ -109,7 +107,7 @@ def shared_pool() -> Pool:
     return _pools.get(None) or _pools.setdefault(None, Pool())
 
 
-def empty(*shape: int) -> Tensor:
-    """An uninitialised float tensor, from the pool if there is one."""
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An uninitialised tensor, from the pool if there is one."""
     pool = _pools.get(None)
-    return _from_torch(shape) if pool is None else pool.empty(*shape)
+    return torch.empty(shape, dtype=dtype, device="cpu") if pool is None else pool.empty(*shape, dtype=dtype)

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import filelock
 
-from accel_detr import kernel_cache
+from accel_detr.common import kernel_cache
+from accel_detr.common.kernel_cache import digest
 from accel_detr.errors import KernelError
-from accel_detr.kernel_cache import digest
 from accel_detr.reference.hardware import cpu_flags, cpu_name
 
 SOURCES = Path(__file__).parent / "csrc"

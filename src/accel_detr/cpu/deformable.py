@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from accel_detr import library
+from accel_detr.common import library
 from accel_detr.cpu import buffers, native
 from accel_detr.errors import InputError
 from accel_detr.reference.deformable import check_arguments
@@ -20,16 +20,13 @@ _PACK_FROM_SAMPLES_PER_PIXEL = 8
 
 class _Problem(ctypes.Structure):
     _fields_ = (
-        *(
-            (name, ctypes.c_int64)
-            for name in ("batch", "pixels", "heads", "channels", "queries", "points", "value_type", "discrete")
-        ),
-        *((name, ctypes.c_void_p) for name in ("widths", "heights", "starts", "value", "locations", "weights")),
+        *native.fields(ctypes.c_int64, "batch pixels heads channels queries points value_type discrete"),
+        *native.fields(ctypes.c_void_p, "widths heights starts value locations weights"),
     )
 
 
 class _Gradients(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_void_p) for name in ("output", "value", "locations", "weights"))
+    _fields_ = native.fields(ctypes.c_void_p, "output value locations weights")
 
 
 @lru_cache(maxsize=64)

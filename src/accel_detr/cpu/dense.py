@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_detr.cpu import buffers, native
+from accel_detr.cpu import buffers, native, table
+from accel_detr.cpu.problems import Attention, Convolution
 
 #: Mirrors csrc/activation.h.
 ACTIVATION_CODES = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
-#: Mirrors csrc/convolution.cpp.
+#: Mirrors csrc/convolution.h.
 MAX_TAPS = 49
 
 
@@ -38,15 +39,15 @@ def _as_c(argument: Any) -> Any:
     return ctypes.c_void_p(argument.data_ptr()) if isinstance(argument, Tensor) else ctypes.byref(argument)
 
 
-def _call(name: str, *arguments: Any) -> None:
-    getattr(native.library(), name)(*map(_as_c, (*arguments, native.threads())))
+def _call(function: Any, *arguments: Any) -> None:
+    function(*map(_as_c, (*arguments, native.threads())))
 
 
-def _call_with_workspace(name: str, problem: ctypes.Structure) -> None:
-    library, threads, floats = native.library(), native.threads(), ctypes.c_int64()
-    getattr(library, f"{name}_workspace")(*map(_as_c, (problem, floats, threads)))
-    workspace = buffers.empty(floats.value)
-    getattr(library, name)(*map(_as_c, (problem, workspace, threads)))
+def _call_with_workspace(kernels: Any, name: str, problem: ctypes.Structure) -> None:
+    measure, threads = getattr(kernels, f"{name}_workspace"), native.threads()
+    measure.restype = ctypes.c_int64
+    workspace = buffers.empty(measure(*map(_as_c, (problem, threads))), dtype=torch.uint8)
+    getattr(kernels, name)(*map(_as_c, (problem, workspace, threads)))
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -60,14 +61,14 @@ def channels_first(output: Tensor) -> Tensor:
 
 
 def panel_columns() -> int:
-    return native.library().panel_columns()
+    return table.rows()[0].tile_columns
 
 
 def pack(matrix: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
-    """[columns, depth] -> the panels of csrc/tile.h."""
+    """[columns, depth] -> the panels of csrc/fp32.h."""
     (columns, depth), width = matrix.shape, panel_columns()
     panels = allocate(-(-columns // width), depth, width)
-    _call("pack_panels", matrix, columns, depth, panels)
+    _call(table.rows()[0].pack, matrix, columns, depth, panels)
     return panels
 
 
@@ -75,100 +76,56 @@ def pack_for_winograd(matrix: Tensor) -> Tensor:
     panels = pack(matrix, buffers.empty)
     count, depth, width = panels.shape
     spectra = buffers.lasting(36, count, depth // 9, width)
-    _call("winograd_weights", panels, count * width, depth // 9, spectra)
+    _call(native.library().winograd_weights, panels, count * width, depth // 9, spectra)
     return spectra
 
 
-class _Convolution(ctypes.Structure):
-    """Mirrors csrc/convolution.h."""
-
-    _fields_ = (("numbers", ctypes.c_int64 * 17), ("tensors", ctypes.c_void_p * 6))
-
-
-#: x [B,H,W,C]; residual and output [B,h,w,K]; window: taps, stride, padding and dilation, each as y, x; then depth.
+#: x [B,H,W,C]; residual and output [B,h,w,K]; window as in `problems.WINDOW`.
 _CONVOLUTION = (
     "Tensor x, Tensor weights, Tensor? bias, Tensor? residual, Tensor(a!) output, int[] window, int activation"
 )
 
 
-def _addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
-    return tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
-
-
-_zeros_by_count: dict[int, Any] = {}
-
-
-def _zeros(count: int) -> Any:
-    """Never replaced or freed, since another thread's kernel may be reading them."""
-    return _zeros_by_count.get(count) or _zeros_by_count.setdefault(count, (ctypes.c_float * count)())
-
-
-def _describe(
-    x: Tensor,
-    weights: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    output: Tensor,
-    window: Sequence[int],
-    activation: int,
-) -> _Convolution:
-    addresses = (*_addresses(x, weights, bias, residual, output), ctypes.addressof(_zeros(window[-1])))
-    return _Convolution((*x.shape, *output.shape[1:], *window, activation), addresses)
+def _describe(x: Tensor, weights: Tensor, bias: Any, residual: Any, output: Tensor, *settings: Any) -> Convolution:
+    return Convolution(x, output, *settings, weights=weights, bias=bias, residual=residual)
 
 
 @_operator(_CONVOLUTION)
 def convolve(*arguments: Any) -> None:
-    _call("convolve", _describe(*arguments))
+    _call(table.rows()[0].convolve, _describe(*arguments))
 
 
 @_operator(_CONVOLUTION)
 def convolve_winograd(*arguments: Any) -> None:
-    _call_with_workspace("convolve_winograd", _describe(*arguments))
+    _call_with_workspace(native.library(), "convolve_winograd", _describe(*arguments))
 
 
 @_operator("Tensor x, Tensor(a!) output, int[] window")
 def max_pool(x: Tensor, output: Tensor, window: Sequence[int]) -> None:
-    _call("max_pool", _describe(x, None, None, None, output, (*window, 1, 1, 0), 0))
+    _call(native.library().max_pool, Convolution(x, output, (*window, 1, 1, 0)))
 
 
 @_operator("Tensor x, Tensor weight, Tensor? bias, Tensor(a!) output, int activation")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activation: int) -> None:
     """A 1x1 convolution over one row of pixels."""
-    columns, depth = weight.shape
-    rows = x.numel() // depth
-    numbers = (1, 1, rows, depth, 1, rows, columns, 1, 1, 1, 1, 0, 0, 1, 1, depth, activation)
-    _call_with_workspace("linear", _Convolution(numbers, _addresses(x, weight, bias, None, output)))
+    x, output = (tensor.view(1, 1, -1, tensor.shape[-1]) for tensor in (x, output))
+    problem = Convolution(x, output, (1, 1, 1, 1, 0, 0, 1, 1, x.shape[-1]), activation, weights=weight, bias=bias)
+    _call_with_workspace(table.rows()[0], "linear", problem)
 
 
 @_operator("Tensor x, Tensor? residual, Tensor gain, Tensor shift, float eps, Tensor(a!) output")
 def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, output: Tensor) -> None:
-    _call("add_layer_norm", x, residual, gain, shift, eps, output, x.numel() // len(gain), len(gain))
-
-
-class _Heads(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3))
-
-
-class _Attention(ctypes.Structure):
-    """Mirrors csrc/attention.cpp."""
-
-    _fields_ = (
-        ("sizes", ctypes.c_int64 * 6),
-        ("inputs", _Heads * 4),
-        ("output", ctypes.c_void_p),
-        ("scale", ctypes.c_float),
-    )
+    _call(native.library().add_layer_norm, x, residual, gain, shift, eps, output, x.numel() // len(gain), len(gain))
 
 
 @_operator("Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, Tensor(a!) output")
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, output: Tensor) -> None:
-    sizes = (*query.shape[:3], *key.shape[2:], value.shape[3])
-    inputs = tuple(_Heads() if t is None else _Heads(t.data_ptr(), t.stride()[:3]) for t in (query, key, value, mask))
-    _call_with_workspace("attention", _Attention(sizes, inputs, output.data_ptr(), scale))
+    problem = Attention(output, scale, query=query, key=key, value=value, mask=mask)
+    _call_with_workspace(table.rows()[0], "attention", problem)
 
 
 def repeat_multiply_add(steps: int) -> float:
     """Keeps every thread's arithmetic units full, for benchmarks. Returns the number of floating-point operations."""
     flops = ctypes.c_double()
-    _call("repeat_multiply_add", steps, 0.5, flops)
+    _call(native.library().repeat_multiply_add, steps, 0.5, flops)
     return flops.value

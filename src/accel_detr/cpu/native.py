@@ -2,14 +2,20 @@
 
 import ctypes
 from functools import cache
+from typing import Any
 
 import torch
 
+from accel_detr.common.locks import PerProcessLock
 from accel_detr.cpu.build import load_library
 from accel_detr.errors import BackendUnavailableError, KernelError
-from accel_detr.locks import PerProcessLock
 
 _lock = PerProcessLock()
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Of a struct."""
+    return [(name, kind) for name in names.split()]
 
 
 class Threads(ctypes.Structure):

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from accel_detr import library
+from accel_detr.common import library
 from accel_detr.cuda import driver, kernels
 from accel_detr.cuda.nvrtc import Variant
 from accel_detr.reference import assignment as reference

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_detr import library
 from accel_detr.backend import Backend, FusedConv, TensorFunction, report_missing_kernel
+from accel_detr.common import library
 from accel_detr.cuda import assignment, convolution, deformable, kernels
 from accel_detr.cuda.graph import CudaGraph
+from accel_detr.engine import gate
+from accel_detr.engine.gate import FastPath
 from accel_detr.reference.assignment import check_counts
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.deformable import Shapes
@@ -70,7 +72,7 @@ class CudaBackend(Backend):
         return torch.ops.accel_detr.linear_assignment(cost.detach(), self.upload(counts, cost.device))
 
     def _may_launch(self, tensor: Tensor) -> bool:
-        return tensor.device.type == self.device_type and not library.needs_plain_pytorch()
+        return tensor.device.type == self.device_type and gate.allows(FastPath.OPERATOR)
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
         return convolution.fuse(conv) if conv.weight.device.type == self.device_type else conv

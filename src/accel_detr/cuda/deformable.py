@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from accel_detr import library
+from accel_detr.common import library
 from accel_detr.cuda import driver, kernels
 from accel_detr.cuda.nvrtc import Variant
 from accel_detr.errors import InputError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel_detr import kernel_cache
+from accel_detr.common import kernel_cache
 from accel_detr.errors import KernelError, one_line
 
 SOURCES = Path(__file__).parent / "csrc"

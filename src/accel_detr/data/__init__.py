@@ -1,1 +1,5 @@
-"""Images and their labels: finding, reading, resizing and drawing."""
+"""Pictures and their labels: finding, reading, resizing and drawing."""
+
+from accel_detr import moved
+
+__getattr__ = moved.attributes_of(__name__)

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from accel_detr.api import optimize
-from accel_detr.data.class_names import ids_named
+from accel_detr.checkpoints import loading
+from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
+from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
+from accel_detr.data.labels.class_names import ids_named
 from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
 from accel_detr.detection.results import Detections
 from accel_detr.detection.streams import available_cores, map_in_batches, map_in_threads
 from accel_detr.errors import InputError
-from accel_detr.models import loading
-from accel_detr.models.preprocessing import Normaliser, Preprocessing
-from accel_detr.models.readout import PROMPTED, Readout, scoring_of
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 from torch import Tensor
 
+from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.data.images import Size, Source
 from accel_detr.data.pixels import from_array
 from accel_detr.data.resizing import resize
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError, one_line
-from accel_detr.models.preprocessing import Preprocessing
 
 
 class Prepared(NamedTuple):

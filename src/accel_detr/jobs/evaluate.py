@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from accel_detr.data.class_names import ids_named
-from accel_detr.data.coco import LabelledSet, read_coco
+from accel_detr.data.labels.class_names import ids_named
+from accel_detr.data.labels.coco import read_coco
+from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError
 from accel_detr.jobs.metrics import Metrics, coco_metrics

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from accel_detr.data.coco import LabelledSet
+from accel_detr.data.labels.dataset import LabelledSet
 
 #: None where the set has no box that counts.
 Metrics = dict[str, float | None]

@@ -1,1 +1,5 @@
-"""The only part of the library that knows the internals of transformers."""
+"""What we know of transformers' modules."""
+
+from accel_detr import moved
+
+__getattr__ = moved.attributes_of(__name__)

@@ -6,16 +6,17 @@ from typing import Literal
 
 import transformers
 
+from accel_detr.engine.override import Override
 from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion, FocalCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
-from accel_detr.models import attention, backbone, deformable, geometry, perceiver, positions, transformers4
-from accel_detr.models.encoder_layer import EncoderLayer, TableEncoderLayer
+from accel_detr.models.compat import transformers4
 from accel_detr.models.forwards.deformable_detr import DeformableDetrForward
 from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
 from accel_detr.models.forwards.rt_detr import RTDetrForward
-from accel_detr.models.override import Override
+from accel_detr.models.layers import attention, backbone, deformable, geometry, perceiver, positions
+from accel_detr.models.layers.encoder_layer import EncoderLayer, TableEncoderLayer
 
 Overrides = dict[str, type[Override]]
 GUARANTEES = {

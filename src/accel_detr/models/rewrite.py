@@ -5,13 +5,25 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedModel
 
+from accel_detr.engine import fusion, islands
+from accel_detr.engine.float32 import Float32Head
+from accel_detr.engine.override import Override, add, install
+from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import UnsupportedModelError
-from accel_detr.models import dense, fusion, islands
 from accel_detr.models.families import FAMILIES, Family, installed_families
-from accel_detr.models.override import Override, add, install
-from accel_detr.models.precision import Float32Head
+from accel_detr.models.layers import dense
 from accel_detr.models.root import Root
-from accel_detr.models.runtime import Runtime
+
+#: The modules that compute coordinates between islands. Class names, less the family's prefix.
+_GEOMETRIC = (
+    "Model",
+    "Encoder",
+    "HybridEncoder",
+    "Decoder",
+    "PixelLevelModule",
+    "PixelDecoder",
+    "PixelDecoderEncoderOnly",
+)
 
 
 def find_detector(model: nn.Module) -> tuple[nn.Module, Family]:
@@ -65,7 +77,7 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
                 add(module, runtime, override)
     fusion.install_regions(detector, runtime)
     if runtime.backend.autocasts_arithmetic:
-        for block in islands.blocks_of(detector, family.prefix):
+        for block in blocks_of(detector, family.prefix):
             if not isinstance(block, Float32Head | islands.Island):
                 add(block, runtime, islands.Island)
 
@@ -93,3 +105,16 @@ def _heads_in(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
         if is_container or name in ("modules_to_save", "original_module", "base_layer"):
             yield from _heads_in(child)
+
+
+def blocks_of(module: nn.Module, prefix: str) -> Iterator[nn.Module]:
+    for child in module.children():
+        name = type(child).__name__
+        if (
+            isinstance(child, nn.ModuleList | nn.ModuleDict)
+            or name.removeprefix(prefix) in _GEOMETRIC
+            or name == prefix + "ForObjectDetection"
+        ):
+            yield from blocks_of(child, prefix)
+        else:
+            yield child

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_detr.common.precision import Precision
+
 Activation = Literal["relu", "silu", "gelu"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {"relu": F.relu, "silu": F.silu, "gelu": F.gelu}
 
@@ -23,6 +25,7 @@ class FoldedConv:
     dilation: tuple[int, ...]
     groups: int
     activation: Activation | None = None
+    precision: Precision = Precision.FP32
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)

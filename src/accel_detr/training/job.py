@@ -14,25 +14,25 @@ import torch
 
 from accel_detr import registry
 from accel_detr.api import optimize
+from accel_detr.checkpoints import loading
+from accel_detr.checkpoints.class_head import replace_classes
+from accel_detr.checkpoints.preprocessing import Preprocessing
+from accel_detr.data.labels.layouts import Split, find_splits
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError
 from accel_detr.jobs.evaluate import evaluate
 from accel_detr.jobs.files import exclusive, replacing
 from accel_detr.jobs.ranks import Ranks
-from accel_detr.models import loading
-from accel_detr.models.class_head import replace_classes
-from accel_detr.models.preprocessing import Preprocessing
-from accel_detr.models.trainable import choose_parameters, switch_dropout_off
 from accel_detr.training import callbacks, run_folder
 from accel_detr.training.averaging import WeightAverage, running_statistics
 from accel_detr.training.collator import Collator
 from accel_detr.training.labels import CheckedData, check_data
-from accel_detr.training.layouts import Split, find_splits
 from accel_detr.training.recipe import NEW_CLASSES_LR, Recipe
 from accel_detr.training.samples import Samples
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
 from accel_detr.training.start import class_sources, load_start, rows_by_name
+from accel_detr.training.trainable import choose_parameters, switch_dropout_off
 from accel_detr.training.trainer import kit_of, make_arguments, make_optimizer, make_trainer
 
 Location = str | os.PathLike[str]

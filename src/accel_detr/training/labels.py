@@ -5,12 +5,13 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from accel_detr.data.class_names import ids_named
-from accel_detr.data.coco import Annotation, LabelledImage, LabelledSet, read_coco
 from accel_detr.data.images import read_picture
+from accel_detr.data.labels.class_names import ids_named
+from accel_detr.data.labels.coco import read_coco
+from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
+from accel_detr.data.labels.layouts import Split
 from accel_detr.detection.streams import available_cores, map_in_threads
 from accel_detr.errors import InputError
-from accel_detr.training.layouts import Split
 
 _HELD_OUT = 0.1
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import torch
 from torchvision.ops import box_iou
 
-from accel_detr.data.coco import LabelledSet
+from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.detection.detector import Detector
 
 _IMAGES_PER_CLASS, _IMAGES = 8, 64

@@ -8,10 +8,10 @@ from torchvision import tv_tensors
 from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
-from accel_detr.data.coco import LabelledSet
+from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.data.images import Size
+from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.data.resizing import resize
-from accel_detr.models.preprocessing import Preprocessing
 from accel_detr.training.schedule import Draw
 
 _SMALLEST_SCALE = 0.6

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import Sampler
 
-from accel_detr.data.coco import LabelledSet
 from accel_detr.data.images import Size
+from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.data.resizing import Sizing
 from accel_detr.losses.targets import bucket_for
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from accel_detr.data.coco import LabelledSet
+from accel_detr.checkpoints import loading
+from accel_detr.checkpoints.class_head import known_rows
+from accel_detr.checkpoints.preprocessing import Preprocessing, with_sizing
+from accel_detr.checkpoints.readout import PROMPTED, scoring_of
+from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import UnsupportedModelError
-from accel_detr.models import loading
-from accel_detr.models.class_head import known_rows
-from accel_detr.models.preprocessing import Preprocessing, with_sizing
-from accel_detr.models.readout import PROMPTED, scoring_of
 from accel_detr.training.lookalikes import find_lookalikes
 from accel_detr.training.settings import Settings
 

@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from transformers.trainer_callback import PrinterCallback
 
 from accel_detr.backend import Backend, TrainerKit
+from accel_detr.checkpoints.class_head import class_heads
 from accel_detr.detection.streams import available_cores
 from accel_detr.errors import AccelDetrError, InputError, one_line
 from accel_detr.jobs.files import writing
 from accel_detr.models.auxiliary import auxiliary_losses
-from accel_detr.models.class_head import class_heads
 from accel_detr.training.averaging import WeightAverage
 from accel_detr.training.recipe import NEW_HEAD_LR, Recipe
 from accel_detr.training.schedule import Schedule

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from accel_detr import kernel_cache
+from accel_detr.common import kernel_cache
 from accel_detr.cuda import nvrtc
 
 HERE = Path(__file__).parent

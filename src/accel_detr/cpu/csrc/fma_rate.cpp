@@ -1,6 +1,7 @@
 // Nothing but multiply-adds, for benchmarks to measure the CPU's limit with.
-#include "parallel.h"
-#include "tile.h"
+#include "fp32.h"
+
+constexpr int kRows = UsualFloat32::kRows, kVectors = UsualFloat32::kVectors, kColumns = UsualFloat32::kColumns;
 
 extern "C" void repeat_multiply_add(int64_t steps, float factor, double* flops, const Threads* threads) {
   parallel_for(*threads, threads->count, [&](int64_t) {

@@ -1,8 +1,8 @@
 // Max pooling. torch's also writes out where each maximum was, which is twice as many bytes as the result.
 #include <limits>
 
-#include "convolution.h"
 #include "parallel.h"
+#include "problems.h"
 
 using simd::kLanes;
 using simd::Wide;

@@ -3,9 +3,8 @@
 // Patches of 6x6 pixels and the weights are transformed, each of the 36 places is one matrix product over the channels,
 // and the products are transformed back. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
 // Both channel counts are multiples of kColumns.
-#include "convolution.h"
-#include "parallel.h"
-#include "tile.h"
+#include "fp32.h"
+#include "problems.h"
 
 namespace {
 
@@ -14,7 +13,7 @@ using simd::Wide;
 
 // The polynomials are evaluated at 0, ±kA, ±kB and infinity. These round less than the textbook's ±1 and ±2.
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
-constexpr int kPlaces = 36;
+constexpr int kPlaces = 36, kRows = UsualFloat32::kRows, kColumns = UsualFloat32::kColumns;
 
 // The three transforms along one axis, in place, on vectors that lie `step` apart.
 inline void transform_weights(Wide* g, int step) {
@@ -124,8 +123,8 @@ __attribute__((noinline)) void multiply_panel(const float* inputs, int64_t patch
     const float* rows[kRows];
     UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = inputs + std::min(first + r, patches - 1) * depth;
     UNROLLED for (int r = 0; r < kRows; ++r) Ahead(products, (first + r) * stride).fetch();
-    Tile tile = {};
-    const int64_t fetched = first / kRows * Tile::fetches(depth);
+    UsualFloat32 tile = {};
+    const int64_t fetched = first / kRows * UsualFloat32::fetches(depth);
     tile.add_product(rows, panel, depth, Ahead(panel, fetched < depth * kColumns ? depth * kColumns + fetched : 0));
     tile.store(products + first * stride, stride);
   }
@@ -199,9 +198,9 @@ extern "C" void winograd_weights(const float* panels, int64_t out_channels, int6
   });
 }
 
-extern "C" void convolve_winograd_workspace(const Convolution* c, int64_t* floats, const Threads* threads) {
+extern "C" int64_t convolve_winograd_workspace(const Convolution* c, const Threads* threads) {
   const Blocking b(*c, *threads);
-  *floats = b.size() * (b.shared ? 1 : threads->count);
+  return sizeof(float) * b.size() * (b.shared ? 1 : threads->count);
 }
 
 extern "C" void convolve_winograd(const Convolution* problem, float* workspace, const Threads* threads) {

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.autocast import widened
+from accel_detr.common.autocast import widened
+from accel_detr.engine.override import Override, by_name
 from accel_detr.losses.targets import unpad_targets
-from accel_detr.models.geometry import anchor_logits
-from accel_detr.models.override import Override, by_name
+from accel_detr.models.layers.geometry import anchor_logits
 from accel_detr.reference.deformable import Shapes
 
 _STOCK_ONLY = ("encoder_outputs", "inputs_embeds")

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_detr.autocast import widen
+from accel_detr.common.autocast import widen
 from accel_detr.models.forwards.common import PaddedPyramidForward, select
-from accel_detr.models.geometry import level_sizes
+from accel_detr.models.layers.geometry import level_sizes
 
 
 class DeformableDetrForward(PaddedPyramidForward):

@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from accel_detr.autocast import widen
-from accel_detr.models.attention import additive_mask
+from accel_detr.common.autocast import widen
 from accel_detr.models.forwards.common import PaddedPyramidForward, select
+from accel_detr.models.layers.attention import additive_mask
 
 
 def phrase_structure(separators: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_detr.autocast import widened
+from accel_detr.common.autocast import widened
 from accel_detr.losses.denoising import make_denoising_group
 from accel_detr.losses.matching import Targets
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
-from accel_detr.models.geometry import Float32Anchors, anchor_logits
+from accel_detr.models.layers.geometry import Float32Anchors, anchor_logits
 
 
 class RTDetrForward(OwnForward, Float32Anchors):

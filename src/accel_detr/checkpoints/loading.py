@@ -1,0 +1,131 @@
+"""Loads checkpoints without running their code or unpickling their files."""
+
+import hashlib
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from accel_detr.errors import AccelDetrError, InputError, UnsupportedModelError, one_line
+from accel_detr.models.compat.transformers4 import make_savable
+from accel_detr.models.families import FAMILIES
+from accel_detr.models.rewrite import supported_models
+
+Source = str | os.PathLike[str]
+
+
+def load_model(source: Source, allow_pickle: bool = False) -> Any:
+    """The stock fp32 model from a hub name or a folder, in eval mode."""
+    name = _resolve(source, "config.json")
+    with _explained(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type not in FAMILIES:
+            raise UnsupportedModelError(f"{name} is a {config.model_type!r} model. {supported_models()}")
+        if getattr(config, "use_pretrained_backbone", False):
+            config.use_pretrained_backbone = False  # 4.55 would download weights that the checkpoint then overwrites
+        model, report = _model_class(config).from_pretrained(
+            name,
+            config=config,
+            use_safetensors=None if allow_pickle else True,
+            use_kernels=False,  # 5.x would fetch and run code from the hub
+            output_loading_info=True,
+        )
+    missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
+    if missing:
+        warnings.warn(
+            f"{name} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. They are random, "
+            "so the results may mean nothing.",
+            stacklevel=2,
+        )
+    return make_savable(model.float().eval())
+
+
+def load_processor(source: Source, with_tokenizer: bool = False) -> Any:
+    name = _resolve(source, "preprocessor_config.json", "processor_config.json")
+    with _explained(name):
+        kind = transformers.AutoProcessor if with_tokenizer else transformers.AutoImageProcessor
+        return kind.from_pretrained(name, trust_remote_code=False)
+
+
+def fingerprint(source: Source) -> str:
+    """A hub name, or for a folder a digest of the model in it, which may be saved over or moved."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        return os.fspath(source)
+    digest = hashlib.sha256()
+    for file in sorted(
+        path for kind in ("*config.json", "*.safetensors", "pytorch_model*") for path in folder.glob(kind)
+    ):
+        with suppress(OSError), file.open("rb") as opened:  # loading it will say what is wrong
+            while chunk := opened.read(2**20):
+                digest.update(chunk)
+    return f"files {digest.hexdigest()[:12]}"
+
+
+def _model_class(config: Any) -> Any:
+    saved_as = getattr(transformers, (config.architectures or [""])[0] or "_", None)
+    if getattr(saved_as, "config_class", None) is type(config):
+        return saved_as
+    return getattr(transformers, FAMILIES[config.model_type].model_class)
+
+
+def _resolve(source: Source, *needed: str) -> str:
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not any((path / file).is_file() for file in needed):
+            raise InputError(f"Model folder {name} has no {needed[0]}. Write it there with save_pretrained.")
+        return str(path)
+    if path.is_file():
+        raise InputError(f"Model {name} is a file. Give the folder that holds config.json and the weights.")
+    if not name or name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1 or name.endswith("/"):
+        raise InputError(f"Model folder {name!r} does not exist. Check the path.")
+    return name
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers 5 shows one for each save."""
+    was_on = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Replaces transformers' pages of logs and advice by one error."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "huggingface_hub"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    except AccelDetrError:
+        raise
+    except Exception as error:  # each of the hub, JSON, safetensors and torch has errors of its own
+        raise InputError(_load_failure(name, error)) from error
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def _load_failure(name: str, error: Exception) -> str:
+    if "safetensors" in str(error) and isinstance(error, OSError):
+        return (
+            f"Model {name} has no model.safetensors. If it has pickled weights (pytorch_model.bin) that you trust, "
+            "pass --allow_pickle (allow_pickle=True in Python)."
+        )
+    if Path(name).is_dir():
+        return f"Cannot load the model in {name} ({one_line(error)}). Check that its files are whole."
+    return (
+        f"Cannot load model {name} ({one_line(error)}). Check the name and the connection to the Hugging Face hub, "
+        "or give a local folder."
+    )

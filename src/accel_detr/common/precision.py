@@ -1,0 +1,44 @@
+"""The number formats that a model can run in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
+from typing import Any
+
+import torch
+
+from accel_detr.common.autocast import is_autocasting
+from accel_detr.errors import InputError
+
+
+class Precision(str, Enum):
+    """Equal to its name, as `optimize` takes it."""
+
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+    __str__ = str.__str__
+
+    @classmethod
+    def named(cls, name: str) -> "Precision":
+        if name not in list(cls):
+            raise InputError(f"Unknown precision {name!r}. Choose one of: {', '.join(cls)}.")
+        return cls(name)
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Precision":
+        """Of a half-precision type. Any other counts as fp32."""
+        return cls.BF16 if dtype == torch.bfloat16 else cls.FP16 if dtype == torch.float16 else cls.FP32
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the tensors that pass between layers."""
+        return torch.bfloat16 if self is Precision.BF16 else torch.float16 if self is Precision.FP16 else torch.float32
+
+    def applied(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Half precision is autocast. fp32 leaves the caller's own autocast on."""
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype)
+
+    def in_effect(self, device: torch.device) -> "Precision":
+        """What a layer of a model in this precision runs in right now. Heads turn autocast off, and callers on."""
+        return Precision.of(torch.get_autocast_dtype(device.type)) if is_autocasting(device) else Precision.FP32

@@ -1,0 +1,1 @@
+"""Labelled data sets: what they hold, where their files lie, and a reader for each format."""

@@ -1,0 +1,54 @@
+"""The layers that fusion understands. Types must match exactly: a subclass may compute anything."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel_detr.common.autocast import widen
+from accel_detr.common.tensors import is_plain_parameter
+from accel_detr.reference.convolution import Activation, FoldedConv
+
+_FROZEN_NORM_EPS = 1e-5  # fixed in transformers' forward
+_ACTIVATIONS: dict[str, Activation] = {
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELU": "gelu",
+    "GELUActivation": "gelu",
+}
+
+
+def is_conv(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Conv2d
+        and module.padding_mode == "zeros"
+        and not isinstance(module.padding, str)
+        and is_plain_parameter(module.weight)
+    )
+
+
+def is_foldable_norm(module: nn.Module) -> bool:
+    """In eval mode."""
+    kind = type(module)
+    if kind in (nn.BatchNorm2d, nn.SyncBatchNorm):
+        return module.running_mean is not None
+    return kind.__module__.startswith("transformers.") and kind.__name__.endswith("FrozenBatchNorm2d")
+
+
+def activation_of(module: nn.Module) -> Activation | None:
+    kind = type(module)
+    known = kind.__module__ in ("torch.nn.modules.activation", "transformers.activations")
+    return _ACTIVATIONS.get(kind.__name__) if known and getattr(module, "approximate", "none") == "none" else None
+
+
+def fold(conv: Any, norm: Any) -> FoldedConv:
+    """In fp32 at least, whatever the weights are stored in."""
+    weight = widen(conv.weight.detach())
+    bias = weight.new_zeros(len(weight)) if conv.bias is None else widen(conv.bias.detach())
+    folded = FoldedConv(weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    if norm is None:
+        return folded
+    gain = torch.ones_like(bias) if norm.weight is None else norm.weight
+    shift = torch.zeros_like(bias) if norm.bias is None else norm.bias
+    return folded.normalised(norm.running_mean, norm.running_var, getattr(norm, "eps", _FROZEN_NORM_EPS), gain, shift)

@@ -1,0 +1,73 @@
+"""A fused graph, bound to one backend's convolutions and ready to run."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import Backend
+from accel_detr.common.autocast import compute_dtype, without_autocast
+from accel_detr.common.precision import Precision
+from accel_detr.engine.fusion import layers, patterns
+from accel_detr.engine.fusion.trace import Graph, Node
+from accel_detr.reference.convolution import FoldedConv
+
+
+class NotATensorError(Exception):
+    """A step returned something that the trace took for a tensor."""
+
+
+class _Step(NamedTuple):
+    run: Callable[..., Any]
+    inputs: list[int]
+    last_used: list[int]
+
+
+class Plan:
+    def __init__(
+        self, graph: Graph, backend: Backend, device: torch.device, precision: Precision = Precision.FP32
+    ) -> None:
+        slot = {node: index for index, node in enumerate(graph.nodes)}
+        last_reader = {source: node for node in graph.nodes for source in node.inputs if source not in graph.outputs}
+        self._steps = [
+            _Step(
+                _bind(node, graph, backend, device, precision),
+                [slot[source] for source in node.inputs],
+                [slot[source] for source in node.inputs if last_reader.get(source) is node],
+            )
+            for node in graph.nodes[1:]
+        ]
+        self._outputs = [slot[node] for node in graph.outputs]
+        self._container = graph.container
+        self.convolution_ids = {id(conv) for node in graph.nodes for conv, _ in node.branches}
+
+    def __call__(self, x: Tensor) -> Any:
+        values: list[Any] = [x]
+        for step in self._steps:
+            values.append(step.run(*[values[index] for index in step.inputs]))
+            if not isinstance(values[-1], Tensor):
+                raise NotATensorError
+            for index in step.last_used:
+                values[index] = None
+        outputs = [values[index] for index in self._outputs]
+        return outputs[0] if self._container is None else self._container(outputs)
+
+
+def _add_to_first(first: Tensor, second: Tensor) -> Tensor:
+    return first.add_(second) if (first.shape, first.dtype) == (second.shape, second.dtype) else first + second
+
+
+def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device, precision: Precision) -> Callable[..., Any]:
+    if node.kind == "add":
+        return _add_to_first if patterns.may_overwrite_first_term(graph, node) else operator.add
+    if node.kind != "conv":
+        return node.module
+    dtype = compute_dtype(device, node.branches[0][0].weight.dtype)
+    with without_autocast(device):
+        folded = reduce(FoldedConv.plus, (layers.fold(conv, norm) for conv, norm in node.branches))
+        fused = backend.fuse_conv(replace(folded, activation=node.activation, precision=precision).to(dtype))
+    return partial(fused, overwrite_residual=True) if patterns.may_overwrite_residual(graph, node) else fused

@@ -1,0 +1,97 @@
+"""The one place that decides whether a call may take a fast path, and says why not."""
+
+from enum import IntEnum
+
+import torch
+from torch import nn
+
+from accel_detr.common.autocast import is_autocasting
+
+
+class FastPath(IntEnum):
+    """Each asks for all that those before it ask for."""
+
+    #: One of our registered operators, which autograd and torch.compile understand.
+    OPERATOR = 0
+    #: A kernel for eager inference, inside the call of its layer.
+    KERNEL = 1
+    #: A kernel in place of the calls of some modules.
+    SHORTCUT = 2
+    #: What was derived from a module's weights for eval mode: a fused plan, a packed layer or a graph.
+    PREPARED = 3
+
+
+def allows(path: FastPath, *modules: nn.Module, float32_on: torch.device | None = None) -> bool:
+    return obstacle(path, *modules, float32_on=float32_on) is None
+
+
+def obstacle(path: FastPath, *modules: nn.Module, float32_on: torch.device | None = None) -> str | None:
+    """Why this call may not take the path.
+
+    `modules` are those that a shortcut would not call, or the one whose weights were prepared. `float32_on` is for
+    paths that have fp32 only.
+    """
+    if torch.compiler.is_compiling():
+        if _is_exporting():  # the result has to run without this package
+            return "torch.export is recording the call"
+        return None if path is FastPath.OPERATOR else "torch.compile is tracing the call"
+    if torch.jit.is_tracing():
+        return "torch.jit.trace is recording the call"
+    if _is_transformed():
+        return "torch.func and forward-mode derivatives cannot pass through our kernels"
+    if path is FastPath.OPERATOR:
+        return None
+    if torch.is_grad_enabled():
+        return "gradients are on; call the model under torch.no_grad()"
+    if float32_on is not None and is_autocasting(float32_on):
+        return "autocast is on"
+    if path is FastPath.KERNEL:
+        return None
+    if has_global_hooks():
+        return "a global forward hook is watching every module"
+    if path is FastPath.SHORTCUT:
+        return "a module has a hook" if any(map(is_intercepted, modules)) else None
+    if any(module.training for module in modules):
+        return "the model is in training mode; call model.eval()"
+    if any(vars(module).get("_is_replica") for module in modules):
+        return "DataParallel copies the model for every call"
+    return None
+
+
+def obstacle_inside(module: nn.Module, harmless: tuple[str, ...] = (), assume_eval: bool = False) -> str | None:
+    """Why a plan or graph may not stand in for this module, which lies inside the one that it was prepared for."""
+    if module.training and not assume_eval:
+        return "is in training mode"
+    return "has a hook, which a replay would skip" if is_intercepted(module, harmless) else None
+
+
+def is_being_recorded() -> bool:
+    """By a compiler, an exporter or a tracer, none of which could follow our bookkeeping."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_intercepted(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
+    """Whether calling the module runs more than its class's forward, and hooks from the `harmless` packages."""
+    if "forward" in module.__dict__:
+        return True
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    # In lazy mode, Gaudi's bridge hooks every module to name its operators.
+    packages = ("habana_frameworks.", *harmless)
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return not all(getattr(hook, "__module__", "").startswith(packages) for hook in hooks)
+
+
+def has_global_hooks() -> bool:
+    tables = ("_global_forward_hooks", "_global_forward_pre_hooks")
+    return any(getattr(nn.modules.module, table, None) for table in tables)
+
+
+@torch.compiler.assume_constant_result  # traced, torch 2.7 would answer yes under torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def _is_transformed() -> bool:
+    forward_mode = getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+    return forward_mode or getattr(torch._C, "_are_functorch_transforms_active", bool)()

@@ -1,0 +1,72 @@
+"""The outermost forward: input placement, precision, graphs and compilation."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from accel_detr.common.autocast import without_autocast
+from accel_detr.common.precision import Precision
+from accel_detr.common.tensors import first_parameter, map_tensors
+from accel_detr.engine import gate, islands
+from accel_detr.engine.gate import FastPath
+from accel_detr.engine.override import WatchesWeights, by_name
+from accel_detr.engine.replay import run_through_graphs
+from accel_detr.errors import one_line
+
+
+class RootForward(WatchesWeights):
+    shows_stock_signature = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        runtime, weight = self._runtime, first_parameter(self)
+        if weight is None:  # a DataParallel replica, whose inputs are already in place
+            device = next(self.buffers()).device
+        else:
+            device = weight.device
+            args, kwargs = map_tensors(lambda tensor: runtime.backend.upload(tensor, device), (args, kwargs))
+        with runtime.precision.applied(device):
+            precision = runtime.precision.in_effect(device)
+            with islands.in_precision(runtime, precision) if runtime.backend.autocasts_arithmetic else nullcontext():
+                if gate.is_being_recorded():
+                    return self._inner_forward(*args, **kwargs)
+                return self._dispatch(args, kwargs, device, precision)
+
+    def _dispatch(self, args: Any, kwargs: dict[str, Any], device: torch.device, precision: Precision) -> Any:
+        runtime, training = self._runtime, torch.is_grad_enabled()
+        runtime.backend.mark_step(training)  # what came before differs from call to call, and would compile anew
+        run = self._compiled_forward if runtime.compile else self._inner_forward
+        obstacle = runtime.obstacle = gate.obstacle(FastPath.PREPARED, self)
+        if training:
+            runtime.cache.drop()
+        elif precision is not Precision.FP32 and runtime.backend.has_dense_kernels():
+            runtime.cache.drop_if_changed(self)  # PEFT merges an adapter into a prepared layer without a trace on it
+        if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
+            outputs = run_through_graphs(self, run, by_name(self, args, kwargs), device)
+        else:
+            outputs = run(*args, **kwargs)
+        if not training:  # otherwise the rest of the loss joins the backward's graph
+            runtime.backend.mark_step()
+        return outputs
+
+    def _inner_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._runtime.backend.autocasts_arithmetic:
+            return super().forward(*args, **kwargs)
+        with without_autocast(self.device):
+            return super().forward(*args, **kwargs)
+
+    def _compiled_forward(self, *args: Any, **kwargs: Any) -> Any:
+        runtime = self._runtime
+        if runtime.compiled_forward is None:
+            runtime.compiled_forward = runtime.backend.compile(RootForward._inner_forward)
+        try:
+            return runtime.compiled_forward(self, *args, **kwargs)
+        except Exception as error:
+            if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                raise
+            reason = f"torch.compile failed ({one_line(error)})"
+        # Bad inputs fail in the compiler too. They raise their own error here, and leave compilation on.
+        outputs = self._inner_forward(*args, **kwargs)
+        runtime.compile = False
+        runtime.decline("compile", reason)
+        return outputs

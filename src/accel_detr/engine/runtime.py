@@ -1,0 +1,44 @@
+"""The state that all replaced modules of one model share."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from accel_detr.backend import Backend, Forward
+from accel_detr.common.precision import Precision
+from accel_detr.engine.weight_cache import WeightCache
+from accel_detr.errors import Notice
+
+
+@dataclass(eq=False)
+class Runtime:
+    backend: Backend
+    backend_reason: str
+    precision: Precision = Precision.FP32
+    graphs: bool = False
+    compile: bool = False
+    #: Option -> why it was not applied.
+    declined: dict[str, str] = field(default_factory=dict)
+    #: Why the backend's native kernels are missing, if this model would use them.
+    kernel_problem: str | None = None
+    #: The class of the loss. None keeps the model's own.
+    criterion: Any = None
+    cache: WeightCache = field(default_factory=WeightCache)
+    compiled_forward: Forward | None = None
+    #: What kept the latest call from the fast paths of inference.
+    obstacle: str | None = None
+    #: Of the latest call with gradients, for islands that its backward runs again.
+    training_precision: Precision = Precision.FP32
+
+    def __post_init__(self) -> None:
+        self.precision = Precision(self.precision)
+
+    def decline(self, option: str, reason: str, stacklevel: int = 2) -> None:
+        self.declined[option] = reason
+        warnings.warn(f"accel_detr: {option} is off: {reason}.", Notice, stacklevel=stacklevel + 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "compiled_forward": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, precision=Precision(state["precision"]))  # the first release stored its name

@@ -1,0 +1,1 @@
+"""What only transformers 4.55 and optimum-habana need."""

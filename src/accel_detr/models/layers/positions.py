@@ -1,0 +1,69 @@
+"""Position embeddings: worked out in fp32, and only for the feature maps that use them."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.common.autocast import compute_dtype, widen, widened, without_autocast
+from accel_detr.engine.override import Override
+
+
+class SinePositions(Override):
+    """Stock accumulates pixel positions in the activations' type. This rounds to that type once, at the end."""
+
+    summary = "position embeddings computed in fp32"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if args and isinstance(args[0], Tensor):  # (features, mask): only the features' shape and type are read
+            features, *rest = args
+            device, dtype = features.device, features.dtype
+            if not type(self).__name__.startswith("Mask2Former"):  # Gaudi has no cumsum of booleans
+                rest = [mask.to(widened(dtype)) if isinstance(mask, Tensor) else mask for mask in rest]
+            args = (features.new_zeros((), dtype=widened(dtype)).expand(features.shape), *rest)
+        elif "dtype" in kwargs:
+            device, dtype = torch.device(kwargs["device"]), kwargs["dtype"]
+            kwargs["dtype"] = widened(dtype)
+        else:  # (shape, device, dtype, mask)
+            shape, device, dtype, *rest = args
+            args = (shape, device, widened(dtype), *rest)
+        with without_autocast(device):
+            embedding = super().forward(*args, **kwargs)
+        return embedding.to(compute_dtype(device, dtype))
+
+
+class LastStagePositions(Override):
+    """A backbone wrapper for models that attend to the last stage only. Stock embeds all four."""
+
+    summary = "backbones that embed positions for the last stage only"
+
+    conv_encoder: torch.nn.Module
+    position_embedding: torch.nn.Module
+
+    def forward(self, pixel_values: Tensor, pixel_mask: Tensor) -> tuple[list[Any], list[Tensor | None]]:
+        stages = self.conv_encoder(pixel_values, pixel_mask)
+        features, mask = stages[-1]
+        return stages, [*[None] * (len(stages) - 1), self.position_embedding(features, mask).to(features.dtype)]
+
+
+class TextPositions(Override):
+    """A Grounding DINO encoder layer. 4.55's fp32 embedding promotes half-precision text; 5.x's rounds its input."""
+
+    def get_text_position_embeddings(self, text_features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with without_autocast(text_features.device):
+            embedding = super().get_text_position_embeddings(widen(text_features), *args, **kwargs)  # type: ignore[misc]
+        return embedding.to(text_features.dtype)
+
+
+class UncachedGridPositions(Override):
+    """The RT-DETR line on 5.x. A process-wide cache makes the first step unlike the rest, and frees what graphs use."""
+
+    def _cached_build_2d_sinusoidal_position_embedding(self, *args: Any, **kwargs: Any) -> Tensor:
+        with without_autocast(torch.device(kwargs.get("device") or "cpu")):
+            return self._build(*args, **kwargs)  # type: ignore[operator]
+
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        build = getattr(sys.modules[stock.__module__], "build_2d_sinusoidal_position_embedding", None)
+        return {"_build": staticmethod(build)}  # type: ignore[arg-type]

@@ -1,0 +1,27 @@
+"""A linear layer, followed by an optional activation."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from accel_detr.common.precision import Precision
+from accel_detr.reference.convolution import ACTIVATIONS, Activation
+
+
+@dataclass(frozen=True, eq=False)
+class FoldedLinear:
+    """`activation(linear(x))`."""
+
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+    activation: Activation | None = None
+    precision: Precision = Precision.FP32
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = F.linear(x, self.weight, self.bias)
+        return y if self.activation is None else ACTIVATIONS[self.activation](y)
+
+    def to(self, dtype: torch.dtype) -> "FoldedLinear":
+        return replace(self, weight=self.weight.to(dtype), bias=None if self.bias is None else self.bias.to(dtype))

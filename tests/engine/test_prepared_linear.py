@@ -1,0 +1,66 @@
+import copy
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import accel_detr
+from accel_detr.cpu import CpuBackend
+from tests.support.dense import needs_dense_kernels
+from tests.support.tiny import padded_batch, stock_model
+
+pytestmark = [needs_dense_kernels, pytest.mark.usefixtures("half_hardware")]
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """The precision of each layer that the backend was asked to prepare."""
+    seen, prepare = [], CpuBackend.prepare_linear
+
+    def record(backend, linear):
+        seen.append(linear.precision)
+        return prepare(backend, linear)
+
+    monkeypatch.setattr(CpuBackend, "prepare_linear", record)
+    return seen
+
+
+@torch.no_grad()
+def logits(model):
+    return model(**padded_batch(model)).logits
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_each_layer_is_prepared_once_but_not_in_fp32_nor_in_a_head(prepared, precision):
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", precision)
+    assert torch.equal(logits(model), logits(model))
+    in_the_body = sum(isinstance(layer, nn.Linear) for layer in model.model.modules())
+    assert prepared == (["bf16"] * in_the_body if precision == "bf16" else [])
+
+
+def _edit_in_place(model):
+    model.model.encoder.layers[0].self_attn.v_proj.weight.detach().neg_()
+
+
+def _step(model):
+    weight = model.model.encoder.layers[0].self_attn.v_proj.weight
+    weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW([weight], 0.5, fused=True).step()
+
+
+@pytest.mark.parametrize("change", [_edit_in_place, _step])
+def test_changed_weights_are_prepared_again(change):
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
+    before = logits(model)
+    change(model)
+    assert not torch.equal(logits(model), before)
+    assert torch.equal(logits(model), logits(copy.deepcopy(model)))
+
+
+def test_so_are_those_that_an_adapter_was_merged_into():
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    logits(model)
+    model.merge_adapter()
+    assert torch.equal(logits(model), logits(copy.deepcopy(model)))
