@@ -1,9 +1,13 @@
 """Every family on the stand-in: the same results, native operators only, and geometry outside Gaudi's autocast."""
 
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import checkpoint
 
 import accel_detr
 from accel_detr.bench.agreement import run_alike
