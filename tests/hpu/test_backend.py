@@ -75,7 +75,9 @@ def test_in_eager_mode_graphs_become_compilation(standin, behaviour):
     with pytest.warns(accel_detr.Notice, match="eager mode.*torch.compile is used instead") as notices:
         optimized = accel_detr.optimize(copy.deepcopy(stock), graphs=True)
     assert len(notices) == 1
-    assert_same_outputs(stock, optimized)
+    with torch.no_grad():  # directly, since torch 2.7 cannot compile the mode in which outputs are compared elsewhere
+        actual, expected = (model(**padded_batch(stock)).logits for model in (optimized, stock))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
     assert (accel_detr.explain(optimized).mode, len(compiled_graphs)) == ("compiled", 1)
 
 

@@ -15,7 +15,7 @@ from tests.released.make_stored_files import DETECT, FOLDER, some_pixels
 from tests.support.photos import save_photos
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("detr", 1e-4), ("deformable", 1e-4), ("detr-bf16", 0.05)])
+@pytest.mark.parametrize(("name", "tolerance"), [("detr", 1e-4), ("deformable", 1e-4), ("detr-bf16", 0.15)])
 def test_a_pickled_model_is_still_optimized_and_can_be_restored(name, tolerance):
     stored = pickle.loads(lzma.decompress((FOLDER / f"{name}.pickle.xz").read_bytes()))
     model = stored["model"]

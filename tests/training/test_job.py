@@ -13,6 +13,7 @@ from pycocotools.cocoeval import COCOeval
 from torchvision.ops import box_convert
 
 import accel_detr
+from accel_detr.models.compat.transformers4 import make_savable
 from accel_detr.training import run_folder
 from accel_detr.training.samples import Samples
 from tests.support import tiny
@@ -92,7 +93,7 @@ def test_a_tiny_model_learns_shapes(tmp_path):
     }
     settings = tiny.deformable(**tiny.native_backbone("resnet", **sizes), encoder_layers=1, num_queries=2)
     config = tiny.family_config("deformable_detr", **settings, num_feature_levels=1, with_box_refine=True)
-    transformers.DeformableDetrForObjectDetection(config).save_pretrained(tmp_path / "model")
+    make_savable(transformers.DeformableDetrForObjectDetection(config)).save_pretrained(tmp_path / "model")
     transformers.DetrImageProcessor(size={"height": 64, "width": 64}).save_pretrained(tmp_path / "model")
     options = {"epochs": 3, "batch_size": 8, "lr": 1e-3, "backbone_lr": 1e-3, "augment": "none"}
     result = accel_detr.train(tmp_path / "model", tmp_path / "data", tmp_path / "out", **options)

@@ -1,5 +1,6 @@
 """The one place that decides whether a call may take a fast path, and says why not."""
 
+from contextlib import suppress
 from enum import IntEnum
 
 import torch
@@ -89,6 +90,9 @@ def has_global_hooks() -> bool:
 
 @torch.compiler.assume_constant_result  # traced, torch 2.7 would answer yes under torch.compile too
 def _is_exporting() -> bool:
+    with suppress(AttributeError):  # 2.7 does not set its flag during a strict export
+        if torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export:
+            return True
     return torch.compiler.is_exporting()
 
 
