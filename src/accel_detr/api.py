@@ -30,13 +30,14 @@ def optimize(
     Args:
         model: A supported transformers model, or a wrapper around one (PEFT, DDP).
         backend: "auto" for the best that can run, or a name from `accel-detr doctor`. The model moves to its device.
-        precision: "fp32", "bf16" or "fp16". Weights keep their type; coordinates, boxes and losses stay in fp32.
+        precision: "fp32", "bf16", "fp16", "auto" for the fastest of these that the device has, or "int8" for inference
+            on a CPU. Weights keep their type; coordinates, boxes and losses stay in fp32.
         graphs: Record the inference forward once per input shape and replay it. None: wherever that works.
         compile: Run the forward through `torch.compile`.
 
     An option that the backend or hardware lacks is left off, with one `Notice`.
     """
-    wanted = Precision.named(precision)
+    wanted = None if precision == "auto" else Precision.named(precision)
     detector, family = find_detector(model)
     check_rewritable(detector, family)
     current = next(detector.parameters()).device
@@ -62,6 +63,8 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
     problems = runtime.backend.unsupported_options()
     if {"no_reads", "no_uploads"} & set(family.lacks):
         problems.setdefault("graphs", f"{family.title}'s forward exchanges data with the host, which no graph can hold")
+    if runtime.precision is Precision.INT8:
+        problems.setdefault("compile", "torch.compile would replace the int8 kernels by float ones")
     graphs = "graphs" not in problems if graphs is None else graphs
     if graphs and "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs:
         problems["graphs"] += ", so torch.compile is used instead"
@@ -74,14 +77,20 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
         graph_limit()  # a bad setting is refused now, and not at the first call
 
 
-def _choose_precision(runtime: Runtime, wanted: Precision, stored: Precision, device: torch.device) -> None:
+def _choose_precision(runtime: Runtime, wanted: Precision | None, stored: Precision, device: torch.device) -> None:
     def lacks(precision: Precision) -> str | None:
+        if precision is Precision.INT8:
+            return runtime.backend.int8_problem(device)
         is_native = precision is Precision.FP32 or runtime.backend.supports(precision.dtype, device)
         return None if is_native else f"this {device.type.upper()} has no {precision} hardware"
 
+    if wanted is None:  # weights in half precision have made the choice
+        wanted = runtime.backend.fastest_float(device) if stored is Precision.FP32 else Precision.FP32
     if reason := lacks(stored):
         fix = f"the weights are stored in {stored} and {reason}; call model.float() first"
         runtime.decline("full speed", fix, stacklevel=3)
+    elif wanted is Precision.INT8 and stored is not Precision.FP32:
+        runtime.decline("int8", f"the weights are stored in {stored}; call model.float() first", stacklevel=3)
     elif reason := lacks(wanted):
         runtime.decline(str(wanted), f"{reason}, so the model runs in fp32", stacklevel=3)
     else:

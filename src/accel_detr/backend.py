@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_detr.common.precision import Precision
 from accel_detr.errors import BackendUnavailableError, Notice
 from accel_detr.reference import assignment, deformable
 from accel_detr.reference.convolution import Activation, FoldedConv
@@ -92,6 +93,19 @@ class Backend:
     def supports(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether the device has hardware for a half-precision type."""
         return computes_natively(device, dtype)
+
+    def int8_problem(self, device: torch.device) -> str | None:
+        """Why `fuse_conv` and `prepare_linear` cannot work in int8."""
+        return f"the {self.name} backend has no int8 kernels"
+
+    def fastest_float(self, device: torch.device) -> Precision:
+        """What `precision="auto"` stands for."""
+        halves = [Precision.BF16] if device.type == "cpu" else [Precision.BF16, Precision.FP16]
+        return next((half for half in halves if self.supports(half.dtype, device)), Precision.FP32)
+
+    def kernels_for(self, precision: Precision) -> str | None:
+        """Whose kernels convolutions and linear layers run on, where that depends on the machine."""
+        return None
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float

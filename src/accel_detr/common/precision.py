@@ -16,13 +16,14 @@ class Precision(str, Enum):
     FP32 = "fp32"
     BF16 = "bf16"
     FP16 = "fp16"
+    INT8 = "int8"
 
     __str__ = str.__str__
 
     @classmethod
     def named(cls, name: str) -> "Precision":
         if name not in list(cls):
-            raise InputError(f"Unknown precision {name!r}. Choose one of: {', '.join(cls)}.")
+            raise InputError(f"Unknown precision {name!r}. Choose one of: {', '.join(cls)}, auto.")
         return cls(name)
 
     @classmethod
@@ -36,9 +37,11 @@ class Precision(str, Enum):
         return torch.bfloat16 if self is Precision.BF16 else torch.float16 if self is Precision.FP16 else torch.float32
 
     def applied(self, device: torch.device) -> AbstractContextManager[Any]:
-        """Half precision is autocast. fp32 leaves the caller's own autocast on."""
+        """Half precision is autocast. The others leave the caller's own autocast on."""
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype)
 
     def in_effect(self, device: torch.device) -> "Precision":
         """What a layer of a model in this precision runs in right now. Heads turn autocast off, and callers on."""
-        return Precision.of(torch.get_autocast_dtype(device.type)) if is_autocasting(device) else Precision.FP32
+        if is_autocasting(device):
+            return Precision.of(torch.get_autocast_dtype(device.type))
+        return self if self is Precision.INT8 else Precision.FP32

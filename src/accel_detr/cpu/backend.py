@@ -2,21 +2,23 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.backend import Backend, FusedConv
 from accel_detr.common import library
-from accel_detr.cpu import convolution, deformable, layers, native, onednn
+from accel_detr.common.precision import Precision
+from accel_detr.cpu import convolution, deformable, layers, native, onednn, precisions, table
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
 from accel_detr.errors import Notice
 from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import cpu_flags
+from accel_detr.reference.linear import FoldedLinear
 
 _CPU = torch.device("cpu")
 
@@ -24,11 +26,6 @@ _CPU = torch.device("cpu")
 @torch.compiler.assume_constant_result
 def _has_kernel() -> bool:
     return native.problem() is None
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    usual = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    return usual and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _wants_dense_kernels() -> bool:
@@ -73,7 +70,7 @@ class CpuBackend(Backend):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
     ) -> Tensor:
-        takes = not dropout and self._takes(query, key, value, mask)
+        takes = not dropout and self._takes_either_type(query, key, value, mask)
         if takes and (output := layers.attention(query, key, value, mask, scale)) is not None:
             return output
         width = value.shape[-1]
@@ -84,9 +81,30 @@ class CpuBackend(Backend):
         return super().attention(query, key, value, mask, scale, dropout)[..., :width]
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
-        if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
-            return convolution.NativeConv(conv)
-        return onednn.fuse(conv)
+        if self._has_rows(conv.precision) and (fused := precisions.fuse(conv)):
+            return fused
+        is_ours = self.has_dense_kernels() and convolution.fits(conv) and _has_kernel()
+        in_float = convolution.NativeConv(conv) if is_ours else onednn.fuse(conv)
+        return precisions.on_float32(in_float) if conv.precision is Precision.INT8 else in_float
+
+    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor]:
+        plain = super().prepare_linear(linear)
+        return precisions.prepare_linear(linear, plain) if self._has_rows(linear.precision) else plain
+
+    def int8_problem(self, device: torch.device) -> str | None:
+        if not self.has_dense_kernels():
+            return "it needs the dense kernels, which run on x86-64 with AVX2 unless ACCEL_DETR_DENSE_KERNELS is 0"
+        return precisions.problem(Precision.INT8)
+
+    def kernels_for(self, precision: Precision) -> str | None:
+        if not self.has_dense_kernels() or not _has_kernel():
+            return "oneDNN's and torch's"
+        if precision is not Precision.FP32 and (problem := precisions.problem(precision)):
+            return f"oneDNN's and torch's, because {problem}"
+        return f"ours, for {table.rows()[table.places_of(precision)[0]].instructions.decode()}"
+
+    def _has_rows(self, precision: Precision) -> bool:
+        return precision is not Precision.FP32 and self.has_dense_kernels() and precisions.problem(precision) is None
 
     def has_dense_kernels(self) -> bool:
         return self._dense_kernels
@@ -96,16 +114,25 @@ class CpuBackend(Backend):
         return super().linear(x, weight, bias, activation) if y is None else y
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
-        y = layers.add_layer_norm(x, residual, gain, shift, eps) if self._takes(x, residual, gain, shift) else None
+        takes = self._takes_either_type(x, residual) and all(layers.is_plain(t, torch.float32) for t in (gain, shift))
+        y = layers.add_layer_norm(x, residual, gain, shift, eps) if takes else None
         return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
 
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
-        y = layers.max_pool(x, side, stride, padding) if self._takes(x) else None
+        y = layers.max_pool(x, side, stride, padding) if self._takes_either_type(x) else None
         return super().max_pool(x, side, stride, padding) if y is None else y
 
     def _takes(self, *tensors: Tensor | None) -> bool:
         """The dense kernels serve eager inference on plain fp32 tensors."""
         if not gate.allows(FastPath.KERNEL, float32_on=_CPU):
             return False
-        plain = all(tensor is None or _is_plain(tensor) for tensor in tensors)
+        plain = all(tensor is None or layers.is_plain(tensor, torch.float32) for tensor in tensors)
         return plain and self.has_dense_kernels() and _has_kernel()
+
+    def _takes_either_type(self, first: Tensor, *others: Tensor | None) -> bool:
+        if first.dtype != torch.bfloat16:
+            return self._takes(first, *others)
+        if not gate.allows(FastPath.KERNEL) or Precision.BF16.in_effect(_CPU) is Precision.FP16:
+            return False
+        plain = all(tensor is None or layers.is_plain(tensor, torch.bfloat16) for tensor in (first, *others))
+        return plain and self._has_rows(Precision.BF16)

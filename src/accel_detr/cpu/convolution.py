@@ -1,11 +1,12 @@
-"""fp32 convolutions on our own kernels: Winograd's method where it pays, and a direct product otherwise."""
+"""Convolutions on our own kernels: Winograd's method where it pays in fp32, and a direct product otherwise."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel_detr.cpu import buffers, dense
+from accel_detr.cpu import buffers, dense, table
 from accel_detr.cpu.dense import channels_first, channels_last
 from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
 
@@ -13,6 +14,8 @@ from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
 _FEW_CHANNELS = 8
 #: With fewer, Winograd's transforms cost more than they save.
 _WINOGRAD_CHANNELS = 32
+#: What each number format reads without a conversion. The first is also the type of its unpacked weights.
+_INPUT_TYPES = {"fp32": (torch.float32,), "bf16": (torch.bfloat16,), "int8": (torch.float32, torch.bfloat16)}
 
 
 def _reads_rows(conv: FoldedConv) -> bool:
@@ -31,43 +34,74 @@ def _suits_winograd(conv: FoldedConv) -> bool:
     return wide and (*conv.weight.shape[2:], *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
 
 
-class NativeConv:
-    """Holds one packed copy of the weights, which serves every input size."""
+def _input_gains(weights: Tensor) -> Tensor:
+    """For [out, taps, depth]. Moving half of each input channel's size from the weights to the activations evens both
+    out, since channels with large values tend to have small weights. Powers of two add no rounding.
+    """
+    sizes = torch.linalg.vector_norm(weights, dim=(0, 1))
+    relative = (sizes / sizes.median()).nan_to_num(1.0, 1.0)
+    return relative.log2().div(2).round().clamp(-8, 8).exp2()
 
-    def __init__(self, conv: FoldedConv) -> None:
-        _, channels, height, width = conv.weight.shape
+
+class NativeConv:
+    """Holds one packed copy of the weights, which serves every input size.
+
+    It multiplies in `number_format`, and its result has the type `dtype`.
+    """
+
+    def __init__(self, conv: FoldedConv, number_format: str = "fp32", dtype: torch.dtype = torch.float32) -> None:
+        outputs, channels, height, width = conv.weight.shape
         self._pool = buffers.shared_pool()
-        self._conv = replace(conv, weight=conv.weight.to("meta"), bias=conv.bias.contiguous())
-        self._reads_rows = _reads_rows(conv)
+        self._conv = replace(conv, weight=conv.weight.to("meta"), bias=conv.bias.float().contiguous())
+        self._types, self._dtype = _INPUT_TYPES[number_format], dtype
+        self._reads_rows = number_format == "fp32" and _reads_rows(conv)
         if self._reads_rows:
             self._window = [height, 1, *conv.stride, conv.padding[0], 0, *conv.dilation, width * channels]
         else:
             self._window = [height, width, *conv.stride, *conv.padding, *conv.dilation, channels]
 
-        matrix = channels_last(conv.weight).flatten(1)
-        if _suits_winograd(conv):
-            self._kernel, self._weights = dense.convolve_winograd, dense.pack_for_winograd(matrix)
-        else:
-            self._kernel, self._weights = dense.convolve, dense.pack(matrix, buffers.lasting)
+        weights = channels_last(conv.weight).view(outputs, -1, self._window[-1]).to(self._types[0])
+        self._options: tuple[Any, ...] = ()
+        if number_format == "fp32" and dtype == torch.float32 and _suits_winograd(conv):
+            self._kernel, self._weights = dense.convolve_winograd, dense.pack_for_winograd(weights.flatten(1))
+            return
+        gains = _input_gains(weights) if number_format == "int8" else None
+        row = table.best(number_format, outputs)
+        self._weights = dense.pack_taps(weights if gains is None else weights / gains, row)
+        self._kernel, self._options = dense.CONVOLVE[number_format], (gains, row)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         conv = self._conv
         batch, channels, height, width = shape = conv.output_shape(x)
         if not x.is_cpu:
             raise RuntimeError(f"A convolution with weights on the CPU cannot take an input on {x.device}.")
-        if residual is not None and (residual.shape != shape or residual.dtype != torch.float32 or not residual.is_cpu):
-            y = self._run(x, None, self._pool.empty(batch, height, width, channels), None) + residual
+        pixels = self._padded_rows(x) if self._reads_rows else channels_last(self._readable(x))
+        types = (self._dtype, *self._types)
+        if residual is not None and (residual.shape != shape or residual.dtype not in types or not residual.is_cpu):
+            y = channels_first(self._run(pixels, None, self._empty(batch, height, width, channels), None)) + residual
             return y if conv.activation is None else ACTIVATIONS[conv.activation](y)
-        residual = None if residual is None else channels_last(residual)
-        if overwrite_residual and residual is not None:
-            return self._run(x, residual, residual, conv.activation)
-        return self._run(x, residual, self._pool.empty(batch, height, width, channels), conv.activation)
+        output = residual = None if residual is None else channels_last(residual)
+        if output is None or not overwrite_residual or output.dtype != self._dtype:
+            output = self._empty(batch, height, width, channels)
+        return channels_first(self._run(pixels, residual, output, conv.activation))
 
-    def _run(self, x: Tensor, residual: Tensor | None, output: Tensor, activation: str | None) -> Tensor:
-        pixels = self._padded_rows(x) if self._reads_rows else channels_last(x.float())
+    def on_rows(self, x: Tensor) -> Tensor:
+        """A 1x1 convolution as a linear layer."""
+        output = self._empty(*x.shape[:-1], len(self._conv.bias))
+        rows = self._readable(x).contiguous().view(1, 1, -1, x.shape[-1])
+        self._run(rows, None, output.view(1, 1, -1, output.shape[-1]), self._conv.activation)
+        return output
+
+    def _readable(self, x: Tensor) -> Tensor:
+        return x if x.dtype in self._types else x.to(self._types[0])
+
+    def _empty(self, *shape: int) -> Tensor:
+        return self._pool.empty(*shape, dtype=self._dtype)
+
+    def _run(self, pixels: Tensor, residual: Tensor | None, output: Tensor, activation: str | None) -> Tensor:
         code = dense.ACTIVATION_CODES[activation]
-        self._kernel(pixels, self._weights, self._conv.bias, residual, output, self._window, code)
-        return channels_first(output)
+        self._kernel(pixels, self._weights, self._conv.bias, residual, output, self._window, code, *self._options)
+        return output
 
     def _padded_rows(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape

@@ -1,4 +1,4 @@
-"""Binds the dense kernels in csrc/. Callers have checked that the tensors are in fp32, and their shapes and strides.
+"""Binds the dense kernels in csrc/. Callers have checked the tensors' types, shapes and strides.
 
 Each kernel is a private torch operator, so that profilers and dispatch modes see it.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.cpu import buffers, native, table
-from accel_detr.cpu.problems import Attention, Convolution
+from accel_detr.cpu.problems import Attention, Convolution, Numbers
 
 #: Mirrors csrc/activation.h.
 ACTIVATION_CODES = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
@@ -19,14 +19,14 @@ ACTIVATION_CODES = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
 MAX_TAPS = 49
 
 
-def _operator(arguments: str) -> Callable[[Callable[..., None]], Any]:
-    def register(kernel: Callable[..., None]) -> Any:
-        name = f"accel_detr_cpu::{kernel.__name__}"
-        torch.library.define(name, f"({arguments}) -> ()")
-        torch.library.impl(name, "cpu", kernel)
-        return getattr(torch.ops.accel_detr_cpu, kernel.__name__).default
+def _register(name: str, arguments: str, kernel: Callable[..., None]) -> Any:
+    torch.library.define(f"accel_detr_cpu::{name}", f"({arguments}) -> ()")
+    torch.library.impl(f"accel_detr_cpu::{name}", "cpu", kernel)
+    return getattr(torch.ops.accel_detr_cpu, name).default
 
-    return register
+
+def _operator(arguments: str) -> Callable[[Callable[..., None]], Any]:
+    return lambda kernel: _register(kernel.__name__, arguments, kernel)
 
 
 def _as_c(argument: Any) -> Any:
@@ -39,8 +39,8 @@ def _as_c(argument: Any) -> Any:
     return ctypes.c_void_p(argument.data_ptr()) if isinstance(argument, Tensor) else ctypes.byref(argument)
 
 
-def _call(function: Any, *arguments: Any) -> None:
-    function(*map(_as_c, (*arguments, native.threads())))
+def _call(function: Any, *arguments: Any) -> Any:
+    return function(*map(_as_c, (*arguments, native.threads())))
 
 
 def _call_with_workspace(kernels: Any, name: str, problem: ctypes.Structure) -> None:
@@ -65,10 +65,19 @@ def panel_columns() -> int:
 
 
 def pack(matrix: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
-    """[columns, depth] -> the panels of csrc/fp32.h."""
+    """[columns, depth] -> the panels of csrc/floats.h."""
     (columns, depth), width = matrix.shape, panel_columns()
     panels = allocate(-(-columns // width), depth, width)
-    _call(table.rows()[0].pack, matrix, columns, depth, panels)
+    _call(table.rows()[0].pack, matrix, columns, 1, depth, panels)
+    return panels
+
+
+def pack_taps(weights: Tensor, row: int) -> Tensor:
+    """Contiguous [columns, taps, depth] -> the panels of a row of the table."""
+    (columns, taps, depth), kernels = weights.shape, table.rows()[row]
+    count, size = -(-columns // kernels.tile_columns), kernels.panel_bytes(ctypes.c_int64(depth))
+    panels = buffers.lasting(count, taps, size, dtype=torch.uint8)
+    _call(kernels.pack, weights, columns, taps, depth, panels)
     return panels
 
 
@@ -87,12 +96,22 @@ _CONVOLUTION = (
 
 
 def _describe(x: Tensor, weights: Tensor, bias: Any, residual: Any, output: Tensor, *settings: Any) -> Convolution:
-    return Convolution(x, output, *settings, weights=weights, bias=bias, residual=residual)
+    window, activation, *rest = settings
+    gains = rest[0] if rest else None
+    return Convolution(x, output, window, activation, residual, weights=weights, bias=bias, gains=gains)
 
 
-@_operator(_CONVOLUTION)
-def convolve(*arguments: Any) -> None:
-    _call(table.rows()[0].convolve, _describe(*arguments))
+def _convolve(*arguments: Any) -> None:
+    row = arguments[8] if len(arguments) > 8 else 0  # the dispatcher leaves defaults out
+    _call_with_workspace(table.rows()[row], "convolve", _describe(*arguments))
+
+
+#: One operator for each number format, so that a profile shows which ran. Prepared linear layers use them too.
+CONVOLVE = {
+    number_format: _register(name, f"{_CONVOLUTION}, Tensor? gains=None, int row=0", _convolve)
+    for number_format, name in (("fp32", "convolve"), ("bf16", "convolve_bf16"), ("int8", "convolve_int8"))
+}
+convolve = CONVOLVE["fp32"]
 
 
 @_operator(_CONVOLUTION)
@@ -110,18 +129,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activ
     """A 1x1 convolution over one row of pixels."""
     x, output = (tensor.view(1, 1, -1, tensor.shape[-1]) for tensor in (x, output))
     problem = Convolution(x, output, (1, 1, 1, 1, 0, 0, 1, 1, x.shape[-1]), activation, weights=weight, bias=bias)
-    _call_with_workspace(table.rows()[0], "linear", problem)
+    _call_with_workspace(table.rows()[table.best("fp32", len(weight))], "linear", problem)
 
 
 @_operator("Tensor x, Tensor? residual, Tensor gain, Tensor shift, float eps, Tensor(a!) output")
 def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, output: Tensor) -> None:
-    _call(native.library().add_layer_norm, x, residual, gain, shift, eps, output, x.numel() // len(gain), len(gain))
+    _call(
+        native.library().add_layer_norm,
+        Numbers(x),
+        residual,
+        gain,
+        shift,
+        eps,
+        output,
+        x.numel() // len(gain),
+        len(gain),
+    )
 
 
 @_operator("Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, Tensor(a!) output")
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, output: Tensor) -> None:
     problem = Attention(output, scale, query=query, key=key, value=value, mask=mask)
-    _call_with_workspace(table.rows()[0], "attention", problem)
+    row = table.best("bf16" if query.dtype == torch.bfloat16 else "fp32", value.shape[-1])
+    _call_with_workspace(table.rows()[row], "attention", problem)
 
 
 def repeat_multiply_add(steps: int) -> float:
@@ -129,3 +159,8 @@ def repeat_multiply_add(steps: int) -> float:
     flops = ctypes.c_double()
     _call(native.library().repeat_multiply_add, steps, 0.5, flops)
     return flops.value
+
+
+def repeat_product(number_format: str, times: int) -> float:
+    """The same for the inner loop of a format's widest row."""
+    return _call(table.rows()[table.places_of(number_format)[-1]].repeat_product, times)

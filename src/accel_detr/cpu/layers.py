@@ -5,13 +5,18 @@ Each function returns None for shapes that torch does better, or should refuse i
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.cpu import buffers, dense
 from accel_detr.reference.convolution import Activation
 
 # With fewer rows, packing the right-hand matrix does not pay. With fewer columns, most of a tile is empty.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 48, 16
+
+
+def is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
+    usual = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return usual and tensor.is_cpu and tensor.dtype in dtypes
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor | None:
@@ -32,7 +37,9 @@ def max_pool(x: Tensor, side: int, stride: int, padding: int) -> Tensor | None:
     batch, channels, *sizes = x.shape
     if channels % dense.panel_columns() or stride < 1 or not 0 <= 2 * padding <= side <= min(sizes):
         return None
-    output = buffers.empty(batch, *((size + 2 * padding - side) // stride + 1 for size in sizes), channels)
+    output = buffers.empty(
+        batch, *((size + 2 * padding - side) // stride + 1 for size in sizes), channels, dtype=x.dtype
+    )
     dense.max_pool(dense.channels_last(x), output, (side, side, stride, stride, padding, padding))
     return dense.channels_first(output)
 
@@ -44,7 +51,7 @@ def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tens
         return None
     if x.shape[-1] % dense.panel_columns():
         return None
-    output = buffers.empty(*x.shape)
+    output = buffers.empty(*x.shape, dtype=x.dtype)
     residual = None if residual is None else residual.contiguous()
     dense.add_layer_norm(x.contiguous(), residual, gain.contiguous(), shift.contiguous(), eps, output)
     return output
@@ -56,9 +63,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
     (batch, heads, queries, depth), (*_, keys, width) = query.shape, value.shape
     if key.shape != (batch, heads, keys, depth) or value.shape[:2] != (batch, heads) or queries < _FEWEST_ROWS:
         return None
+    if depth * query.itemsize % 4:  # the kernels multiply whole words
+        return None
     if mask is not None:
         mask = mask.expand(*mask.shape[:-1], keys).contiguous().expand(batch, heads, queries, keys)
     query, key, value = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value))
-    output = buffers.empty(batch, queries, heads, width)
+    output = buffers.empty(batch, queries, heads, width, dtype=query.dtype)
     dense.attention(query, key, value, mask, scale, output)
     return output.transpose(1, 2)

@@ -7,15 +7,17 @@ from functools import cache
 from accel_detr.cpu import native
 from accel_detr.cpu.native import fields
 
+# Like the library's own functions, these take whatever arguments they are given.
+_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64)
+
 
 class KernelRow(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_char_p, "format instructions"),
         *fields(ctypes.c_int64, "tile_rows tile_columns"),
-        # Like the library's own functions, these take whatever arguments they are given.
-        *fields(
-            ctypes.CFUNCTYPE(ctypes.c_int64), "pack convolve linear_workspace linear attention_workspace attention"
-        ),
+        *fields(_FUNCTION, "panel_bytes pack convolve_workspace convolve"),
+        ("repeat_product", ctypes.CFUNCTYPE(ctypes.c_double)),
+        *fields(_FUNCTION, "attention_workspace attention linear_workspace linear"),
     )
 
 
@@ -26,5 +28,15 @@ def _rows_of(library: ctypes.CDLL) -> list[KernelRow]:
 
 
 def rows() -> list[KernelRow]:
-    """The first is fp32."""
+    """Operators name a row by its place in this list. The first is fp32."""
     return _rows_of(native.library())
+
+
+def places_of(number_format: str) -> list[int]:
+    return [place for place, row in enumerate(rows()) if row.format == number_format.encode()]
+
+
+def best(number_format: str, columns: int) -> int:
+    """The widest row that wastes no more columns than another."""
+    widths = {place: rows()[place].tile_columns for place in places_of(number_format)}
+    return min(widths, key=lambda place: (-columns % widths[place], -widths[place]))

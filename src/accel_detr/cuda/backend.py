@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accel_detr.backend import Backend, FusedConv, TensorFunction, report_missing_kernel
 from accel_detr.common import library
+from accel_detr.common.precision import Precision
 from accel_detr.cuda import assignment, convolution, deformable, kernels
 from accel_detr.cuda.graph import CudaGraph
 from accel_detr.engine import gate
@@ -46,6 +47,9 @@ class CudaBackend(Backend):
 
     def unsupported_options(self) -> dict[str, str]:
         return {}
+
+    def fastest_float(self, device: torch.device) -> Precision:
+        return Precision.FP16  # as fast as bf16 and eight times as exact, and older GPUs have it too
 
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         types = deformable.VALUE_TYPES if every else [torch.float32]

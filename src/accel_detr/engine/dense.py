@@ -24,7 +24,7 @@ class Linear(Override):
 
     def _activated(self: Any, x: Tensor, activation: Activation | None) -> Tensor:
         runtime = self._runtime
-        precision = runtime.precision.in_effect(x.device)
+        precision = self._precision(x.device)
         if precision is Precision.FP32 or not self._may_be_prepared():
             return runtime.backend.linear(x, self.weight, self.bias, activation)
 
@@ -35,8 +35,18 @@ class Linear(Override):
 
         return runtime.cache.get(self, (precision, activation), prepare)(x)
 
+    def _precision(self, device: torch.device) -> Precision:
+        return self._runtime.precision.in_effect(device)
+
     def _may_be_prepared(self: Any) -> bool:
         return gate.allows(FastPath.PREPARED, self) and _has_plain_weight(self) and self.weight.dtype == torch.float32
+
+
+class FloatLinear(Linear):
+    """In an int8 model, a layer whose rounding would move boxes, or that is too small to gain."""
+
+    def _precision(self, device: torch.device) -> Precision:
+        return Precision.FP32.in_effect(device)
 
 
 class MaxPool(Override):
@@ -59,7 +69,7 @@ def _may_skip(override: type[Override], module: Any) -> bool:
     return (
         isinstance(module, override)
         and gate.allows(FastPath.SHORTCUT, module)
-        and vars(type(module)).get("_overrides") == (override,)
+        and len(vars(type(module)).get("_overrides", ())) == 1
     )
 
 

@@ -33,6 +33,8 @@ class Explanation:
     guarantees: dict[str, bool] = field(default_factory=dict)
     #: What kept the latest call from the fast paths of inference, such as gradients being on.
     obstacle: str | None = None
+    #: Whose kernels convolutions and linear layers run on, where that depends on the machine.
+    kernels: str | None = None
 
     def __repr__(self) -> str:
         title = f"{self.model} ({self.family}) on {self.device}"
@@ -42,6 +44,7 @@ class Explanation:
             "backend": [f"{self.backend} ({self.backend_reason})"],
             "mode": [self.mode + (f" ({self.graphs} held, {self.replays} replays)" if self.graphs else "")],
             "precision": [self.precision],
+            "kernels": [self.kernels] if self.kernels else [],
             "replaced": [*self._convolution_lines(), *(f"{kind}: {count}" for kind, count in self.replaced.items())],
             "not replaced": [f"{part}: {reason}" for part, reason in self.not_replaced.items()],
             "inference": [f"{name}: {'yes' if holds else 'no'}" for name, holds in self.guarantees.items()],

@@ -37,6 +37,8 @@ class RootForward(WatchesWeights):
         runtime.backend.mark_step(training)  # what came before differs from call to call, and would compile anew
         run = self._compiled_forward if runtime.compile else self._inner_forward
         obstacle = runtime.obstacle = gate.obstacle(FastPath.PREPARED, self)
+        if runtime.precision is Precision.INT8:
+            runtime.notice_float_call(obstacle or (None if precision is Precision.INT8 else "autocast is on"))
         if training:
             runtime.cache.drop()
         elif precision is not Precision.FP32 and runtime.backend.has_dense_kernels():

@@ -29,6 +29,7 @@ class Runtime:
     obstacle: str | None = None
     #: Of the latest call with gradients, for islands that its backward runs again.
     training_precision: Precision = Precision.FP32
+    has_noticed_float_call: bool = False
 
     def __post_init__(self) -> None:
         self.precision = Precision(self.precision)
@@ -36,6 +37,14 @@ class Runtime:
     def decline(self, option: str, reason: str, stacklevel: int = 2) -> None:
         self.declined[option] = reason
         warnings.warn(f"accel_detr: {option} is off: {reason}.", Notice, stacklevel=stacklevel + 1)
+
+    def notice_float_call(self, reason: str | None) -> None:
+        """Of a model in int8, once."""
+        if reason and not self.has_noticed_float_call:
+            self.has_noticed_float_call = True
+            warnings.warn(
+                f"accel_detr: this call runs in float and not in int8, because {reason}.", Notice, stacklevel=2
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "compiled_forward": None}

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedModel
 
+from accel_detr.common.precision import Precision
 from accel_detr.engine import fusion, islands
+from accel_detr.engine.dense import FloatLinear, Linear
 from accel_detr.engine.float32 import Float32Head
 from accel_detr.engine.override import Override, add, install
 from accel_detr.engine.runtime import Runtime
@@ -72,9 +74,10 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
         if not isinstance(head, Override):  # heads are often shared
             install(head, runtime, Float32Head)
     if runtime.backend.has_dense_kernels():
+        in_float = dense.kept_in_float(detector, family.prefix) if runtime.precision is Precision.INT8 else set()
         for module in detector.modules():
             if override := dense.override_for(module):
-                add(module, runtime, override)
+                add(module, runtime, FloatLinear if override is Linear and module in in_float else override)
     fusion.install_regions(detector, runtime)
     if runtime.backend.autocasts_arithmetic:
         for block in blocks_of(detector, family.prefix):

@@ -26,6 +26,8 @@ class FoldedConv:
     groups: int
     activation: Activation | None = None
     precision: Precision = Precision.FP32
+    #: Whether only other fused convolutions read the result, so that a backend may keep it in a type of its choice.
+    is_private: bool = False
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)

@@ -14,37 +14,32 @@ using simd::Wide;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // The workspace holds each head's packed keys and values, then each worker's scores.
+template <typename Row>
 struct Layout {
-  int64_t padded_keys, keys_size, head_size, scores_start, scores_size;
+  int64_t padded_keys, keys_bytes, head_bytes, scores_start, scores_bytes;
 
-  Layout(const Attention& a, int rows, int columns) {
-    padded_keys = divide_up(a.keys, columns) * columns;
-    keys_size = padded_keys * a.depth;
-    head_size = keys_size + padded_keys * divide_up(a.width, columns) * columns;
-    scores_start = a.batch * a.heads * head_size;
-    scores_size = rows * padded_keys;
+  explicit Layout(const Attention& a) {
+    padded_keys = divide_up(a.keys, Row::kColumns) * Row::kColumns;
+    keys_bytes = padded_keys / Row::kColumns * Row::panel_bytes(a.depth);
+    head_bytes = keys_bytes + divide_up(a.width, Row::kColumns) * Row::panel_bytes(a.keys);
+    scores_start = a.batch * a.heads * head_bytes;
+    scores_bytes = Row::kRows * padded_keys * sizeof(float);
   }
 };
 
-template <typename Row>
-void pack_head(const Attention& a, const Layout& layout, int64_t batch, int64_t head, float* packed) {
-  constexpr int kColumns = Row::kColumns;
-  for (int64_t first = 0; first < a.keys; first += kColumns) {
-    Row::pack_panel(a.key.row(batch, head, first), a.key.row_stride, a.keys - first, a.depth, packed + first * a.depth);
+template <typename Row, typename T = typename Row::Number>
+void pack_head(const Attention& a, int64_t batch, int64_t head, char* packed) {
+  for (int64_t first = 0; first < a.keys; first += Row::kColumns, packed += Row::panel_bytes(a.depth)) {
+    Row::pack_panel(a.key.row<T>(batch, head, first), a.key.row_stride, a.keys - first, a.depth, packed);
   }
-  float* target = packed + layout.keys_size;
-  for (int64_t first = 0; first < a.width; first += kColumns) {
-    for (int64_t key = 0; key < a.keys; ++key) {
-      const float* source = a.value.row(batch, head, key);
-      for (int64_t i = first; i < first + kColumns; i += kLanes, target += kLanes) {
-        simd::store(target, i < a.width ? simd::load_first(source + i, a.width - i) : Wide{});
-      }
-    }
+  for (int64_t first = 0; first < a.width; first += Row::kColumns, packed += Row::panel_bytes(a.keys)) {
+    Row::pack_panel_by_rows(a.value.row<T>(batch, head, 0) + first, a.value.row_stride, a.width - first, a.keys, packed);
   }
 }
 
-// Turns one query's products into unnormalised weights, and returns the factor that normalises them.
-inline float softmax(const Attention& a, float* scores, const float* mask) {
+// Overwrites one query's products with unnormalised weights of type T, and returns the factor that normalises them.
+template <typename T>
+float softmax(const Attention& a, float* scores, const T* mask) {
   const int64_t keys = a.keys, whole = keys / kLanes * kLanes, padded = divide_up(keys, kLanes) * kLanes;
   const float scale = a.scale;
   Wide peaks = simd::splat(-kInfinity);
@@ -56,8 +51,9 @@ inline float softmax(const Attention& a, float* scores, const float* mask) {
   }
   float peak = -kInfinity;
   for (int i = 0; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
+  const Wide last_mask = mask ? simd::load_first(mask + whole, keys - whole) : Wide{};
   for (int64_t i = whole; i < padded; ++i) {
-    scores[i] = i < keys ? scores[i] * scale + (mask ? mask[i] : 0.0f) : -kInfinity;
+    scores[i] = i < keys ? scores[i] * scale + last_mask[i - whole] : -kInfinity;
     peak = std::max(peak, scores[i]);
   }
   if (peak == -kInfinity) peak = 0;  // as in torch, a query that sees nothing gets zeros
@@ -65,7 +61,7 @@ inline float softmax(const Attention& a, float* scores, const float* mask) {
   Wide totals = {};
   for (int64_t i = 0; i < padded; i += kLanes) {
     const Wide weight = simd::exp_of_negative(simd::load(scores + i) - peak);
-    simd::store(scores + i, weight);
+    simd::store(reinterpret_cast<T*>(scores) + i, weight);
     totals += weight;
   }
   const float total = simd::sum<kLanes>(totals);
@@ -73,36 +69,38 @@ inline float softmax(const Attention& a, float* scores, const float* mask) {
 }
 
 template <typename Row>
-__attribute__((noinline)) void multiply(const float* const* rows, const float* panel, int64_t depth, float* target,
+__attribute__((noinline)) void multiply(const void* const* rows, const char* panel, int64_t depth, float* target,
                                         int64_t stride) {
+  const char* starts[Row::kRows];
+  UNROLLED for (int r = 0; r < Row::kRows; ++r) starts[r] = static_cast<const char*>(rows[r]);
   Row tile = {};
-  tile.add_product(rows, panel, depth, Ahead(panel, depth * Row::kColumns));
+  tile.add_product(starts, panel, depth, Ahead(panel, Row::panel_bytes(depth)));
   tile.store(target, stride);
 }
 
-template <typename Row>
-void attend(const Attention& a, const Layout& layout, int64_t batch, int64_t head, int64_t first, const float* packed,
-            float* scores) {
+template <typename Row, typename T = typename Row::Number>
+void attend(const Attention& a, const Layout<Row>& layout, int64_t batch, int64_t head, int64_t first,
+            const char* packed, float* scores) {
   constexpr int kRows = Row::kRows, kColumns = Row::kColumns;
   const int64_t count = std::min<int64_t>(kRows, a.queries - first);
-  const float* rows[kRows];
-  for (int64_t r = 0; r < kRows; ++r) rows[r] = a.query.row(batch, head, first + std::min(r, count - 1));
-  for (int64_t key = 0; key < a.keys; key += kColumns) {
-    multiply<Row>(rows, packed + key * a.depth, a.depth, scores + key, layout.padded_keys);
+  const void* rows[kRows];
+  for (int64_t r = 0; r < kRows; ++r) rows[r] = a.query.row<T>(batch, head, first + std::min(r, count - 1));
+  for (int64_t key = 0; key < a.keys; key += kColumns, packed += Row::panel_bytes(a.depth)) {
+    multiply<Row>(rows, packed, a.depth, scores + key, layout.padded_keys);
   }
 
   float factors[kRows];
   for (int64_t r = 0; r < count; ++r) {
-    const float* mask = a.mask.data ? a.mask.row(batch, head, first + r) : nullptr;
+    const T* mask = a.mask.data ? a.mask.row<T>(batch, head, first + r) : nullptr;
     factors[r] = softmax(a, scores + r * layout.padded_keys, mask);
   }
 
   for (int64_t r = 0; r < kRows; ++r) rows[r] = scores + std::min(r, count - 1) * layout.padded_keys;
-  for (int64_t column = 0; column < a.width; column += kColumns) {
+  for (int64_t column = 0; column < a.width; column += kColumns, packed += Row::panel_bytes(a.keys)) {
     alignas(64) float sums[kRows * kColumns];
-    multiply<Row>(rows, packed + layout.keys_size + column * a.keys, a.keys, sums, kColumns);
+    multiply<Row>(rows, packed, a.keys, sums, kColumns);
     for (int64_t r = 0; r < count; ++r) {
-      float* target = a.output + ((batch * a.queries + first + r) * a.heads + head) * a.width + column;
+      T* target = static_cast<T*>(a.output) + ((batch * a.queries + first + r) * a.heads + head) * a.width + column;
       for (int64_t i = 0; i < std::min<int64_t>(kColumns, a.width - column); i += kLanes) {
         simd::store_first(target + i, simd::load(sums + r * kColumns + i) * factors[r], a.width - column - i);
       }
@@ -112,24 +110,24 @@ void attend(const Attention& a, const Layout& layout, int64_t batch, int64_t hea
 
 template <typename Row>
 int64_t workspace(const Attention* a, const Threads* threads) {
-  const Layout layout(*a, Row::kRows, Row::kColumns);
-  return sizeof(float) * (layout.scores_start + threads->count * layout.scores_size);
+  const Layout<Row> layout(*a);
+  return layout.scores_start + threads->count * layout.scores_bytes;
 }
 
 template <typename Row>
-void run(const Attention* problem, float* workspace, const Threads* threads) {
-  const Attention& a = *problem;
-  const Layout layout(a, Row::kRows, Row::kColumns);
+void run(const Attention* problem, char* workspace, const Threads* threads) {
   constexpr int64_t kQueriesPerTask = 8 * Row::kRows;
+  const Attention& a = *problem;
+  const Layout<Row> layout(a);
   parallel_for(*threads, a.batch * a.heads, [&](int64_t pair) {
-    pack_head<Row>(a, layout, pair / a.heads, pair % a.heads, workspace + pair * layout.head_size);
+    pack_head<Row>(a, pair / a.heads, pair % a.heads, workspace + pair * layout.head_bytes);
   });
   const int64_t chunks = divide_up(a.queries, kQueriesPerTask);
   parallel_for_workers(*threads, a.batch * a.heads * chunks, [&](int64_t task, int64_t worker) {
     const int64_t pair = task / chunks, begin = task % chunks * kQueriesPerTask;
-    float* scores = workspace + layout.scores_start + worker * layout.scores_size;
+    float* scores = reinterpret_cast<float*>(workspace + layout.scores_start + worker * layout.scores_bytes);
     for (int64_t first = begin; first < std::min(begin + kQueriesPerTask, a.queries); first += Row::kRows) {
-      attend<Row>(a, layout, pair / a.heads, pair % a.heads, first, workspace + pair * layout.head_size, scores);
+      attend(a, layout, pair / a.heads, pair % a.heads, first, workspace + pair * layout.head_bytes, scores);
     }
   });
 }

@@ -9,26 +9,26 @@ namespace convolution {
 using simd::kLanes;
 using simd::Wide;
 
-constexpr int kMaxTaps = 49;                    // mirrored in cpu/dense.py
-constexpr int64_t kWeightsPerTask = 64 * 1024;  // floats: half of a small L2 cache
+constexpr int kMaxTaps = 49;                   // mirrored in cpu/dense.py
+constexpr int64_t kGroupBytes = 256 * 1024;    // of weights: half of a small L2 cache
 constexpr int64_t kTasksPerThread = 16, kTilesPerTask = 32;
 constexpr int64_t kFewRowsPerThread = 512;
 
 // Where each tap of kRows output pixels reads. Rows past the end repeat the last pixel.
 template <int kRows>
 struct Sources {
-  const float* rows[kMaxTaps][kRows];
+  const char* rows[kMaxTaps][kRows];
 
-  void point_at(const Convolution& c, int64_t first, int64_t count) {
+  void point_at(const Convolution& c, const Pixels& pixels, int64_t first, int64_t count) {
     int64_t x = first % c.out_width, y = first / c.out_width % c.out_height, image = first / c.out_width / c.out_height;
     const int64_t top = y * c.stride_y - c.pad_y, left = x * c.stride_x - c.pad_x;
     const int64_t bottom = top + (c.taps_y - 1) * c.dilation_y;
     const int64_t right = left + (kRows - 1) * c.stride_x + (c.taps_x - 1) * c.dilation_x;
     if (x + kRows <= c.out_width && top >= 0 && left >= 0 && bottom < c.height && right < c.width) {  // as most are
-      const int64_t step = c.stride_x * c.channels;
+      const int64_t step = c.stride_x * pixels.bytes;
       for (int64_t i = 0, tap = 0; i < c.taps_y; ++i) {
         for (int64_t j = 0; j < c.taps_x; ++j, ++tap) {
-          const float* start = c.pixel(image, top + i * c.dilation_y, left + j * c.dilation_x);
+          const char* start = pixels.at(c, image, top + i * c.dilation_y, left + j * c.dilation_x);
           UNROLLED for (int r = 0; r < kRows; ++r) rows[tap][r] = start + r * step;
         }
       }
@@ -38,7 +38,7 @@ struct Sources {
       for (int64_t i = 0, tap = 0; i < c.taps_y; ++i) {
         const int64_t row = y * c.stride_y - c.pad_y + i * c.dilation_y;
         for (int64_t j = 0; j < c.taps_x; ++j, ++tap) {
-          rows[tap][r] = c.pixel(image, row, x * c.stride_x - c.pad_x + j * c.dilation_x);
+          rows[tap][r] = pixels.at(c, image, row, x * c.stride_x - c.pad_x + j * c.dilation_x);
         }
       }
       if (r + 1 < count && ++x == c.out_width) {
@@ -51,33 +51,43 @@ struct Sources {
 
 // For tiles at the matrix's edges, and for activations that need more registers than a tile leaves.
 template <int kColumns>
-__attribute__((noinline)) void finish_slowly(const Convolution& c, const float* sums, int64_t at, int64_t rows,
+__attribute__((noinline)) void finish_slowly(const Convolution& c, float* sums, int64_t at, int64_t rows,
                                              int64_t columns) {
-  simd::with_activation(c.activation, [&](auto activate) {
+  const auto for_each_vector = [&, stride = c.out_channels](auto visit) ALWAYS_INLINE {
     for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t i = 0; i < columns; i += kLanes) {
-        const int64_t place = at + r * c.out_channels + i;
-        Wide y = simd::load(sums + r * kColumns + i);
-        if (c.residual) y += simd::load_first(c.residual + place, columns - i);
-        simd::store_first(c.output + place, activate(y), columns - i);
-      }
+      for (int64_t i = 0; i < columns; i += kLanes) visit(sums + r * kColumns + i, at + r * stride + i, columns - i);
     }
+  };
+  if (c.residual.data) {
+    c.residual.typed([&](const auto* residual) {
+      for_each_vector([=](float* sum, int64_t place, int64_t count) {
+        simd::store(sum, simd::load(sum) + simd::load_first(residual + place, count));
+      });
+    });
+  }
+  c.output.typed([&](auto* output) {
+    simd::with_activation(c.activation, [&](auto activate) {
+      for_each_vector([=](float* sum, int64_t place, int64_t count) {
+        simd::store_first(output + place, activate(simd::load(sum)), count);
+      });
+    });
   });
 }
 
 template <typename Row>
 __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<Row::kRows>& sources, int64_t first,
-                                            int64_t rows, int64_t panel, const float* weights, Ahead ahead) {
+                                            int64_t rows, int64_t panel, const char* weights, Ahead ahead) {
   constexpr int kRows = Row::kRows, kVectors = Row::kVectors, kColumns = Row::kColumns;
   const int64_t taps = c.taps_y * c.taps_x, depth = c.depth, stride = c.out_channels;
   const int64_t at = first * stride + panel * kColumns;
   const int64_t columns = std::min<int64_t>(kColumns, stride - panel * kColumns);
-  UNROLLED for (int r = 0; r < kRows; ++r) {
-    for (int i = 0; i < kColumns; i += kLine) {
-      Ahead(c.output, at + (r + kRows) * stride + i).fetch();
-      if (c.residual && c.residual != c.output) Ahead(c.residual, at + (r + kRows) * stride + i).fetch();
+  const auto fetch_next_tile = [&](const auto* numbers) ALWAYS_INLINE {
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      for (int i = 0; i < kColumns; i += kLineBytes / sizeof(*numbers)) Ahead(numbers, at + (r + kRows) * stride + i).fetch();
     }
-  }
+  };
+  c.output.typed(fetch_next_tile);
+  if (c.residual.data && c.residual.data != c.output.data) c.residual.typed(fetch_next_tile);
 
   Row tile;
   UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -85,7 +95,7 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<
     const Wide bias = c.bias && left > 0 ? simd::load_first(c.bias + panel * kColumns + v * kLanes, left) : Wide{};
     UNROLLED for (int r = 0; r < kRows; ++r) tile.sums[r][v] = bias;
   }
-  for (int64_t tap = 0; tap < taps; ++tap, weights += depth * kColumns) {
+  for (int64_t tap = 0; tap < taps; ++tap, weights += Row::panel_bytes(depth)) {
     tile.add_product(sources.rows[tap], weights, depth, ahead);
   }
 
@@ -94,107 +104,163 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<
     tile.store(sums, kColumns);
     return finish_slowly<kColumns>(c, sums, at, rows, columns);
   }
-  if (c.residual) {
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      const float* residual = c.residual + at + r * stride;
-      UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(residual + v * kLanes);
-    }
+  if (c.residual.data) {
+    c.residual.typed([&](const auto* residual) ALWAYS_INLINE {
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(residual + at + r * stride + v * kLanes);
+      }
+    });
   }
   if (c.activation == kRelu) {
     UNROLLED for (int r = 0; r < kRows; ++r) {
       UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] = simd::at_least(tile.sums[r][v], Wide{});
     }
   }
-  tile.store(c.output + at, stride);
+  c.output.typed([&](auto* output) ALWAYS_INLINE { tile.store(output + at, stride); });
 }
 
 // A task keeps a group of panels in the L2 cache, and streams a band of pixels past them.
+template <typename Row>
 struct Division {
-  int64_t pixels, tiles, panels, panel_size, groups, bands;
+  int64_t pixels, tiles, panels, panel_bytes, groups, bands;
+  // Whether each task packs its own band of the input, and takes it through all groups. Otherwise, as where taps
+  // share their pixels, all of the input is packed first.
+  bool packs_bands = false;
 
-  Division(const Convolution& c, int rows, int columns) {
-    pixels = c.batch * c.out_height * c.out_width, tiles = divide_up(pixels, rows);
-    panels = divide_up(c.out_channels, columns), panel_size = c.taps_y * c.taps_x * c.depth * columns;
-    groups = divide_up(panels, std::max<int64_t>(1, kWeightsPerTask / panel_size));
-    bands = 1;
+  Division(const Convolution& c, const Threads& threads) {
+    pixels = c.batch * c.out_height * c.out_width, tiles = divide_up(pixels, Row::kRows);
+    panels = divide_up(c.out_channels, Row::kColumns), panel_bytes = c.taps_y * c.taps_x * Row::panel_bytes(c.depth);
+    groups = divide_up(panels, std::max<int64_t>(1, kGroupBytes / panel_bytes));
+    bands = std::min(tiles, std::max(divide_up(threads.count * kTasksPerThread, groups), tiles / kTilesPerTask));
+    if (Row::kPacksInput && c.taps_y * c.taps_x == 1 && tiles >= kTilesPerTask * threads.count) {
+      packs_bands = true;
+      bands = std::max<int64_t>(4, tiles / (kTilesPerTask * threads.count)) * threads.count;
+    }
   }
 
   int64_t first_panel(int64_t group) const { return group * panels / groups; }
   int64_t first_tile(int64_t band) const { return band * tiles / bands; }
-  int64_t group_size() const { return divide_up(panels, groups) * panel_size; }
+  int64_t group_bytes() const { return divide_up(panels, groups) * panel_bytes; }
+  int64_t band_bytes(const Convolution& c) const { return divide_up(tiles, bands) * Row::kRows * Row::row_bytes(c.depth); }
 };
 
 template <typename Row>
-void compute_task(const Convolution& c, const Division& d, int64_t band, int64_t group, const float* weights) {
+__attribute__((noinline)) void pack_pixel(const Convolution& c, const char* pixel, char* target) {
+  const Numbers source = {const_cast<char*>(pixel), c.input.is_bf16};
+  source.typed([&](const auto* numbers) ALWAYS_INLINE { Row::pack_row(numbers, c.gains, c.depth, target); });
+}
+
+// With `packed`, the task reads its band from there, and the first group puts it there.
+template <typename Row>
+void compute_task(const Convolution& c, const Division<Row>& d, const Pixels& pixels, int64_t band, int64_t group,
+                  const char* weights, char* packed = nullptr) {
   constexpr int kRows = Row::kRows;
   const int64_t begin = d.first_panel(group), count = d.first_panel(group + 1) - begin, end = d.first_tile(band + 1);
   Sources<kRows> sources;
   for (int64_t tile = d.first_tile(band); tile < end; ++tile) {
     const int64_t first = tile * kRows, rows = std::min<int64_t>(kRows, d.pixels - first);
-    sources.point_at(c, first, rows);
+    sources.point_at(c, pixels, first, rows);
     // The first panels between them fetch the next tile's pixels, on the one row that earlier tiles have not read.
-    const int64_t span = kRows * c.stride_x * c.channels;
-    const float* newest = sources.rows[(c.taps_y - 1) * c.taps_x + c.taps_x / 2][0];
+    int64_t span = kRows * c.stride_x * pixels.bytes;
+    const char* newest = sources.rows[(c.taps_y - 1) * c.taps_x + c.taps_x / 2][0];
+    if constexpr (Row::kPacksInput) {
+      for (int r = 0; packed && r < kRows; ++r) {
+        char* target = packed + r * Row::row_bytes(c.depth);
+        if (group == 0) pack_pixel<Row>(c, sources.rows[0][r], target);
+        sources.rows[0][r] = target;
+      }
+      if (packed && group) newest = packed, span = kRows * Row::row_bytes(c.depth);
+      if (packed && d.groups > 1) packed += kRows * Row::row_bytes(c.depth);
+    }
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t fetched = i * Row::fetches(c.depth);
-      compute_tile<Row>(c, sources, first, rows, begin + i, weights + i * d.panel_size,
+      const int64_t fetched = i * Row::fetched_bytes(c.depth);
+      compute_tile<Row>(c, sources, first, rows, begin + i, weights + i * d.panel_bytes,
                         fetched < span ? Ahead(newest, span + fetched) : Ahead(newest));
     }
   }
 }
 
-// For a linear layer. With few rows, each task packs its own weights, which then never leave its core's cache.
-inline bool packs_in_tasks(Division& d, const Threads& threads) {
+// [columns, taps, depth] -> [panels, taps] of the row's panels.
+template <typename Row>
+void pack(const void* matrix, int64_t columns, int64_t taps, int64_t depth, char* panels, const Threads* threads) {
+  const int64_t count = divide_up(columns, Row::kColumns) * taps, tasks = std::min(count, 2 * threads->count);
+  parallel_for(*threads, tasks, [&](int64_t task) {
+    for (int64_t i = task * count / tasks; i < (task + 1) * count / tasks; ++i) {
+      const int64_t first = i / taps * Row::kColumns;
+      const auto* source = static_cast<const typename Row::Number*>(matrix) + (first * taps + i % taps) * depth;
+      Row::pack_panel(source, taps * depth, columns - first, depth, panels + i * Row::panel_bytes(depth));
+    }
+  });
+}
+
+template <typename Row>
+int64_t workspace(const Convolution* c, const Threads* threads) {
+  if constexpr (Row::kPacksInput) {
+    const Division<Row> d(*c, *threads);
+    return d.packs_bands ? threads->count * d.band_bytes(*c) : c->batch * c->height * c->width * Row::row_bytes(c->depth);
+  }
+  return 0;
+}
+
+template <typename Row>
+void run(const Convolution* problem, char* workspace, const Threads* threads) {
+  const Convolution& c = *problem;
+  const Division<Row> d(c, *threads);
+  const auto weights_of = [&](int64_t group) { return c.weights + d.first_panel(group) * d.panel_bytes; };
+  Pixels pixels(c);
+  if constexpr (Row::kPacksInput) {
+    if (d.packs_bands) {
+      return parallel_for_workers(*threads, d.bands, [&](int64_t band, int64_t worker) {
+        for (int64_t group = 0; group < d.groups; ++group) {
+          compute_task(c, d, pixels, band, group, weights_of(group), workspace + worker * d.band_bytes(c));
+        }
+      });
+    }
+    const int64_t count = c.batch * c.height * c.width, tasks = 4 * threads->count, bytes = Row::row_bytes(c.depth);
+    parallel_for(*threads, tasks, [&](int64_t task) {
+      for (int64_t i = task * count / tasks; i < (task + 1) * count / tasks; ++i) {
+        pack_pixel<Row>(c, pixels.data + i * pixels.bytes, workspace + i * bytes);
+      }
+    });
+    pixels.data = workspace, pixels.bytes = bytes;
+  }
+  parallel_for(*threads, d.bands * d.groups, [&](int64_t task) {
+    compute_task(c, d, pixels, task / d.groups, task % d.groups, weights_of(task % d.groups));
+  });
+}
+
+// With few rows, each task of a linear layer packs its own weights, which then never leave its core's cache.
+template <typename Row>
+bool packs_in_tasks(Division<Row>& d, const Threads& threads) {
   if (d.pixels > kFewRowsPerThread * threads.count) return false;
   d.groups = std::max(d.groups, std::min(d.panels, 2 * threads.count));
   d.bands = std::min(d.tiles, divide_up(threads.count, d.groups));
   return true;
 }
 
-// [columns, depth] -> panels.
-template <typename Row>
-void pack(const float* matrix, int64_t columns, int64_t depth, float* panels, const Threads* threads) {
-  const int64_t count = divide_up(columns, Row::kColumns), tasks = std::min(count, 2 * threads->count);
-  parallel_for(*threads, tasks, [&](int64_t task) {
-    for (int64_t panel = task * count / tasks; panel < (task + 1) * count / tasks; ++panel) {
-      const int64_t first = panel * Row::kColumns;
-      Row::pack_panel(matrix + first * depth, depth, columns - first, depth, panels + first * depth);
-    }
-  });
-}
-
-template <typename Row>
-void convolve(const Convolution* c, const Threads* threads) {
-  Division d(*c, Row::kRows, Row::kColumns);
-  d.bands = std::min(d.tiles, std::max(divide_up(threads->count * kTasksPerThread, d.groups), d.tiles / kTilesPerTask));
-  parallel_for(*threads, d.bands * d.groups, [&](int64_t task) {
-    const int64_t group = task % d.groups;
-    compute_task<Row>(*c, d, task / d.groups, group, c->weights + d.first_panel(group) * d.panel_size);
-  });
-}
-
 template <typename Row>
 int64_t linear_workspace(const Convolution* c, const Threads* threads) {
-  Division d(*c, Row::kRows, Row::kColumns);
-  return sizeof(float) * (packs_in_tasks(d, *threads) ? threads->count * d.group_size() : d.panels * d.panel_size);
+  Division<Row> d(*c, *threads);
+  return packs_in_tasks(d, *threads) ? threads->count * d.group_bytes() : d.panels * d.panel_bytes;
 }
 
 // A 1x1 convolution whose weights are a plain [out_channels, depth] matrix.
 template <typename Row>
-void linear(const Convolution* problem, float* workspace, const Threads* threads) {
+void linear(const Convolution* problem, char* workspace, const Threads* threads) {
   Convolution c = *problem;
-  Division d(c, Row::kRows, Row::kColumns);
+  Division<Row> d(c, *threads);
+  const auto* matrix = reinterpret_cast<const typename Row::Number*>(c.weights);
   if (!packs_in_tasks(d, *threads)) {
-    pack<Row>(c.weights, c.out_channels, c.depth, workspace, threads);
+    pack<Row>(matrix, c.out_channels, 1, c.depth, workspace, threads);
     c.weights = workspace;
-    return convolve<Row>(&c, threads);
+    return run<Row>(&c, nullptr, threads);
   }
   parallel_for_workers(*threads, d.bands * d.groups, [&](int64_t task, int64_t worker) {
     const int64_t group = task % d.groups, first = d.first_panel(group) * Row::kColumns;
     const int64_t end = std::min(c.out_channels, d.first_panel(group + 1) * Row::kColumns);
-    float* weights = workspace + worker * d.group_size();
-    pack<Row>(c.weights + first * c.depth, end - first, c.depth, weights, &kOneThread);
-    compute_task<Row>(c, d, task / d.groups, group, weights);
+    char* weights = workspace + worker * d.group_bytes();
+    pack<Row>(matrix + first * c.depth, end - first, 1, c.depth, weights, &kOneThread);
+    compute_task(c, d, Pixels(c), task / d.groups, group, weights);
   });
 }
 

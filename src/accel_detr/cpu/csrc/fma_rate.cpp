@@ -1,5 +1,5 @@
 // Nothing but multiply-adds, for benchmarks to measure the CPU's limit with.
-#include "fp32.h"
+#include "floats.h"
 
 constexpr int kRows = UsualFloat32::kRows, kVectors = UsualFloat32::kVectors, kColumns = UsualFloat32::kColumns;
 

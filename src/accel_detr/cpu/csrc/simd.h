@@ -4,17 +4,24 @@
 #include <cstdint>
 #include <cstring>
 
+// Defining ACCEL_DETR_LANES runs the code of a wider CPU on a narrower one.
+#if !defined(ACCEL_DETR_LANES)
+#if defined(__AVX2__)
+#include <immintrin.h>
+#define ACCEL_DETR_INTRINSICS
+#endif
+#if defined(__AVX512F__)
+#define ACCEL_DETR_LANES 16
+#elif defined(__AVX__)
+#define ACCEL_DETR_LANES 8
+#else
+#define ACCEL_DETR_LANES 4
+#endif
+#endif
+
 namespace simd {
 
-#if defined(ACCEL_DETR_LANES)  // runs the code of a wider CPU on a narrower one
 constexpr int kLanes = ACCEL_DETR_LANES;
-#elif defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
 
 template <typename T, int N>
 struct Vector {
@@ -41,6 +48,12 @@ inline To read(const void* source) {
 
 template <int N>
 inline Words<N> load_bits(const void* source) {
+#if defined(ACCEL_DETR_INTRINSICS)  // GCC would widen each half by itself
+  if constexpr (N == 8) return (Words<N>)_mm256_cvtepu16_epi32(read<__m128i>(source));
+#if defined(__AVX512F__)
+  if constexpr (N == 16) return (Words<N>)_mm512_cvtepu16_epi32(read<__m256i>(source));
+#endif
+#endif
   return __builtin_convertvector(read<typename Vector<uint16_t, N>::Type>(source), Words<N>);
 }
 
@@ -83,24 +96,58 @@ inline float sum(Floats<N> vector) {
 
 // The widest vector.
 using Wide = Floats<kLanes>;
+using Bits = Words<kLanes>;
 
 inline Wide load(const float* source) { return load<kLanes>(source); }
+inline Wide load(const BFloat16* source) { return load<kLanes>(source); }
 inline void store(float* target, Wide vector) { store<kLanes>(target, vector); }
 inline Wide splat(float x) { return x - Wide{}; }
 
+// Rounds to nearest, ties to even.
+inline void store(BFloat16* target, Wide vector) {
+#if defined(ACCEL_DETR_INTRINSICS) && defined(__AVX512BF16__)
+  const __m256bh halves = _mm512_cvtneps_pbh(vector);
+#else
+  const Bits bits = (Bits)vector, is_nan = (Bits)(vector != vector);
+  const Bits rounded = ((bits + 0x7fffu + (bits >> 16 & 1u)) | is_nan) >> 16;
+#if defined(ACCEL_DETR_INTRINSICS) && !defined(__AVX512F__)
+  const __m256i words = (__m256i)rounded;
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
+  const auto halves = __builtin_convertvector(rounded, Vector<uint16_t, kLanes>::Type);
+#endif
+#endif
+  std::memcpy(target, &halves, sizeof(halves));
+}
+
 // The first `count` lanes, which may be none or all. The others are neither read nor written.
-inline Wide load_first(const float* source, int64_t count) {
+template <typename T>
+inline Wide load_first(const T* source, int64_t count) {
   if (count >= kLanes) return load(source);
-  float lanes[kLanes] = {};
-  if (count > 0) std::memcpy(lanes, source, count * sizeof(float));
+  T lanes[kLanes] = {};
+  if (count > 0) std::memcpy(lanes, source, count * sizeof(T));
   return load(lanes);
 }
 
-inline void store_first(float* target, Wide vector, int64_t count) {
+template <typename T>
+inline void store_first(T* target, Wide vector, int64_t count) {
   if (count >= kLanes) return store(target, vector);
-  float lanes[kLanes];
+  T lanes[kLanes];
   store(lanes, vector);
-  if (count > 0) std::memcpy(target, lanes, count * sizeof(float));
+  if (count > 0) std::memcpy(target, lanes, count * sizeof(T));
+}
+
+// Of numbers that are not NaN.
+template <int N>
+inline float largest(Floats<N> vector) {
+  if constexpr (N == 4) {
+    const Floats<4> swapped = {vector[2], vector[3], vector[0], vector[1]}, pairs = vector > swapped ? vector : swapped;
+    return pairs[0] > pairs[1] ? pairs[0] : pairs[1];
+  } else {
+    const float* lanes = reinterpret_cast<const float*>(&vector);
+    const Floats<N / 2> low = load<N / 2>(lanes), high = load<N / 2>(lanes + N / 2);
+    return largest<N / 2>(low > high ? low : high);
+  }
 }
 
 // NaN in `x` comes through.

@@ -1,29 +1,84 @@
 // The table of dense kernels. A row is a number format on an instruction set; the drivers are the same for all.
 #include "attention.h"
 #include "convolution.h"
-#include "fp32.h"
+#include "floats.h"
+#include "int8.h"
 
 // Mirrors cpu/table.py. Workspaces are in bytes.
 struct KernelRow {
   const char* format;
   const char* instructions;
   int64_t tile_rows, tile_columns;
-  void (*pack)(const float* matrix, int64_t columns, int64_t depth, float* panels, const Threads*);
-  void (*convolve)(const Convolution*, const Threads*);
-  int64_t (*linear_workspace)(const Convolution*, const Threads*);
-  void (*linear)(const Convolution*, float* workspace, const Threads*);
-  int64_t (*attention_workspace)(const Attention*, const Threads*);
-  void (*attention)(const Attention*, float* workspace, const Threads*);
+  int64_t (*panel_bytes)(int64_t depth);
+  void (*pack)(const void* matrix, int64_t columns, int64_t taps, int64_t depth, char* panels, const Threads*);
+  int64_t (*convolve_workspace)(const Convolution*, const Threads*);
+  void (*convolve)(const Convolution*, char* workspace, const Threads*);
+  double (*repeat_product)(int64_t times, const Threads*);
+  int64_t (*attention_workspace)(const Attention*, const Threads*) = nullptr;  // not for integers
+  void (*attention)(const Attention*, char* workspace, const Threads*) = nullptr;
+  int64_t (*linear_workspace)(const Convolution*, const Threads*) = nullptr;  // only fp32 packs weights in each call
+  void (*linear)(const Convolution*, char* workspace, const Threads*) = nullptr;
 };
+
+// The tile's own loop, on every thread and within the L1 cache: the limit that benchmarks compare with. Returns the
+// number of operations, with two for a multiply-add.
+template <typename Row>
+double repeat_product(int64_t times, const Threads* threads) {
+  constexpr int64_t kDepth = 16384 / Row::panel_bytes(32) * 32;
+  parallel_for(*threads, threads->count, [&](int64_t) {
+    alignas(64) const char zeros[Row::panel_bytes(kDepth)] = {};
+    const void* rows[Row::kRows];
+    for (const void*& row : rows) row = zeros;
+    for (int64_t i = 0; i < times; ++i) {
+      float sums[Row::kRows * Row::kColumns];
+      attention::multiply<Row>(rows, zeros, kDepth, sums, Row::kColumns);
+      asm volatile("" : : "m"(sums) : "memory");
+    }
+  });
+  return 2.0 * Row::kRows * Row::kColumns * kDepth * times * threads->count;
+}
 
 template <typename Row>
 constexpr KernelRow row(const char* format, const char* instructions) {
-  using namespace convolution;
-  return {format,        instructions,          Row::kRows,  Row::kColumns,             pack<Row>,
-          convolve<Row>, linear_workspace<Row>, linear<Row>, attention::workspace<Row>, attention::run<Row>};
+  KernelRow entry = {format,           instructions,           Row::kRows,                  Row::kColumns,
+                     Row::panel_bytes, convolution::pack<Row>, convolution::workspace<Row>, convolution::run<Row>,
+                     repeat_product<Row>};
+  if constexpr (!Row::kPacksInput) {
+    entry.attention_workspace = attention::workspace<Row>, entry.attention = attention::run<Row>;
+    if constexpr (std::is_same_v<typename Row::Number, float>) {
+      entry.linear_workspace = convolution::linear_workspace<Row>, entry.linear = convolution::linear<Row>;
+    }
+  }
+  return entry;
 }
 
-constexpr const char* kVectorSet = simd::kLanes == 16 ? "AVX-512" : simd::kLanes == 8 ? "AVX2" : "128-bit vectors";
-
-// The best row of each format comes first, and an empty one last.
-extern "C" const KernelRow kernel_table[] = {row<UsualFloat32>("fp32", kVectorSet), {}};
+// A layer takes the widest row of its format that adds no more empty columns than the narrowest. Winograd's kernels
+// use the first row, and an empty row ends the table.
+extern "C" const KernelRow kernel_table[] = {
+#if ACCEL_DETR_LANES == 16
+    row<UsualFloat32>("fp32", "AVX-512"),
+    row<Float32<6, 4>>("fp32", "AVX-512"),  // its six pointers to rows stay in registers, which twelve do not
+#if defined(ACCEL_DETR_HAS_BF16)
+    row<BFloat16<12, 2>>("bf16", "AVX-512 BF16"),
+    row<BFloat16<6, 4>>("bf16", "AVX-512 BF16"),
+#endif
+#if defined(ACCEL_DETR_HAS_VNNI)
+    row<Int8<Vnni, 8, 2>>("int8", "AVX-512 VNNI"),
+    row<Int8<Vnni, 6, 4>>("int8", "AVX-512 VNNI"),
+#endif
+#if defined(ACCEL_DETR_HAS_BYTE_PAIRS)
+    row<Int8<BytePairs, 8, 2>>("int8", "AVX-512"),
+#endif
+#elif ACCEL_DETR_LANES == 8
+    row<UsualFloat32>("fp32", "AVX2"),
+#if defined(ACCEL_DETR_HAS_VNNI)
+    row<Int8<Vnni, 6, 2>>("int8", "AVX-VNNI"),
+#endif
+#if defined(ACCEL_DETR_HAS_BYTE_PAIRS)
+    row<Int8<BytePairs, 6, 2>>("int8", "AVX2"),
+#endif
+#else
+    row<UsualFloat32>("fp32", "128-bit vectors"),
+#endif
+    {},
+};

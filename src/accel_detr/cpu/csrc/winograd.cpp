@@ -2,8 +2,8 @@
 //
 // Patches of 6x6 pixels and the weights are transformed, each of the 36 places is one matrix product over the channels,
 // and the products are transformed back. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
-// Both channel counts are multiples of kColumns.
-#include "fp32.h"
+// Both channel counts are multiples of kColumns, and all tensors are in fp32.
+#include "floats.h"
 #include "problems.h"
 
 namespace {
@@ -64,9 +64,13 @@ struct Spectra {
 };
 
 void read_patch(const Convolution& c, const Patch& patch, float* target, int64_t stride) {
+  const Pixels input(c);
   const float* pixels[6][6];
   for (int i = 0; i < 6; ++i) {
-    for (int j = 0; j < 6; ++j) pixels[i][j] = c.pixel(patch.image, patch.top - c.pad_y + i, patch.left - c.pad_x + j);
+    for (int j = 0; j < 6; ++j) {
+      const char* pixel = input.at(c, patch.image, patch.top - c.pad_y + i, patch.left - c.pad_x + j);
+      pixels[i][j] = reinterpret_cast<const float*>(pixel);
+    }
   }
   const int64_t channels = c.channels;
   for (int64_t channel = 0; channel < channels; channel += kLanes) {
@@ -91,8 +95,8 @@ void write_patch(const Convolution& c, const Patch& patch, const float* source, 
   const int64_t rows = std::min<int64_t>(4, c.out_height - patch.top), channels = c.out_channels;
   const int64_t columns = std::min<int64_t>(4, c.out_width - patch.left), row_stride = c.out_width * channels;
   const int64_t corner = (patch.image * c.out_height + patch.top) * row_stride + patch.left * channels;
-  const float* residual = c.residual;
-  float* output = c.output;
+  const float* residual = c.residual.floats();
+  float* output = c.output.floats();
   for (int64_t channel = 0; channel < channels; channel += kLanes) {
     Wide half[4][6], line[6];
     UNROLLED for (int j = 0; j < 6; ++j) {
@@ -117,15 +121,17 @@ void write_patch(const Convolution& c, const Patch& patch, const float* source, 
 }
 
 // One panel stays in the L1 cache for all the patches, while the next one is fetched.
-__attribute__((noinline)) void multiply_panel(const float* inputs, int64_t patches, int64_t depth, const float* panel,
+__attribute__((noinline)) void multiply_panel(const float* inputs, int64_t patches, int64_t depth, const char* panel,
                                               float* products, int64_t stride) {
   for (int64_t first = 0; first < patches; first += kRows) {
-    const float* rows[kRows];
-    UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = inputs + std::min(first + r, patches - 1) * depth;
+    const char* rows[kRows];
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      rows[r] = reinterpret_cast<const char*>(inputs + std::min(first + r, patches - 1) * depth);
+    }
     UNROLLED for (int r = 0; r < kRows; ++r) Ahead(products, (first + r) * stride).fetch();
     UsualFloat32 tile = {};
-    const int64_t fetched = first / kRows * UsualFloat32::fetches(depth);
-    tile.add_product(rows, panel, depth, Ahead(panel, fetched < depth * kColumns ? depth * kColumns + fetched : 0));
+    const int64_t bytes = UsualFloat32::panel_bytes(depth), fetched = first / kRows * UsualFloat32::fetched_bytes(depth);
+    tile.add_product(rows, panel, depth, Ahead(panel, fetched < bytes ? bytes + fetched : 0));
     tile.store(products + first * stride, stride);
   }
 }
@@ -165,7 +171,7 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
   parallel_for(threads, kPlaces * parts, [&](int64_t task) {
     const int64_t place = task / parts, part = task % parts;
     for (int64_t panel = part * panels / parts; panel < (part + 1) * panels / parts; ++panel) {
-      const float* weights = c.weights + (place * panels + panel) * c.channels * kColumns;
+      const char* weights = c.weights + (place * panels + panel) * UsualFloat32::panel_bytes(c.channels);
       float* target = products.at(place, 0) + panel * kColumns;
       multiply_panel(inputs.at(place, 0), count, c.channels, weights, target, c.out_channels);
     }

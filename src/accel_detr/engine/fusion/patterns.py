@@ -30,14 +30,17 @@ def fuse(graph: Graph) -> Graph:
     return graph
 
 
+def is_private(graph: Graph, value: Node) -> bool:
+    """Whether one of our convolutions makes it, and only ours read it."""
+    return value.kind == "conv" and value not in graph.outputs and all(r.kind == "conv" for r in graph.readers(value))
+
+
 def may_overwrite_residual(graph: Graph, conv: Node) -> bool:
     """Whether this is the last use of a tensor that only our own convolutions have seen."""
     if len(conv.inputs) < 2:
         return False
     source, residual = conv.inputs
-    readers = graph.readers(residual)
-    private = residual.kind == "conv" and residual not in graph.outputs and all(r.kind == "conv" for r in readers)
-    return private and readers[-1] is conv and residual is not source
+    return is_private(graph, residual) and graph.readers(residual)[-1] is conv and residual is not source
 
 
 def may_overwrite_first_term(graph: Graph, add: Node) -> bool:

@@ -69,5 +69,8 @@ def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device, prec
     dtype = compute_dtype(device, node.branches[0][0].weight.dtype)
     with without_autocast(device):
         folded = reduce(FoldedConv.plus, (layers.fold(conv, norm) for conv, norm in node.branches))
-        fused = backend.fuse_conv(replace(folded, activation=node.activation, precision=precision).to(dtype))
+        folded = replace(
+            folded, activation=node.activation, precision=precision, is_private=patterns.is_private(graph, node)
+        )
+        fused = backend.fuse_conv(folded.to(dtype))
     return partial(fused, overwrite_residual=True) if patterns.may_overwrite_residual(graph, node) else fused

@@ -1,11 +1,15 @@
 """Which of a model's modules run on a backend's dense kernels."""
 
+import re
 from typing import Any
 
 from torch import Tensor, nn
 
 from accel_detr.engine.dense import LayerNorm, Linear, MaxPool, is_plain_linear
+from accel_detr.engine.float32 import Float32Head
 from accel_detr.engine.override import Override
+
+_READS_EVERY_PIXEL = re.compile(r"(encoder|cross)_attn\.(k|v|value)_proj")
 
 
 class PredictionHead(Override):
@@ -30,3 +34,14 @@ def override_for(module: nn.Module) -> type[Override] | None:
     if kind.__name__ in _HEADS and kind.__module__.startswith("transformers.models."):
         return PredictionHead
     return _OVERRIDES.get(kind)
+
+
+def kept_in_float(detector: nn.Module, prefix: str) -> set[nn.Module]:
+    """The modules that int8 leaves alone: heads, sampling offsets, and what a decoder does to its few queries."""
+    kept: set[nn.Module] = set()
+    for path, module in detector.named_modules():
+        if isinstance(module, Float32Head) or path.endswith(("sampling_offsets", "class_predictor")):
+            kept.update(module.modules())
+        elif type(module).__name__ in (f"{prefix}Decoder", f"{prefix}TransformerModule"):
+            kept.update(part for name, part in module.named_modules() if not _READS_EVERY_PIXEL.search(name))
+    return kept

@@ -1,0 +1,88 @@
+// Products of fp32 or of bf16 numbers, summed in fp32. In bf16, a depth must be even.
+#pragma once
+
+#include <type_traits>
+
+#include "instructions.h"
+
+INLINED void add_one_product(simd::Wide& sum, simd::Bits left, simd::Bits right) {
+#if defined(__FMA__) && defined(ACCEL_DETR_INTRINSICS)
+  IN_PLACE(sum, "vfmadd231ps", left, right, sum + (simd::Wide)left * (simd::Wide)right);
+#else
+  sum += (simd::Wide)left * (simd::Wide)right;
+#endif
+}
+
+template <typename T, int kRows, int kVectors, void (*multiply_add)(simd::Wide&, simd::Bits, simd::Bits)>
+struct Floating : Tile<kRows, kVectors> {
+  using Number = T;
+  static constexpr bool kPacksInput = false;
+  static constexpr int kColumns = kVectors * simd::kLanes, kPerWord = 4 / sizeof(T);
+
+  static constexpr int64_t panel_bytes(int64_t depth) { return divide_up(depth, kPerWord) * 4 * kColumns; }
+  static constexpr int64_t fetched_bytes(int64_t depth) { return 16 * (depth / kPerWord); }
+
+  INLINED void add_product(const char* const* rows, const char* panel, int64_t depth, Ahead ahead) {
+    this->steps(this->sums, rows, panel, divide_up(depth, kPerWord), ahead,
+                [](simd::Wide& sum, simd::Bits left, simd::Bits right) ALWAYS_INLINE { multiply_add(sum, left, right); });
+  }
+
+  // Transposes the first kColumns of `columns` rows, each `depth` long and `stride` apart, into one panel.
+  static void pack_panel(const T* source, int64_t stride, int64_t columns, int64_t depth, char* panel) {
+    const int64_t words = depth / kPerWord;
+    const auto word_at = [=](int64_t column, int64_t word) { return source + column * stride + word * kPerWord; };
+    int64_t k = 0;
+    for (; columns >= kColumns && k + kLine <= words; k += kLine) {
+      for (int i = 0; i < kColumns; ++i) Ahead(word_at(i, k), kColumns * stride).fetch();
+      for (int i = 0; i < kColumns; i += 4) {
+        UNROLLED for (int j = 0; j < kLine; j += 4) {
+          transpose_4x4(word_at(i, k + j), stride, panel + 4 * ((k + j) * kColumns + i));
+        }
+      }
+    }
+    for (; k < words; ++k) {
+      for (int i = 0; i < kColumns; ++i) {
+        const uint32_t word = i < columns ? simd::read<uint32_t>(word_at(i, k)) : 0;
+        std::memcpy(panel + 4 * (k * kColumns + i), &word, 4);
+      }
+    }
+  }
+
+  // The same panel from a matrix that lies the other way: `depth` rows, each `columns` long. The depth may be odd.
+  static void pack_panel_by_rows(const T* source, int64_t stride, int64_t columns, int64_t depth, char* panel) {
+    for (int64_t k = 0; k < depth; k += kPerWord) {
+      for (int64_t i = 0; i < kColumns; i += simd::kLanes, panel += sizeof(simd::Bits)) {
+        const auto row = [&](int64_t index) {
+          return index < depth && i < columns ? (simd::Bits)simd::load_first(source + index * stride + i, columns - i)
+                                              : simd::Bits{};
+        };
+        const simd::Bits words = kPerWord == 1 ? row(k) : row(k) >> 16 | row(k + 1);
+        std::memcpy(panel, &words, sizeof(words));
+      }
+    }
+  }
+
+ private:
+  // Compilers make shuffles of this.
+  static void transpose_4x4(const T* source, int64_t stride, char* target) {
+    using Four = simd::Floats<4>;
+    const Four a = simd::read<Four>(source), b = simd::read<Four>(source + stride);
+    const Four c = simd::read<Four>(source + 2 * stride), d = simd::read<Four>(source + 3 * stride);
+    const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+    const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+    float* words = reinterpret_cast<float*>(target);
+    simd::store<4>(words, Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]});
+    simd::store<4>(words + kColumns, Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]});
+    simd::store<4>(words + 2 * kColumns, Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]});
+    simd::store<4>(words + 3 * kColumns, Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
+  }
+};
+
+template <int kRows, int kVectors>
+using Float32 = Floating<float, kRows, kVectors, add_one_product>;
+using UsualFloat32 = Float32<simd::kLanes == 16 ? 12 : 6, 2>;  // AVX-512 has twice the registers
+
+#if defined(ACCEL_DETR_HAS_BF16)
+template <int kRows, int kVectors>
+using BFloat16 = Floating<simd::BFloat16, kRows, kVectors, add_two_products>;
+#endif

@@ -1,0 +1,103 @@
+"""Which layers run in int8 or bf16 on our own kernels, and whether this CPU can do that."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import FusedConv
+from accel_detr.common.autocast import without_autocast
+from accel_detr.common.precision import Precision
+from accel_detr.cpu import convolution, dense, layers, native, table
+from accel_detr.cpu.convolution import NativeConv
+from accel_detr.reference.attention import attention_with_weights
+from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.hardware import cpu_flags
+from accel_detr.reference.linear import FoldedLinear
+
+#: With fewer inputs or outputs, int8 costs accuracy and saves no time.
+_FEWEST_INT8_CHANNELS = 32
+#: Sums of up to this many products fit into 32 bits.
+_MOST_INT8_CHANNELS = 2**31 // (255 * 127)
+_INSTRUCTIONS = {Precision.INT8: "AVX2", Precision.BF16: "AVX-512 BF16"}
+
+
+def problem(precision: Precision) -> str | None:
+    """Why our kernels cannot run in it."""
+    if precision not in _INSTRUCTIONS:
+        return f"there are no {precision} kernels of ours"
+    if precision is Precision.BF16 and "amx_bf16" in cpu_flags():
+        return "oneDNN uses this CPU's matrix units"
+    return native.problem() or _check_rows(native.library(), precision)
+
+
+@cache
+def _check_rows(library: ctypes.CDLL, precision: Precision) -> str | None:
+    """Once, since what runs depends on the user's compiler and CPU."""
+    if not table.places_of(precision):
+        return f"our {precision} kernels need a CPU with {_INSTRUCTIONS[precision]}, and a compiler that knows it"
+
+    def wave(*shape: int) -> Tensor:  # not random: the user's generator stays untouched
+        values = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu").square().sin()
+        return values.view(shape).bfloat16().float()
+
+    x = wave(1, 64, 5, 6)
+    pairs: list[tuple[Any, Tensor]] = []
+    with torch.no_grad(), without_autocast(x.device):
+        for columns in {table.rows()[place].tile_columns for place in table.places_of(precision)}:
+            conv = FoldedConv(wave(columns, 64, 3, 3), wave(columns), (1, 1), (1, 1), (1, 1), 1)
+            pairs.append((NativeConv(conv, precision, torch.bfloat16)(x), conv(x)))
+            if precision is Precision.BF16:
+                query, key, value = wave(3, 1, 1, 49, columns).bfloat16()
+                exact, _ = attention_with_weights(query.float(), key.float(), value.float(), None, 0.1, 0.0)
+                pairs.append((layers.attention(query, key, value, None, 0.1), exact))
+    is_right = all((actual - exact).norm() < 0.05 * exact.norm() for actual, exact in pairs)
+    return None if is_right else f"our {precision} kernels gave a wrong result on this CPU; try another compiler in CXX"
+
+
+def fuse(conv: FoldedConv) -> NativeConv | None:
+    """In the convolution's precision, which has no `problem`. None if it is better left to another kernel."""
+    outputs, inputs, height, width = conv.weight.shape
+    is_plain = (
+        conv.weight.is_cpu
+        and conv.weight.dtype == conv.precision.dtype
+        and conv.groups == 1
+        and conv.weight.numel() > 0
+    )
+    fits = is_plain and height * width <= dense.MAX_TAPS
+    if conv.precision is Precision.INT8:
+        pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= _MOST_INT8_CHANNELS
+        # Between our own convolutions, bf16 halves the memory traffic and rounds less than int8 will.
+        dtype = torch.bfloat16 if conv.is_private else torch.float32
+        return NativeConv(conv, "int8", dtype) if fits and pays and conv.is_finite() else None
+    if fits and inputs % 2 == 0:
+        return NativeConv(conv, "bf16", torch.bfloat16)
+    return NativeConv(conv, "fp32", torch.bfloat16) if is_plain and convolution.fits(conv.to(torch.float32)) else None
+
+
+def on_float32(conv: FusedConv) -> FusedConv:
+    """A convolution that stays in float, among ones in int8 that may hand it bf16."""
+
+    def call(x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
+        return conv(x.float(), None if residual is None else residual.float(), overwrite_residual)
+
+    return call
+
+
+def prepare_linear(linear: FoldedLinear, otherwise: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`otherwise` gets what our kernel cannot take, and words the errors."""
+    weight, bias = linear.weight, linear.bias
+    if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return otherwise
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    conv = FoldedConv(weight[..., None, None], bias, (1, 1), (0, 0), (1, 1), 1, linear.activation, linear.precision)
+    packed = fuse(conv)
+
+    def call(x: Tensor) -> Tensor:
+        takes = layers.is_plain(x, torch.float32, linear.precision.dtype) and x.numel() > 0
+        return packed.on_rows(x) if packed and takes and x.shape[-1:] == weight.shape[1:] else otherwise(x)
+
+    return call
