@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
+PRECISIONS = ("fp32", "bf16", "fp16", "int8", "auto")
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

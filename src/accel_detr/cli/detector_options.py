@@ -3,20 +3,24 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, at_least
+from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least
 
 if TYPE_CHECKING:
     from accel_detr.detection.detector import Detector
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
+def add_to(parser: argparse.ArgumentParser, compares_precisions: bool = False) -> None:
     add = parser.add_argument_group("model").add_argument
     switch = argparse.BooleanOptionalAction
     add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     add("--size", type=at_least(32), help="the shorter side that images are resized to (default: the model's)")
     add("--batch-size", type=at_least(1), help="default: 1 on a CPU, 8 on an accelerator")
     add("--backend", default="auto", help="a name from `accel-detr doctor` (default: %(default)s)")
-    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: %(default)s")
+    precision = "auto is the device's fastest float format; int8 is for CPUs (default: fp32)"
+    if compares_precisions:
+        add("--precision", choices=PRECISIONS, nargs="+", default="fp32", help=f"several are compared. {precision}")
+    else:
+        add("--precision", choices=PRECISIONS, default="fp32", help=precision)
     add("--graphs", action=switch, help="replay recorded graphs (default: wherever they work)")
     add("--compile", action="store_true", help="use torch.compile")
     add("--buckets", action=switch, help="pad images to a few shapes (default: on an accelerator, or with --compile)")
@@ -29,4 +33,4 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
     from accel_detr.detection.detector import Detector
 
     names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
-    return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names}, **more)
+    return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)

@@ -21,7 +21,7 @@ def register(commands: Any) -> None:
     add("--images", type=user_path, metavar="DIR", help="default: the folder of --annotations")
     add("--map", type=_pair, nargs="+", action="extend", default=[], metavar="YOURS=MODELS", help="match these classes")
     add("--json", action="store_true", help="print JSON")
-    detector_options.add_to(parser)
+    detector_options.add_to(parser, compares_precisions=True)
     parser.set_defaults(run=run)
 
 
@@ -39,30 +39,54 @@ def run(arguments: argparse.Namespace) -> int:
     if dataset.adjustments:
         warnings.warn(f"{dataset.adjustments[0]} (images adjusted: {len(dataset.adjustments)}).", stacklevel=1)
 
+    from accel_detr.api import explain
     from accel_detr.jobs import ranks
-    from accel_detr.jobs.evaluate import evaluate
+    from accel_detr.jobs.evaluate import evaluate_in_turn
 
-    result = evaluate(
-        detector_options.load(arguments), dataset, class_map=dict(arguments.map), progress=not arguments.quiet
-    )
-    if ranks.Ranks().is_first:
-        print(json.dumps(result.to_dict(), indent=2) if arguments.json else _table(result))
+    asked = [arguments.precision] if isinstance(arguments.precision, str) else [*dict.fromkeys(arguments.precision)]
+    detectors = [detector_options.load(arguments, precision=precision) for precision in asked]
+    results = evaluate_in_turn(detectors, dataset, class_map=dict(arguments.map), progress=not arguments.quiet)
+    if ranks.Ranks().is_first and len(asked) == 1:
+        print(json.dumps(results[0].to_dict(), indent=2) if arguments.json else _table(results[0]))
+    elif ranks.Ranks().is_first:
+        rows = {
+            precision: {"ran_as": explain(detector.model).precision, "model_ms": result.model_ms, **result.to_dict()}
+            for precision, detector, result in zip(asked, detectors, results, strict=True)
+        }
+        print(json.dumps(rows, indent=2) if arguments.json else _comparison(rows, results[0]))
     ranks.leave()
     return 0
 
 
-def _table(result: "Evaluation") -> str:
-    def cell(value: float | None) -> str:
-        return f"{'-':>8}" if value is None else f"{value:8.4f}"
+def _cell(value: float | None) -> str:
+    return f"{'-':>8}" if value is None else f"{value:8.4f}"
 
+
+def _comparison(rows: dict[str, dict[str, Any]], first: "Evaluation") -> str:
+    metrics = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+    lines = [f"{'precision':<16}" + "".join(f"{name:>8}" for name in metrics) + "  AP change  ms/image   speed"]
+    for precision, row in rows.items():
+        title = precision if row["ran_as"] == precision else f"{precision} (as {row['ran_as']})"
+        change = (row["AP"] or 0) - (first.metrics["AP"] or 0)
+        times = f"{row['model_ms']:10.1f}{first.model_ms / row['model_ms']:7.2f}x"
+        lines.append(f"{title:<16}" + "".join(_cell(row[name]) for name in metrics) + f"{change:+11.4f}{times}")
+    return "\n".join([*lines, "", f"Images: {first.images}. Classes: {len(first.per_class)}.", *_class_notes(first)])
+
+
+def _table(result: "Evaluation") -> str:
     width = 2 + max(map(len, ["class", *result.per_class]))
     lines = [f"{'class':<{width}}{'boxes':>6}{'AP':>8}{'AP50':>8}{'AP75':>8}"]
     for name, row in result.per_class.items():
         lines.append(
-            f"{printable(name):<{width}}{row['boxes']:6}" + "".join(cell(row[key]) for key in ("AP", "AP50", "AP75"))
+            f"{printable(name):<{width}}{row['boxes']:6}" + "".join(_cell(row[key]) for key in ("AP", "AP50", "AP75"))
         )
     lines += ["", f"Images: {result.images}. Classes: {len(result.per_class)}."]
-    lines += ["".join(f"{name:>8}" for name in result.metrics), "".join(map(cell, result.metrics.values()))]
+    lines += ["".join(f"{name:>8}" for name in result.metrics), "".join(map(_cell, result.metrics.values()))]
+    return "\n".join([*lines, *_class_notes(result)])
+
+
+def _class_notes(result: "Evaluation") -> list[str]:
+    lines = []
     if result.renamed_classes:
         lines.append(
             printable("Matched: " + ", ".join(f"{ours} = {models}" for ours, models in result.renamed_classes.items()))
@@ -70,4 +94,4 @@ def _table(result: "Evaluation") -> str:
     if result.unmapped_classes:
         names = ", ".join(f"{name} ({count} boxes)" for name, count in result.unmapped_classes.items())
         lines.append(printable(f"Left out, because the model has no such class (see --map): {names}"))
-    return "\n".join(lines)
+    return lines

@@ -13,4 +13,5 @@ class PerProcessLock:
         self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        process = os.getpid()
+        return self._locks.get(process) or self._locks.setdefault(process, threading.RLock())

@@ -87,10 +87,8 @@ class NativeConv:
 
     def on_rows(self, x: Tensor) -> Tensor:
         """A 1x1 convolution as a linear layer."""
-        output = self._empty(*x.shape[:-1], len(self._conv.bias))
-        rows = self._readable(x).contiguous().view(1, 1, -1, x.shape[-1])
-        self._run(rows, None, output.view(1, 1, -1, output.shape[-1]), self._conv.activation)
-        return output
+        output = self._empty(*x.shape[:-1], *self._conv.bias.shape)
+        return self._run(self._readable(x).contiguous(), None, output, self._conv.activation)
 
     def _readable(self, x: Tensor) -> Tensor:
         return x if x.dtype in self._types else x.to(self._types[0])

@@ -44,10 +44,11 @@ def _call(function: Any, *arguments: Any) -> Any:
 
 
 def _call_with_workspace(kernels: Any, name: str, problem: ctypes.Structure) -> None:
-    measure, threads = getattr(kernels, f"{name}_workspace"), native.threads()
+    measure, threads = getattr(kernels, f"{name}_workspace"), ctypes.byref(native.threads())
     measure.restype = ctypes.c_int64
-    workspace = buffers.empty(measure(*map(_as_c, (problem, threads))), dtype=torch.uint8)
-    getattr(kernels, name)(*map(_as_c, (problem, workspace, threads)))
+    size = measure(ctypes.byref(problem), threads)
+    workspace = buffers.empty(size, dtype=torch.uint8) if size else None
+    getattr(kernels, name)(ctypes.byref(problem), _as_c(workspace), threads)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ _CONVOLUTION = (
 def _describe(x: Tensor, weights: Tensor, bias: Any, residual: Any, output: Tensor, *settings: Any) -> Convolution:
     window, activation, *rest = settings
     gains = rest[0] if rest else None
-    return Convolution(x, output, window, activation, residual, weights=weights, bias=bias, gains=gains)
+    return Convolution.of(x, output, window, activation, residual, weights=weights, bias=bias, gains=gains)
 
 
 def _convolve(*arguments: Any) -> None:
@@ -121,22 +122,21 @@ def convolve_winograd(*arguments: Any) -> None:
 
 @_operator("Tensor x, Tensor(a!) output, int[] window")
 def max_pool(x: Tensor, output: Tensor, window: Sequence[int]) -> None:
-    _call(native.library().max_pool, Convolution(x, output, (*window, 1, 1, 0)))
+    _call(native.library().max_pool, Convolution.of(x, output, (*window, 1, 1, 0)))
 
 
 @_operator("Tensor x, Tensor weight, Tensor? bias, Tensor(a!) output, int activation")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activation: int) -> None:
-    """A 1x1 convolution over one row of pixels."""
-    x, output = (tensor.view(1, 1, -1, tensor.shape[-1]) for tensor in (x, output))
-    problem = Convolution(x, output, (1, 1, 1, 1, 0, 0, 1, 1, x.shape[-1]), activation, weights=weight, bias=bias)
-    _call_with_workspace(table.rows()[table.best("fp32", len(weight))], "linear", problem)
+    """A 1x1 convolution."""
+    problem = Convolution.of(x, output, (1, 1, 1, 1, 0, 0, 1, 1, x.shape[-1]), activation, weights=weight, bias=bias)
+    _call_with_workspace(table.rows()[table.best("fp32", weight.shape[0])], "linear", problem)
 
 
 @_operator("Tensor x, Tensor? residual, Tensor gain, Tensor shift, float eps, Tensor(a!) output")
 def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, output: Tensor) -> None:
     _call(
         native.library().add_layer_norm,
-        Numbers(x),
+        Numbers.of(x),
         residual,
         gain,
         shift,

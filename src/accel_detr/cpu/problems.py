@@ -1,7 +1,9 @@
 """Mirrors csrc/problems.h: what the dense kernels are asked to do."""
 
 import ctypes
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -24,8 +26,9 @@ def _zeros(count: int) -> int:
 class Numbers(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("is_bf16", ctypes.c_int64))
 
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(tensor.data_ptr(), tensor.dtype == torch.bfloat16)
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Numbers":
+        return cls(tensor.data_ptr(), tensor.dtype == torch.bfloat16)
 
 
 class Convolution(ctypes.Structure):
@@ -36,24 +39,35 @@ class Convolution(ctypes.Structure):
         *fields(ctypes.c_void_p, "weights bias gains zeros"),
     )
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         x: Tensor,
         output: Tensor,
         window: Sequence[int],
         activation: int = 0,
         residual: Tensor | None = None,
         **operands: Tensor | None,
-    ) -> None:
-        """`x` and `output` are [B,H,W,C]."""
-        addresses = {name: tensor.data_ptr() for name, tensor in operands.items() if tensor is not None}
-        super().__init__(activation=activation, **dict(zip(WINDOW, window, strict=True)), **addresses)
-        self.batch, self.height, self.width, self.channels = x.shape
-        _, self.out_height, self.out_width, self.out_channels = output.shape
-        self.input, self.output = Numbers(x), Numbers(output)
-        self.zeros = _zeros(max(self.depth, _FEWEST_ZEROS))
+    ) -> "Convolution":
+        """`x` and `output` are [B,H,W,C], or for a linear layer [...,C]."""
+        problem = cls.from_buffer_copy(_sizes(x.shape, output.shape, tuple(window), activation))
+        problem.input, problem.output = Numbers.of(x), Numbers.of(output)
         if residual is not None:
-            self.residual = Numbers(residual)
+            problem.residual = Numbers.of(residual)
+        for name, tensor in operands.items():
+            if tensor is not None:
+                setattr(problem, name, tensor.data_ptr())
+        return problem
+
+
+@lru_cache(maxsize=1024)
+def _sizes(x: Sequence[int], output: Sequence[int], window: Sequence[int], activation: int) -> Convolution:
+    problem = Convolution(activation=activation, **dict(zip(WINDOW, window, strict=True)))
+    x, output = (shape if len(shape) == 4 else (1, 1, math.prod(shape[:-1]), shape[-1]) for shape in (x, output))
+    problem.batch, problem.height, problem.width, problem.channels = x
+    _, problem.out_height, problem.out_width, problem.out_channels = output
+    problem.zeros = _zeros(max(problem.depth, _FEWEST_ZEROS))
+    return problem
 
 
 class Heads(ctypes.Structure):

@@ -38,5 +38,10 @@ def places_of(number_format: str) -> list[int]:
 
 def best(number_format: str, columns: int) -> int:
     """The widest row that wastes no more columns than another."""
+    return _best(native.library(), number_format, columns)
+
+
+@cache
+def _best(library: ctypes.CDLL, number_format: str, columns: int) -> int:
     widths = {place: rows()[place].tile_columns for place in places_of(number_format)}
     return min(widths, key=lambda place: (-columns % widths[place], -widths[place]))

@@ -52,6 +52,8 @@ class Settings:
         for name in ("lr", "backbone_lr"):
             if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
                 raise InputError(f"{name} must be a positive number such as 1e-4, not {rate!r}.")
+        if self.precision in ("int8", "auto"):
+            raise InputError(f"Precision {self.precision!r} is for inference. Train in 'fp32', 'bf16' or 'fp16'.")
         if self.augment not in ("full", "no-flip", "none"):
             raise InputError(f"augment must be 'full', 'no-flip' or 'none', not {self.augment!r}.")
 
