@@ -83,9 +83,11 @@ class CpuBackend(Backend):
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
         if self._has_rows(conv.precision) and (fused := precisions.fuse(conv)):
             return fused
-        is_ours = self.has_dense_kernels() and convolution.fits(conv) and _has_kernel()
-        in_float = convolution.NativeConv(conv) if is_ours else onednn.fuse(conv)
-        return precisions.on_float32(in_float) if conv.precision is Precision.INT8 else in_float
+        if conv.precision is Precision.INT8:
+            return precisions.on_float32(onednn.fuse(conv))
+        if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
+            return convolution.NativeConv(conv)
+        return onednn.fuse(conv)
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor]:
         plain = super().prepare_linear(linear)

@@ -83,10 +83,14 @@ def pack_taps(weights: Tensor, row: int) -> Tensor:
 
 
 def pack_for_winograd(matrix: Tensor) -> Tensor:
-    panels = pack(matrix, buffers.empty)
+    return winograd_spectra(pack(matrix, buffers.empty), buffers.lasting)
+
+
+def winograd_spectra(panels: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
+    """From what `pack` gave, in fp32 or rounded to bf16."""
     count, depth, width = panels.shape
-    spectra = buffers.lasting(36, count, depth // 9, width)
-    _call(native.library().winograd_weights, panels, count * width, depth // 9, spectra)
+    spectra = allocate(36, count, depth // 9, width)
+    _call(native.library().winograd_weights, Numbers.of(panels), count * width, depth // 9, spectra)
     return spectra
 
 
@@ -96,20 +100,26 @@ _CONVOLUTION = (
 )
 
 
-def _describe(x: Tensor, weights: Tensor, bias: Any, residual: Any, output: Tensor, *settings: Any) -> Convolution:
-    window, activation, *rest = settings
-    gains = rest[0] if rest else None
-    return Convolution.of(x, output, window, activation, residual, weights=weights, bias=bias, gains=gains)
-
-
-def _convolve(*arguments: Any) -> None:
-    row = arguments[8] if len(arguments) > 8 else 0  # the dispatcher leaves defaults out
-    _call_with_workspace(table.rows()[row], "convolve", _describe(*arguments))
+def _convolve(
+    x: Tensor,
+    weights: Tensor,
+    bias: Any,
+    residual: Any,
+    output: Tensor,
+    window: Sequence[int],
+    activation: int,
+    row: int = 0,
+    gains: Any = None,
+    centre: Any = None,
+) -> None:
+    operands = {"weights": weights, "bias": bias, "gains": gains, "centre": centre}
+    problem = Convolution.of(x, output, window, activation, residual, **operands)
+    _call_with_workspace(table.rows()[row], "convolve", problem)
 
 
 #: One operator for each number format, so that a profile shows which ran. Prepared linear layers use them too.
 CONVOLVE = {
-    number_format: _register(name, f"{_CONVOLUTION}, Tensor? gains=None, int row=0", _convolve)
+    number_format: _register(name, f"{_CONVOLUTION}, int row=0, Tensor? gains=None, Tensor? centre=None", _convolve)
     for number_format, name in (("fp32", "convolve"), ("bf16", "convolve_bf16"), ("int8", "convolve_int8"))
 }
 convolve = CONVOLVE["fp32"]
@@ -117,7 +127,9 @@ convolve = CONVOLVE["fp32"]
 
 @_operator(_CONVOLUTION)
 def convolve_winograd(*arguments: Any) -> None:
-    _call_with_workspace(native.library(), "convolve_winograd", _describe(*arguments))
+    x, weights, bias, residual, output, window, activation = arguments
+    problem = Convolution.of(x, output, window, activation, residual, weights=weights, bias=bias)
+    _call_with_workspace(native.library(), "convolve_winograd", problem)
 
 
 @_operator("Tensor x, Tensor(a!) output, int[] window")

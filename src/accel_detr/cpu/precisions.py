@@ -13,6 +13,7 @@ from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.cpu import convolution, dense, layers, native, table
 from accel_detr.cpu.convolution import NativeConv
+from accel_detr.cpu.linear import NativeLinear
 from accel_detr.reference.attention import attention_with_weights
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.hardware import cpu_flags
@@ -22,6 +23,10 @@ from accel_detr.reference.linear import FoldedLinear
 _FEWEST_INT8_CHANNELS = 32
 #: Sums of up to this many products fit into 32 bits.
 _MOST_INT8_CHANNELS = 2**31 // (255 * 127)
+#: Without VNNI, shorter sums than this are no faster in int8, and they round the most.
+_FEWEST_7_BIT_PRODUCTS = 128
+#: Of input and output channels. With more, transforming the weights in each call costs what Winograd's method saves.
+_MOST_WINOGRAD_PAIRS = 384 * 384
 _INSTRUCTIONS = {Precision.INT8: "AVX2", Precision.BF16: "AVX-512 BF16"}
 
 
@@ -58,28 +63,41 @@ def _check_rows(library: ctypes.CDLL, precision: Precision) -> str | None:
     return None if is_right else f"our {precision} kernels gave a wrong result on this CPU; try another compiler in CXX"
 
 
-def fuse(conv: FoldedConv) -> NativeConv | None:
-    """In the convolution's precision, which has no `problem`. None if it is better left to another kernel."""
+def _takes(weight: Tensor, precision: Precision) -> bool:
+    """Whether a row of this precision can multiply by [out, in, ...] weights."""
+    if not layers.is_plain(weight, precision.dtype) or weight.ndim < 2 or not weight.numel():
+        return False
+    outputs, inputs = weight.shape[:2]
+    if precision is Precision.BF16:
+        return inputs % 2 == 0
+    pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= _MOST_INT8_CHANNELS
+    return pays and bool(weight.sum().isfinite())
+
+
+def _is_better_in_float32(conv: FoldedConv) -> bool:
+    """Winograd's method is almost three times as fast as a direct product in fp32. Of our rows, only VNNI beats that."""
+    if conv.precision is Precision.BF16:
+        return convolution.suits_winograd(conv)
     outputs, inputs, height, width = conv.weight.shape
-    is_plain = (
-        conv.weight.is_cpu
-        and conv.weight.dtype == conv.precision.dtype
-        and conv.groups == 1
-        and conv.weight.numel() > 0
-    )
-    fits = is_plain and height * width <= dense.MAX_TAPS
-    if conv.precision is Precision.INT8:
-        pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= _MOST_INT8_CHANNELS
-        # Between our own convolutions, bf16 halves the memory traffic and rounds less than int8 will.
-        dtype = torch.bfloat16 if conv.is_private else torch.float32
-        return NativeConv(conv, "int8", dtype) if fits and pays and conv.is_finite() else None
-    if fits and inputs % 2 == 0:
-        return NativeConv(conv, "bf16", torch.bfloat16)
-    return NativeConv(conv, "fp32", torch.bfloat16) if is_plain and convolution.fits(conv.to(torch.float32)) else None
+    if table.rows()[table.best("int8", outputs)].input_bits == 8:
+        return False
+    is_thin = inputs * height * width < _FEWEST_7_BIT_PRODUCTS
+    return is_thin or (convolution.suits_winograd(conv) and inputs * outputs <= _MOST_WINOGRAD_PAIRS)
+
+
+def fuse(conv: FoldedConv) -> NativeConv | None:
+    """For a precision that has no `problem`. None if the convolution is left to oneDNN."""
+    # Between our own convolutions, bf16 halves the memory traffic, and rounds less than int8 does.
+    dtype = torch.bfloat16 if conv.is_private else conv.precision.dtype
+    fits = conv.groups == 1 and conv.weight[0, 0].numel() <= dense.MAX_TAPS
+    if fits and _takes(conv.weight, conv.precision) and not _is_better_in_float32(conv):
+        return NativeConv(conv, conv.precision, dtype)
+    fits = conv.weight.dtype == conv.precision.dtype and convolution.fits(conv.to(torch.float32))
+    return NativeConv(conv, "fp32", dtype) if fits else None
 
 
 def on_float32(conv: FusedConv) -> FusedConv:
-    """A convolution that stays in float, among ones in int8 that may hand it bf16."""
+    """A convolution of oneDNN's, among ones of ours that may hand it bf16."""
 
     def call(x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         return conv(x.float(), None if residual is None else residual.float(), overwrite_residual)
@@ -88,16 +106,6 @@ def on_float32(conv: FusedConv) -> FusedConv:
 
 
 def prepare_linear(linear: FoldedLinear, otherwise: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`otherwise` gets what our kernel cannot take, and words the errors."""
     weight, bias = linear.weight, linear.bias
-    if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        return otherwise
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    conv = FoldedConv(weight[..., None, None], bias, (1, 1), (0, 0), (1, 1), 1, linear.activation, linear.precision)
-    packed = fuse(conv)
-
-    def call(x: Tensor) -> Tensor:
-        takes = layers.is_plain(x, torch.float32, linear.precision.dtype) and x.numel() > 0
-        return packed.on_rows(x) if packed and takes and x.shape[-1:] == weight.shape[1:] else otherwise(x)
-
-    return call
+    is_sound = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and bias.is_cpu))
+    return NativeLinear(linear, otherwise) if is_sound and _takes(weight, linear.precision) else otherwise

@@ -36,7 +36,7 @@ class Convolution(ctypes.Structure):
         *fields(ctypes.c_int64, "batch height width channels out_height out_width out_channels"),
         *fields(ctypes.c_int64, f"{' '.join(WINDOW)} activation"),
         *fields(Numbers, "input residual output"),
-        *fields(ctypes.c_void_p, "weights bias gains zeros"),
+        *fields(ctypes.c_void_p, "weights bias gains centre zeros"),
     )
 
     @classmethod
@@ -66,7 +66,7 @@ def _sizes(x: Sequence[int], output: Sequence[int], window: Sequence[int], activ
     x, output = (shape if len(shape) == 4 else (1, 1, math.prod(shape[:-1]), shape[-1]) for shape in (x, output))
     problem.batch, problem.height, problem.width, problem.channels = x
     _, problem.out_height, problem.out_width, problem.out_channels = output
-    problem.zeros = _zeros(max(problem.depth, _FEWEST_ZEROS))
+    problem.zeros = problem.centre = _zeros(max(problem.depth, _FEWEST_ZEROS))
     return problem
 
 

@@ -14,7 +14,7 @@ _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64)
 class KernelRow(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_char_p, "format instructions"),
-        *fields(ctypes.c_int64, "tile_rows tile_columns"),
+        *fields(ctypes.c_int64, "input_bits tile_rows tile_columns"),
         *fields(_FUNCTION, "panel_bytes pack convolve_workspace convolve"),
         ("repeat_product", ctypes.CFUNCTYPE(ctypes.c_double)),
         *fields(_FUNCTION, "attention_workspace attention linear_workspace linear"),

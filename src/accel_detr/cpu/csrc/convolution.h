@@ -147,7 +147,7 @@ struct Division {
 template <typename Row>
 __attribute__((noinline)) void pack_pixel(const Convolution& c, const char* pixel, char* target) {
   const Numbers source = {const_cast<char*>(pixel), c.input.is_bf16};
-  source.typed([&](const auto* numbers) ALWAYS_INLINE { Row::pack_row(numbers, c.gains, c.depth, target); });
+  source.typed([&](const auto* numbers) ALWAYS_INLINE { Row::pack_row(numbers, c.centre, c.gains, c.depth, target); });
 }
 
 // With `packed`, the task reads its band from there, and the first group puts it there.

@@ -17,7 +17,7 @@ template <typename T, int kRows, int kVectors, void (*multiply_add)(simd::Wide&,
 struct Floating : Tile<kRows, kVectors> {
   using Number = T;
   static constexpr bool kPacksInput = false;
-  static constexpr int kColumns = kVectors * simd::kLanes, kPerWord = 4 / sizeof(T);
+  static constexpr int kColumns = kVectors * simd::kLanes, kPerWord = 4 / sizeof(T), kInputBits = 8 * sizeof(T);
 
   static constexpr int64_t panel_bytes(int64_t depth) { return divide_up(depth, kPerWord) * 4 * kColumns; }
   static constexpr int64_t fetched_bytes(int64_t depth) { return 16 * (depth / kPerWord); }

@@ -65,6 +65,7 @@ template <typename Instructions, int kRows, int kVectors>
 struct Int8 : Tile<kRows, kVectors> {
   using Number = float;
   static constexpr bool kPacksInput = true;
+  static constexpr int kInputBits = Instructions::kLevels == 255 ? 8 : 7;
   static constexpr int kLanes = simd::kLanes, kColumns = kVectors * kLanes, kHeader = 2 * kColumns * sizeof(float);
 
   static constexpr int64_t padded(int64_t depth) { return divide_up(depth, kBlock) * kBlock; }
@@ -121,9 +122,9 @@ struct Int8 : Tile<kRows, kVectors> {
     }
   }
 
-  // Of `source * gains`. A NaN or an infinity makes all of the row's products NaN.
+  // Of `(source - centre) * gains`. A NaN or an infinity makes all of the row's products NaN.
   template <typename T>
-  static INLINED void pack_row(const T* source, const float* gains, int64_t depth, char* row) {
+  static INLINED void pack_row(const T* source, const float* centre, const float* gains, int64_t depth, char* row) {
     using simd::Wide;
     constexpr int kParts = kBlock / kLanes;
     const auto for_each_block = [&](auto visit) ALWAYS_INLINE {
@@ -131,14 +132,15 @@ struct Int8 : Tile<kRows, kVectors> {
       int64_t at = 0;
       for (; at + kBlock <= depth; at += kBlock) {
         UNROLLED for (int i = 0; i < kParts; ++i) {
-          x[i] = simd::load(source + at + i * kLanes) * simd::load(gains + at + i * kLanes);
+          const int64_t from = at + i * kLanes;
+          x[i] = (simd::load(source + from) - simd::load(centre + from)) * simd::load(gains + from);
         }
         visit(at, x);
       }
       if (at == depth) return;
       for (int64_t i = 0, from = at; i < kParts; ++i, from += kLanes) {
-        x[i] = from < depth ? simd::load_first(source + from, depth - from) * simd::load_first(gains + from, depth - from)
-                            : Wide{};
+        const auto rest = [&](auto* numbers) { return from < depth ? simd::load_first(numbers + from, depth - from) : Wide{}; };
+        x[i] = (rest(source) - rest(centre)) * rest(gains);
       }
       visit(at, x);
     };

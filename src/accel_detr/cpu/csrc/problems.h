@@ -10,12 +10,11 @@ struct Numbers {
 
   int64_t size() const { return is_bf16 ? 2 : 4; }
   char* bytes() const { return static_cast<char*>(data); }
-  float* floats() const { return static_cast<float*>(data); }
 
   // Calls visit(pointer), so that the choice is made outside the caller's loop.
   template <typename Visit>
   inline __attribute__((always_inline)) void typed(const Visit& visit) const {
-    is_bf16 ? visit(static_cast<simd::BFloat16*>(data)) : visit(floats());
+    is_bf16 ? visit(static_cast<simd::BFloat16*>(data)) : visit(static_cast<float*>(data));
   }
 };
 
@@ -31,7 +30,8 @@ struct Convolution {
   Numbers output;
   const char* weights;  // in panels
   const float* bias;    // or null
-  const float* gains;   // [channels], for a row that packs its input to multiply it by
+  const float* gains;   // [channels]. A row that packs its input takes `(input - centre) * gains`
+  const float* centre;  // [channels]
   const char* zeros;    // read in place of padding
 };
 

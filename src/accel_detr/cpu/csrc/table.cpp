@@ -8,7 +8,7 @@
 struct KernelRow {
   const char* format;
   const char* instructions;
-  int64_t tile_rows, tile_columns;
+  int64_t input_bits, tile_rows, tile_columns;
   int64_t (*panel_bytes)(int64_t depth);
   void (*pack)(const void* matrix, int64_t columns, int64_t taps, int64_t depth, char* panels, const Threads*);
   int64_t (*convolve_workspace)(const Convolution*, const Threads*);
@@ -40,9 +40,8 @@ double repeat_product(int64_t times, const Threads* threads) {
 
 template <typename Row>
 constexpr KernelRow row(const char* format, const char* instructions) {
-  KernelRow entry = {format,           instructions,           Row::kRows,                  Row::kColumns,
-                     Row::panel_bytes, convolution::pack<Row>, convolution::workspace<Row>, convolution::run<Row>,
-                     repeat_product<Row>};
+  KernelRow entry = {format, instructions, Row::kInputBits, Row::kRows, Row::kColumns, Row::panel_bytes,
+                     convolution::pack<Row>, convolution::workspace<Row>, convolution::run<Row>, repeat_product<Row>};
   if constexpr (!Row::kPacksInput) {
     entry.attention_workspace = attention::workspace<Row>, entry.attention = attention::run<Row>;
     if constexpr (std::is_same_v<typename Row::Number, float>) {

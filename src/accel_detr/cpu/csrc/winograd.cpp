@@ -2,7 +2,7 @@
 //
 // Patches of 6x6 pixels and the weights are transformed, each of the 36 places is one matrix product over the channels,
 // and the products are transformed back. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
-// Both channel counts are multiples of kColumns, and all tensors are in fp32.
+// Both channel counts are multiples of kColumns. The arithmetic is in fp32, whatever the tensors hold.
 #include "floats.h"
 #include "problems.h"
 
@@ -63,13 +63,14 @@ struct Spectra {
   float* at(int64_t place, int64_t patch) const { return data + place * place_stride + patch * channels; }
 };
 
-void read_patch(const Convolution& c, const Patch& patch, float* target, int64_t stride) {
+template <typename T>
+void read_patch(const Convolution& c, const T*, const Patch& patch, float* target, int64_t stride) {
   const Pixels input(c);
-  const float* pixels[6][6];
+  const T* pixels[6][6];
   for (int i = 0; i < 6; ++i) {
     for (int j = 0; j < 6; ++j) {
       const char* pixel = input.at(c, patch.image, patch.top - c.pad_y + i, patch.left - c.pad_x + j);
-      pixels[i][j] = reinterpret_cast<const float*>(pixel);
+      pixels[i][j] = reinterpret_cast<const T*>(pixel);
     }
   }
   const int64_t channels = c.channels;
@@ -90,13 +91,13 @@ void read_patch(const Convolution& c, const Patch& patch, float* target, int64_t
   }
 }
 
-template <typename Activate>
-void write_patch(const Convolution& c, const Patch& patch, const float* source, int64_t stride, Activate activate) {
+template <typename T, typename Activate>
+void write_patch(const Convolution& c, T* output, const Patch& patch, const float* source, int64_t stride,
+                 Activate activate) {
   const int64_t rows = std::min<int64_t>(4, c.out_height - patch.top), channels = c.out_channels;
   const int64_t columns = std::min<int64_t>(4, c.out_width - patch.left), row_stride = c.out_width * channels;
   const int64_t corner = (patch.image * c.out_height + patch.top) * row_stride + patch.left * channels;
-  const float* residual = c.residual.floats();
-  float* output = c.output.floats();
+  const Numbers residual = c.residual;
   for (int64_t channel = 0; channel < channels; channel += kLanes) {
     Wide half[4][6], line[6];
     UNROLLED for (int j = 0; j < 6; ++j) {
@@ -113,7 +114,7 @@ void write_patch(const Convolution& c, const Patch& patch, const float* source, 
         const int64_t at = corner + i * row_stride + j * channels + channel;
         if (channel % kLine == 0) Ahead(output, at + 4 * channels).fetch();
         Wide y = line[j] + bias;
-        if (residual) y += simd::load(residual + at);
+        if (residual.data) residual.typed([&](const auto* numbers) ALWAYS_INLINE { y += simd::load(numbers + at); });
         simd::store(output + at, activate(y));
       }
     }
@@ -166,7 +167,9 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
       for (int64_t i = task * count / tasks; i < (task + 1) * count / tasks; ++i) visit(i, Patch(c, first + i));
     });
   };
-  for_each_patch([&](int64_t i, const Patch& patch) { read_patch(c, patch, inputs.at(0, i), inputs.place_stride); });
+  for_each_patch([&](int64_t i, const Patch& patch) {
+    c.input.typed([&](const auto* input) { read_patch(c, input, patch, inputs.at(0, i), inputs.place_stride); });
+  });
   const int64_t panels = c.out_channels / kColumns, parts = std::min(panels, divide_up(4 * threads.count, kPlaces));
   parallel_for(threads, kPlaces * parts, [&](int64_t task) {
     const int64_t place = task / parts, part = task % parts;
@@ -178,7 +181,9 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
   });
   for_each_patch([&](int64_t i, const Patch& patch) {
     simd::with_activation(c.activation, [&](auto activate) {
-      write_patch(c, patch, products.at(0, i), products.place_stride, activate);
+      c.output.typed([&](auto* output) {
+        write_patch(c, output, patch, products.at(0, i), products.place_stride, activate);
+      });
     });
   });
 }
@@ -186,14 +191,16 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
 }  // namespace
 
 // Panels of [out_channels, 3 * 3 * channels] -> 36 times the panels of [out_channels, channels].
-extern "C" void winograd_weights(const float* panels, int64_t out_channels, int64_t channels, float* spectra,
+extern "C" void winograd_weights(const Numbers* panels, int64_t out_channels, int64_t channels, float* spectra,
                                  const Threads* threads) {
   const int64_t tap_size = channels * kColumns;
   parallel_for(*threads, out_channels / kColumns, [&](int64_t panel) {
     for (int64_t at = 0; at < tap_size; at += kLanes) {
       Wide g[kPlaces];
       for (int i = 0; i < 3; ++i) {
-        for (int j = 0; j < 3; ++j) g[i * 6 + j] = simd::load(panels + (panel * 9 + i * 3 + j) * tap_size + at);
+        panels->typed([&](const auto* taps) ALWAYS_INLINE {
+          for (int j = 0; j < 3; ++j) g[i * 6 + j] = simd::load(taps + (panel * 9 + i * 3 + j) * tap_size + at);
+        });
         transform_weights(g + i * 6, 1);
       }
       for (int j = 0; j < 6; ++j) transform_weights(g + j, 6);
