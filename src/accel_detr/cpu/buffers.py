@@ -3,6 +3,8 @@
 The C allocator hands large blocks back to the system, and every forward then pays a page fault for each 4 KB of them.
 """
 
+import contextlib
+import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -33,8 +35,16 @@ def _as_tensor(memory: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
 
 
+def _trim_heap() -> None:
+    """Folding and packing leave freed copies of the weights all over glibc's heap, which would stay resident."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def lasting(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An uninitialised tensor outside any pool, for weights."""
+    if math.prod(shape) * dtype.itemsize >= SMALLEST_POOLED:
+        _trim_heap()
     return _as_tensor(_aligned(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 

@@ -75,7 +75,7 @@ def _takes(weight: Tensor, precision: Precision) -> bool:
 
 
 def _is_better_in_float32(conv: FoldedConv) -> bool:
-    """Winograd's method is almost three times as fast as a direct product in fp32. Of our rows, only VNNI beats that."""
+    """Winograd's method is almost three times as fast as a direct fp32 product. Only VNNI beats that."""
     if conv.precision is Precision.BF16:
         return convolution.suits_winograd(conv)
     outputs, inputs, height, width = conv.weight.shape

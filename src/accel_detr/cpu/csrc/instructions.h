@@ -38,18 +38,26 @@ INLINED void add_four_products(simd::Bits& sum, simd::Bits left, simd::Bits righ
 #elif defined(__AVX512BW__) || !defined(__AVX512F__)
 #define ACCEL_DETR_HAS_BYTE_PAIRS
 
-// In each 16-bit lane: two unsigned bytes of `left` times two signed ones of `right`. It saturates.
-INLINED simd::Bits two_products(simd::Bits left, simd::Bits right) {
-  return (simd::Bits)INTRINSIC(maddubs_epi16)((Register)left, (Register)right);
-}
-
-INLINED void add_16_bit(simd::Bits& sum, simd::Bits term) {
-  IN_PLACE(sum, "vpaddw", sum, term, (simd::Bits)INTRINSIC(add_epi16)((Register)sum, (Register)term));
+// To each 16-bit lane: two unsigned bytes of `left` times two signed ones of `right`. The two products saturate
+// together, and the sum wraps around.
+INLINED void add_16_bit_products(simd::Bits& sum, simd::Bits left, simd::Bits right) {
+#if defined(__clang__)
+  sum = (simd::Bits)INTRINSIC(add_epi16)((Register)sum, INTRINSIC(maddubs_epi16)((Register)left, (Register)right));
+#else
+  simd::Bits products;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
+#endif
 }
 
 // The sum of each pair of signed 16-bit lanes.
 INLINED simd::Bits widen_pairs(simd::Bits sums) {
+#if defined(__clang__)
   return (simd::Bits)INTRINSIC(madd_epi16)((Register)sums, INTRINSIC(set1_epi16)(1));
+#else
+  static constexpr simd::Bits kOnes = simd::Bits{} + 0x10001;  // from memory, since no register is free
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(sums), "m"(kOnes));
+  return sums;
+#endif
 }
 #endif
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <cmath>
-#include <limits>
 
 #include "instructions.h"
 
@@ -14,7 +13,7 @@ constexpr int kBlock = 32, kBlockWords = kBlock / 4;  // depths are padded to wh
 #if defined(ACCEL_DETR_HAS_VNNI)
 struct Vnni {
   static constexpr int kLevels = 255;
-  static constexpr float kLargestRun = std::numeric_limits<float>::infinity();
+  static constexpr bool kSumsRuns = false;
 
   template <typename Tile, typename Totals>
   static INLINED void multiply(Totals& totals, const char* const* rows, const char* panel, int64_t words, Ahead ahead) {
@@ -32,23 +31,25 @@ struct Vnni {
 
 #if defined(ACCEL_DETR_HAS_BYTE_PAIRS)
 // Without VNNI, widening each product to 32 bits would cost as much as making it. So a 16-bit lane sums a run of 16
-// products, half of a block, before it is widened. That cannot overflow, whatever the input: activations have 7 bits,
-// and each column's scale keeps the positive weights of every run, and the negative ones, to a sum of 32767 / 127.
+// products, half of a block, before it is widened. The sum fits, whatever the input: activations have 7 bits, each
+// column's scale keeps the weights of every run to an absolute sum of 65535 / 127, and an offset puts
+// the middle of its range at zero. On the way it may wrap around, which does no harm.
 struct BytePairs {
   static constexpr int kLevels = 127;
-  static constexpr float kLargestRun = 32767 / kLevels - kBlock / 4;  // rounding adds up to a half for each weight
+  static constexpr bool kSumsRuns = true;
 
   template <typename Tile, typename Totals>
   static INLINED void multiply(Totals& totals, const char* const* rows, const char* panel, int64_t words, Ahead ahead) {
-    for (int64_t word = 0; word < words; word += kBlockWords) {
+    const char* offsets = panel + 4 * words * Tile::kColumns;
+    for (int64_t word = 0; word < words; word += kBlockWords, offsets += 4 * Tile::kColumns) {
       Totals runs;
-      Tile::step(runs, rows, panel, word, [](simd::Bits& run, simd::Bits left, simd::Bits right) ALWAYS_INLINE {
-        run = two_products(left, right);
-      });
-      UNROLLED for (int i = 1; i < kBlockWords; ++i) {
-        if (i % 2) ahead.fetch(32 * (word + i - 1));
+      UNROLLED for (int v = 0; v < Tile::kVectors; ++v) {
+        UNROLLED for (int r = 0; r < Tile::kRows; ++r) runs[r][v] = simd::read<simd::Bits>(offsets + 4 * v * simd::kLanes);
+      }
+      UNROLLED for (int i = 0; i < kBlockWords; ++i) {
+        if (i % 2 == 0) ahead.fetch(32 * (word + i));
         Tile::step(runs, rows, panel, word + i, [](simd::Bits& run, simd::Bits left, simd::Bits right) ALWAYS_INLINE {
-          add_16_bit(run, two_products(left, right));
+          add_16_bit_products(run, left, right);
         });
       }
       UNROLLED for (int r = 0; r < Tile::kRows; ++r) {
@@ -60,25 +61,31 @@ struct BytePairs {
 };
 #endif
 
-// A panel is each column's scale, each column's sum(w), then the words. A row is its bytes, then `step` and `low`.
+// A panel has three numbers for each column: its scale, its sum(w), and what takes its runs' offsets out again. Then
+// come the words, and any offsets. A row is its bytes, then `step` and `low`.
 template <typename Instructions, int kRows, int kVectors>
 struct Int8 : Tile<kRows, kVectors> {
   using Number = float;
   static constexpr bool kPacksInput = true;
   static constexpr int kInputBits = Instructions::kLevels == 255 ? 8 : 7;
-  static constexpr int kLanes = simd::kLanes, kColumns = kVectors * kLanes, kHeader = 2 * kColumns * sizeof(float);
+  static constexpr int kLanes = simd::kLanes, kColumns = kVectors * kLanes, kHeader = 3 * kColumns * sizeof(float);
 
   static constexpr int64_t padded(int64_t depth) { return divide_up(depth, kBlock) * kBlock; }
-  static constexpr int64_t panel_bytes(int64_t depth) { return kHeader + padded(depth) * kColumns; }
+  static constexpr int64_t panel_bytes(int64_t depth) {
+    return kHeader + (padded(depth) + Instructions::kSumsRuns * padded(depth) / kBlockWords) * kColumns;
+  }
   static constexpr int64_t row_bytes(int64_t depth) { return padded(depth) + 2 * sizeof(float); }
   static constexpr int64_t fetched_bytes(int64_t depth) { return 8 * padded(depth); }
 
   INLINED void add_product(const char* const* rows, const char* panel, int64_t depth, Ahead ahead) {
     using Integers = simd::Vector<int32_t, kLanes>::Type;
     const int64_t bytes = padded(depth);
-    simd::Bits totals[kRows][kVectors] = {};
-    Instructions::template multiply<Int8>(totals, rows, panel + kHeader, bytes / 4, ahead);
     const float* header = reinterpret_cast<const float*>(panel);
+    simd::Bits totals[kRows][kVectors];
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      UNROLLED for (int r = 0; r < kRows; ++r) totals[r][v] = simd::read<simd::Bits>(header + 2 * kColumns + v * kLanes);
+    }
+    Instructions::template multiply<Int8>(totals, rows, panel + kHeader, bytes / 4, ahead);
     UNROLLED for (int r = 0; r < kRows; ++r) {
       const float step = simd::read<float>(rows[r] + bytes), low = simd::read<float>(rows[r] + bytes + sizeof(float));
       UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -92,33 +99,8 @@ struct Int8 : Tile<kRows, kVectors> {
   // The weights are finite.
   static void pack_panel(const float* source, int64_t stride, int64_t columns, int64_t depth, char* panel) {
     std::memset(panel, 0, panel_bytes(depth));
-    float* header = reinterpret_cast<float*>(panel);
-    for (int64_t column = 0; column < std::min<int64_t>(columns, kColumns); ++column, source += stride) {
-      const auto weight = [&](int64_t word, int byte) {
-        const int64_t index = word / kBlockWords * kBlock + place_in_block(word % kBlockWords, byte);
-        return index < depth ? source[index] : 0.0f;
-      };
-      float peak = 0, largest_run = 0;
-      for (int64_t first = 0; first < padded(depth) / 4; first += kBlockWords) {
-        for (int pair = 0; pair < 4; pair += 2) {
-          float positive = 0, negative = 0;
-          UNROLLED for (int i = 0; i < kBlock / 2; ++i) {
-            const float w = weight(first + i / 2, pair + i % 2);
-            positive += std::max(w, 0.0f), negative += std::max(-w, 0.0f), peak = std::max(peak, std::abs(w));
-          }
-          largest_run = std::max(largest_run, std::max(positive, negative));
-        }
-      }
-      const float scale = std::max(std::max(peak / 127, largest_run / Instructions::kLargestRun), kTiny);
-      int32_t sum = 0;
-      for (int64_t word = 0; word < padded(depth) / 4; ++word) {
-        UNROLLED for (int byte = 0; byte < 4; ++byte) {
-          const int32_t w = static_cast<int32_t>(std::nearbyint(weight(word, byte) / scale));
-          panel[kHeader + 4 * (word * kColumns + column) + byte] = static_cast<char>(w);
-          sum += w;
-        }
-      }
-      header[column] = scale, header[kColumns + column] = sum;
+    for (int64_t column = 0; column < std::min<int64_t>(columns, kColumns); ++column) {
+      pack_column(source + column * stride, depth, panel + 4 * column);
     }
   }
 
@@ -173,6 +155,40 @@ struct Int8 : Tile<kRows, kVectors> {
 
  private:
   static constexpr float kTiny = 1e-15f;  // products of two such scales are still normal numbers
+
+  static void pack_column(const float* source, int64_t depth, char* target) {
+    constexpr int kRun = kBlock / 2, kStride = 4 * kColumns;
+    const int64_t runs = padded(depth) / kRun;
+    const auto weight = [&](int64_t run, int i) {
+      const int64_t index = run / 2 * kBlock + place_in_block(i / 2, run % 2 * 2 + i % 2);
+      return index < depth ? source[index] : 0.0f;
+    };
+    float scale = kTiny;
+    for (int64_t run = 0; run < runs; ++run) {
+      constexpr float kLargestSum = 65535 / Instructions::kLevels - kRun / 2;  // rounding adds a half to each weight
+      float peak = 0, sum = 0;
+      UNROLLED for (int i = 0; i < kRun; ++i) peak = std::max(peak, std::abs(weight(run, i))), sum += std::abs(weight(run, i));
+      scale = std::max({scale, peak / 127, Instructions::kSumsRuns ? sum / kLargestSum : 0});
+    }
+    int32_t total = 0, correction = 0;
+    for (int64_t run = 0; run < runs; ++run) {
+      int32_t sum = 0;
+      UNROLLED for (int i = 0; i < kRun; ++i) {
+        const int32_t w = static_cast<int32_t>(std::nearbyint(weight(run, i) / scale));
+        target[kHeader + (run / 2 * kBlockWords + i / 2) * kStride + run % 2 * 2 + i % 2] = static_cast<char>(w);
+        sum += w;
+      }
+      total += sum;
+      if constexpr (Instructions::kSumsRuns) {
+        const int16_t offset = -sum * Instructions::kLevels / 2;
+        std::memcpy(target + kHeader + (padded(depth) / 4 + run / 2) * kStride + run % 2 * 2, &offset, 2);
+        correction -= offset;
+      }
+    }
+    const float total_as_float = total;
+    std::memcpy(target, &scale, 4), std::memcpy(target + kStride, &total_as_float, 4);
+    std::memcpy(target + 2 * kStride, &correction, 4);
+  }
 
   // Which of a block's numbers a byte holds. AVX2 joins four vectors into words by shifts, which needs no shuffle.
   static constexpr int place_in_block(int word, int byte) { return kLanes == 8 ? word + 8 * byte : 4 * word + byte; }

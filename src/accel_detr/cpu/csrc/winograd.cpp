@@ -193,21 +193,31 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
 // Panels of [out_channels, 3 * 3 * channels] -> 36 times the panels of [out_channels, channels].
 extern "C" void winograd_weights(const Numbers* panels, int64_t out_channels, int64_t channels, float* spectra,
                                  const Threads* threads) {
+  // The places lie a power of two apart and would compete for one set of the cache, so each is written a run at a time.
+  constexpr int64_t kRun = 8 * kLine;
   const int64_t tap_size = channels * kColumns;
-  parallel_for(*threads, out_channels / kColumns, [&](int64_t panel) {
-    for (int64_t at = 0; at < tap_size; at += kLanes) {
-      Wide g[kPlaces];
-      for (int i = 0; i < 3; ++i) {
-        panels->typed([&](const auto* taps) ALWAYS_INLINE {
-          for (int j = 0; j < 3; ++j) g[i * 6 + j] = simd::load(taps + (panel * 9 + i * 3 + j) * tap_size + at);
-        });
-        transform_weights(g + i * 6, 1);
+  panels->typed([&](const auto* taps) {
+    parallel_for(*threads, out_channels / kColumns, [&](int64_t panel) {
+      for (int64_t start = 0; start < tap_size; start += kRun) {
+        constexpr int kVectors = kRun / kLanes;
+        const int64_t count = std::min(kRun, tap_size - start);
+        Wide runs[kPlaces * kVectors];
+        for (int v = 0; v < count / kLanes; ++v) {
+          Wide* g = runs + v;
+          UNROLLED for (int i = 0; i < 3; ++i) {
+            UNROLLED for (int j = 0; j < 3; ++j) {
+              g[(i * 6 + j) * kVectors] = simd::load(taps + (panel * 9 + i * 3 + j) * tap_size + start + v * kLanes);
+            }
+            transform_weights(g + i * 6 * kVectors, kVectors);
+          }
+          UNROLLED for (int j = 0; j < 6; ++j) transform_weights(g + j * kVectors, 6 * kVectors);
+        }
+        for (int place = 0; place < kPlaces; ++place) {
+          float* target = spectra + place * out_channels * channels + panel * tap_size + start;
+          for (int v = 0; v < count / kLanes; ++v) simd::store(target + v * kLanes, runs[place * kVectors + v]);
+        }
       }
-      for (int j = 0; j < 6; ++j) transform_weights(g + j, 6);
-      for (int place = 0; place < kPlaces; ++place) {
-        simd::store(spectra + place * out_channels * channels + panel * tap_size + at, g[place]);
-      }
-    }
+    });
   });
 }
 

@@ -9,7 +9,8 @@ from accel_detr.engine.dense import LayerNorm, Linear, MaxPool, is_plain_linear
 from accel_detr.engine.float32 import Float32Head
 from accel_detr.engine.override import Override
 
-_READS_EVERY_PIXEL = re.compile(r"(encoder|cross)_attn\.(k|v|value)_proj")
+#: In a decoder: the projections of every pixel, and the feed-forward blocks.
+_LARGE = re.compile(r"(encoder|cross)_attn\.(k|v|value)_proj|layers\.\d+\.(mlp\.)?fc[12]")
 
 
 class PredictionHead(Override):
@@ -37,11 +38,11 @@ def override_for(module: nn.Module) -> type[Override] | None:
 
 
 def kept_in_float(detector: nn.Module, prefix: str) -> set[nn.Module]:
-    """The modules that int8 leaves alone: heads, sampling offsets, and what a decoder does to its few queries."""
+    """The modules that int8 leaves alone: heads, sampling offsets, and a decoder's attention for its few queries."""
     kept: set[nn.Module] = set()
     for path, module in detector.named_modules():
         if isinstance(module, Float32Head) or path.endswith(("sampling_offsets", "class_predictor")):
             kept.update(module.modules())
         elif type(module).__name__ in (f"{prefix}Decoder", f"{prefix}TransformerModule"):
-            kept.update(part for name, part in module.named_modules() if not _READS_EVERY_PIXEL.search(name))
+            kept.update(part for name, part in module.named_modules() if not _LARGE.search(name))
     return kept
