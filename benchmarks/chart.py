@@ -14,11 +14,11 @@ from benchmarks.runtimes import OURS
 
 def draw(results: Sequence[dict[str, Any]]) -> Figure:
     names = list(dict.fromkeys(name for result in results for name in result["peers"]))
-    figure = Figure(figsize=(1.5 + 3.1 * len(results), 2.7), layout="constrained")
+    figure = Figure(figsize=(1.5 + 3.1 * len(results), 0.9 + 0.3 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, result in zip(panels, results, strict=True):
         times = {name: peer["median_ms"] for name, peer in result["peers"].items() if peer["agrees"]}
-        colours = ["#0b6e99" if name == OURS else "#b4bcc2" for name in times]
+        colours = ["#0b6e99" if name.startswith(OURS) else "#b4bcc2" for name in times]
         bars = axes.barh([names.index(name) for name in times], list(times.values()), color=colours)
         axes.bar_label(bars, fmt="%.0f ms", padding=3, fontsize=9)
         axes.set_title(result["work"].replace(", ", "\n", 1), loc="left", fontsize=10)
@@ -27,7 +27,9 @@ def draw(results: Sequence[dict[str, Any]]) -> Figure:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
-    figure.supxlabel(f"Median time in fp32 on {results[0]['hardware']}. Shorter is better.", fontsize=9)
+    figure.supxlabel(
+        f"Median time on {results[0]['hardware']}. In fp32 unless named otherwise. Shorter is better.", fontsize=9
+    )
     return figure
 
 

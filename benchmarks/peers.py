@@ -24,9 +24,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from accel_detr.bench.agreement import TOLERANCES
 from accel_detr.bench.memory import resident_megabytes
-from accel_detr.cpu import dense
+from accel_detr.cpu import dense, table
 from accel_detr.errors import one_line
-from accel_detr.reference.hardware import cpu_name
+from accel_detr.reference.hardware import computes_natively, cpu_name
+from benchmarks import coco
 from benchmarks.runtimes import OURS, RUNTIMES, STOCK, Case, check_fast_paths
 
 _WARM_UP = 3
@@ -88,6 +89,23 @@ def _fma_limit() -> float:
     return dense.repeat_multiply_add(40_000_000) / (time.perf_counter() - start)
 
 
+def _tile_rate(precision: str) -> float | None:
+    """Of our inner loop alone, in operations a second."""
+    start = time.perf_counter()
+    return (
+        dense.repeat_product(precision, 100_000) / (time.perf_counter() - start) if table.places_of(precision) else None
+    )
+
+
+def _average_precision(case: Case, names: dict[int, str]) -> float | None:
+    assert case.coco is not None
+    return coco.average_precision(_state["run"], case.coco, case.size, names)
+
+
+def _class_names() -> dict[int, str]:
+    return _state["run"].detector.config.id2label
+
+
 def _gaps(expected: list[Any], actual: list[Any]) -> tuple[float, float]:
     """The largest differences in logits and boxes, between queries paired by their boxes and logits.
 
@@ -102,6 +120,7 @@ def _gaps(expected: list[Any], actual: list[Any]) -> tuple[float, float]:
 @dataclass
 class Peer:
     process: ProcessPoolExecutor
+    precision: str
     setup_seconds: float = 0.0
     seconds: list[float] = field(default_factory=list)
     gaps: list[tuple[float, float]] = field(default_factory=list)
@@ -121,7 +140,10 @@ class Peer:
             "peak_mb": self.call(_peak_megabytes),
             "logits_gap": logits,
             "boxes_gap": boxes,
-            "agrees": logits <= TOLERANCES["logits"][0] and boxes <= TOLERANCES["pred_boxes"][0],
+            "precision": self.precision,
+            # Lower precisions are judged by their AP.
+            "agrees": self.precision != "fp32"
+            or (logits <= TOLERANCES["logits"][0] and boxes <= TOLERANCES["pred_boxes"][0]),
         }
 
 
@@ -140,13 +162,14 @@ def _new_process(case: Case) -> ProcessPoolExecutor:
 
 def compare(case: Case, names: Sequence[str], runs: int) -> dict[str, Any]:
     peers, failures, exports, limits = {}, {}, {}, []
+    tile_rates: dict[str, list[float]] = {RUNTIMES[name].precision: [] for name in names if name.startswith(f"{OURS} ")}
     with ExitStack() as stack:
         for name in names:
             export = RUNTIMES[name].export
             if export is not None and export not in exports:
                 with _new_process(case) as process:
                     exports[export] = process.submit(_export, name, case).result()
-            peer = peers[name] = Peer(stack.enter_context(_new_process(case)))
+            peer = peers[name] = Peer(stack.enter_context(_new_process(case)), RUNTIMES[name].precision)
             peer.setup_seconds = (exports[export] if export else 0.0) + peer.call(_start, name, case)
 
         for seed, shape in zip(range(_WARM_UP + runs), _shapes(case), strict=False):
@@ -155,7 +178,7 @@ def compare(case: Case, names: Sequence[str], runs: int) -> dict[str, Any]:
                 try:
                     seconds, outputs[name] = peer.call(_turn, shape, seed)
                 except Exception as error:  # an export may have frozen the size that it was made for
-                    if name in (STOCK, OURS):
+                    if name.startswith((STOCK, OURS)):
                         raise
                     failures[name] = one_line(error)
                     del peers[name]
@@ -163,9 +186,16 @@ def compare(case: Case, names: Sequence[str], runs: int) -> dict[str, Any]:
                 peer.seconds.append(seconds)
                 peer.gaps.append(_gaps(outputs[STOCK], outputs[name]))
             limits.append(peers[OURS].call(_fma_limit))
+            for precision, rates in tile_rates.items():
+                rates.append(peers[OURS].call(_tile_rate, precision))
 
         summaries = {name: peer.summary() for name, peer in peers.items()}
-        peers[OURS].call(_check_fast_paths, shape)
+        for name, peer in peers.items():
+            if name.startswith(OURS):
+                peer.call(_check_fast_paths, shape)
+            # The other peers in fp32 have just been shown to agree with stock.
+            if case.coco and case.is_pretrained and (name == OURS or peer.precision != "fp32"):
+                summaries[name]["AP"] = peer.call(_average_precision, case, peers[OURS].call(_class_names))
         flops = None if case.any_size else peers[STOCK].call(_count_flops, shape)
     size = "mixed sizes" if case.any_size else "{}x{}".format(*case.size)
     return {
@@ -173,31 +203,38 @@ def compare(case: Case, names: Sequence[str], runs: int) -> dict[str, Any]:
         "hardware": f"{cpu_name()}, {case.threads} threads",
         "flops": flops,
         "fma_limit": statistics.median(limits),
+        "tile_rates": {precision: statistics.median(rates) for precision, rates in tile_rates.items() if all(rates)},
         "peers": summaries,
         "failures": failures,
     }
 
 
 def describe(result: dict[str, Any]) -> str:
-    peers, limit = result["peers"], result["fma_limit"]
+    peers, limits = result["peers"], {"fp32": result["fma_limit"], **result.get("tile_rates", {})}
+    rates = ", ".join(f"{precision} {rate / 1e9:.0f}" for precision, rate in limits.items())
     lines = [
-        f"{result['work']}; {result['hardware']}; FMA limit {limit / 1e9:.0f} GFLOP/s",
+        f"{result['work']}; {result['hardware']}; limits in GOP/s: {rates}",
         f"{'':<20}{'median':>9}{'range':>15}{'to stock':>10}{'of limit':>10}{'first':>9}{'memory':>9}  logits, boxes",
     ]
     for name, peer in peers.items():
-        share = f"{result['flops'] / limit / peer['median_ms'] * 1000:.0%}" if result["flops"] else "-"
+        limit = limits.get(peer.get("precision", "fp32"))
+        share = f"{result['flops'] / limit / peer['median_ms'] * 1000:.0%}" if result["flops"] and limit else "-"
         spread = f"{min(peer['times_ms']):.0f}-{max(peer['times_ms']):.0f}"
+        verdict = f"  AP {peer['AP']:.4f}" if "AP" in peer else ""
         lines.append(
             f"{name:<20}{peer['median_ms']:6.0f} ms{spread:>15}{peers[STOCK]['median_ms'] / peer['median_ms']:9.2f}x"
             f"{share:>10}{peer['first_result_s']:7.1f} s{peer['peak_mb']:6.0f} MB"
-            f"  {peer['logits_gap']:.0e}, {peer['boxes_gap']:.0e}{'' if peer['agrees'] else '  WRONG'}"
+            f"  {peer['logits_gap']:.0e}, {peer['boxes_gap']:.0e}{verdict}{'' if peer['agrees'] else '  WRONG'}"
         )
     lines += [f"{name:<20}failed: {error}" for name, error in result["failures"].items()]
-    rivals = {name: peer["median_ms"] for name, peer in peers.items() if name != OURS and peer["agrees"]}
-    fastest = min(rivals, key=rivals.__getitem__)
-    return "\n".join(
-        [*lines, f"Against the fastest peer, {fastest}: {rivals[fastest] / peers[OURS]['median_ms']:.2f}x"]
-    )
+    for ours in [name for name in peers if name.startswith(OURS)]:
+        precision = peers[ours].get("precision", "fp32")
+        alike = {name: peer for name, peer in peers.items() if peer.get("precision", "fp32") == precision}
+        rivals = {name: peer["median_ms"] for name, peer in alike.items() if name != ours and peer["agrees"]}
+        if fastest := min(rivals, key=rivals.__getitem__, default=None):
+            title = "Against" if ours == OURS else f"In {precision}, against"
+            lines.append(f"{title} the fastest peer, {fastest}: {rivals[fastest] / peers[ours]['median_ms']:.2f}x")
+    return "\n".join(lines)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -210,10 +247,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--without", nargs="+", default=[], choices=sorted(RUNTIMES.keys() - {STOCK, OURS}))
     parser.add_argument("--json", type=Path, help="also write every time to this file, for benchmarks.chart")
+    coco_help = "a COCO folder: OpenVINO's int8 is calibrated on its train2017, and DETR is scored on its val2017"
+    parser.add_argument("--coco", type=Path, help=coco_help)
     options = parser.parse_args(arguments)
+    if not computes_natively(torch.device("cpu"), torch.bfloat16):
+        options.without += [name for name, runtime in RUNTIMES.items() if runtime.precision == "bf16"]
     with tempfile.TemporaryDirectory() as folder:
         size = (options.size[0], options.size[1])
-        case = Case(options.model, options.batch_size, size, options.mixed, options.threads, Path(folder))
+        case = Case(options.model, options.batch_size, size, options.mixed, options.threads, Path(folder), options.coco)
         result = compare(case, [name for name in RUNTIMES if name not in options.without], options.runs)
     print(describe(result))
     if options.json:

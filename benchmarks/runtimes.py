@@ -1,4 +1,4 @@
-"""The ways to run a detector on a CPU, each at its best fp32 settings."""
+"""The ways to run a detector on a CPU, each at its best settings for one precision."""
 
 import os
 import sys
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 import accel_detr
 from accel_detr.bench.evidence import OperatorCounts
+from benchmarks import coco
 
-# Neither runtime is to report on its use.
+# No runtime is to report on its use.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
@@ -28,11 +29,16 @@ class Case:
     any_size: bool
     threads: int
     folder: Path  # for exported models
+    coco: Path | None = None  # with train2017/ to calibrate on, and val2017/ and annotations/ to score
+
+    @property
+    def is_pretrained(self) -> bool:
+        return "/" in self.model
 
     def load(self) -> nn.Module:
         from accel_detr.models import loading, synthetic  # here, so that the exporters' memory is free of transformers
 
-        if "/" in self.model:
+        if self.is_pretrained:
             return _LogitsAndBoxes(loading.load_model(self.model)).eval()
         return _LogitsAndBoxes(synthetic.random_model(synthetic.family_config(self.model))).eval()
 
@@ -83,6 +89,20 @@ def export_openvino(model: nn.Module, case: Case) -> None:
     openvino.save_model(converted, case.folder / "model.xml", compress_to_fp16=False)
 
 
+def export_openvino_int8(model: nn.Module, case: Case) -> None:
+    """NNCF's post-training quantisation, with its recipe for transformers."""
+    import nncf
+    import openvino
+
+    if not (case.folder / "model.xml").exists():
+        export_openvino(model, case)
+    photos = coco.calibration_photos(case.coco, case.size) if case.coco else [case.example()[:1] for _ in range(4)]
+    samples = nncf.Dataset(photos, lambda pixels: pixels.repeat(case.batch, 1, 1, 1).numpy())
+    converted = openvino.Core().read_model(case.folder / "model.xml")
+    quantised = nncf.quantize(converted, samples, subset_size=len(photos), model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantised, case.folder / "int8.xml", compress_to_fp16=False)
+
+
 def _compiled(model: nn.Module, case: Case) -> Run:
     from torch._inductor import config
 
@@ -101,10 +121,11 @@ def _onnx_runtime(case: Case) -> Run:
     return lambda pixels: tuple(map(torch.from_numpy, session.run(None, {"pixels": pixels.numpy()})))
 
 
-def _openvino(case: Case, file: str) -> Run:
+def _openvino(case: Case, file: str, in_fp32: bool = True) -> Run:
     import openvino
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": case.threads}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": case.threads}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if in_fp32 else {}  # left alone, it takes bf16 where the CPU has it
     request = openvino.Core().compile_model(case.folder / file, "CPU", settings).create_infer_request()
     return lambda pixels: tuple(map(torch.from_numpy, request.infer([pixels.numpy()], share_inputs=True).to_tuple()))
 
@@ -112,8 +133,12 @@ def _openvino(case: Case, file: str) -> Run:
 def check_fast_paths(run: Any, pixels: Tensor) -> None:
     with OperatorCounts() as operators:
         run(pixels)
-    idle = [name for name in ("convolve", "convolve_winograd", "linear") if not operators.dense_kernel_calls[name]]
-    assert not idle, f"The kernels {idle} did not run.\n{accel_detr.explain(run)}"
+    report = accel_detr.explain(run)
+    wanted = (
+        ("convolve", "convolve_winograd", "linear") if report.precision == "fp32" else [f"convolve_{report.precision}"]
+    )
+    idle = [name for name in wanted if not operators.dense_kernel_calls[name]]
+    assert not idle or "oneDNN" in str(report.kernels), f"The kernels {idle} did not run.\n{report}"
 
 
 @dataclass(frozen=True)
@@ -121,6 +146,8 @@ class Runtime:
     #: From the loaded model, or from nothing if there is an `export`.
     start: Callable[[Any, Case], Run]
     export: Callable[[nn.Module, Case], None] | None = None
+    #: Peers are compared within one precision.
+    precision: str = "fp32"
 
 
 OURS, STOCK = "accel_detr", "stock"
@@ -131,4 +158,8 @@ RUNTIMES = {
     "OpenVINO": Runtime(lambda _, case: _openvino(case, "model.xml"), export_openvino),
     "OpenVINO from ONNX": Runtime(lambda _, case: _openvino(case, "model.onnx"), export_onnx),
     OURS: Runtime(lambda model, _: accel_detr.optimize(model, "cpu")),
+    "OpenVINO default": Runtime(lambda _, case: _openvino(case, "model.xml", False), export_openvino, "bf16"),
+    f"{OURS} bf16": Runtime(lambda model, _: accel_detr.optimize(model, "cpu", "bf16"), None, "bf16"),
+    "OpenVINO int8": Runtime(lambda _, case: _openvino(case, "int8.xml", False), export_openvino_int8, "int8"),
+    f"{OURS} int8": Runtime(lambda model, _: accel_detr.optimize(model, "cpu", "int8"), None, "int8"),
 }

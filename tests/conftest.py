@@ -8,9 +8,10 @@ import transformers
 
 from accel_detr.backend import Backend
 from accel_detr.cli.main import main
-from accel_detr.cpu import native
+from accel_detr.cpu import native, table
 from tests.hpu import hardware
 from tests.support.photos import save_checkpoint
+from tests.support.rows import emulated_library
 
 
 def pytest_report_header():
@@ -93,3 +94,18 @@ def cli(capsys):
         return main([str(argument) for argument in arguments]), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def use_rows(monkeypatch):
+    """A function that gives the CPU backend the rows of an emulated CPU, or for "native" leaves it its own."""
+
+    def use(name, precision="int8"):
+        if name != "native":
+            monkeypatch.setattr(native, "library", lambda: emulated_library(name))
+            monkeypatch.setattr("accel_detr.cpu.precisions.cpu_flags", frozenset)
+            monkeypatch.setattr(Backend, "supports", lambda *_: True)
+        if not table.places_of(precision):
+            pytest.skip(f"this CPU has no {precision} row")
+
+    return use

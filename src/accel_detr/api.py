@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from accel_detr import registry
+from accel_detr.backend import precision_problem
 from accel_detr.common.precision import Precision
 from accel_detr.engine.graphs import graph_limit
 from accel_detr.engine.override import remove_all
@@ -78,20 +79,14 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
 
 
 def _choose_precision(runtime: Runtime, wanted: Precision | None, stored: Precision, device: torch.device) -> None:
-    def lacks(precision: Precision) -> str | None:
-        if precision is Precision.INT8:
-            return runtime.backend.int8_problem(device)
-        is_native = precision is Precision.FP32 or runtime.backend.supports(precision.dtype, device)
-        return None if is_native else f"this {device.type.upper()} has no {precision} hardware"
-
     if wanted is None:  # weights in half precision have made the choice
         wanted = runtime.backend.fastest_float(device) if stored is Precision.FP32 else Precision.FP32
-    if reason := lacks(stored):
+    if reason := precision_problem(runtime.backend, stored, device):
         fix = f"the weights are stored in {stored} and {reason}; call model.float() first"
         runtime.decline("full speed", fix, stacklevel=3)
     elif wanted is Precision.INT8 and stored is not Precision.FP32:
         runtime.decline("int8", f"the weights are stored in {stored}; call model.float() first", stacklevel=3)
-    elif reason := lacks(wanted):
+    elif reason := precision_problem(runtime.backend, wanted, device):
         runtime.decline(str(wanted), f"{reason}, so the model runs in fp32", stacklevel=3)
     else:
         runtime.precision = wanted

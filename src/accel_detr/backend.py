@@ -174,3 +174,11 @@ class Backend:
         """Wait until the device has finished its queued work."""
         if device.type != "cpu":
             torch.get_device_module(device).synchronize(device)
+
+
+def precision_problem(backend: Backend, precision: Precision, device: torch.device) -> str | None:
+    """Why a model cannot run in it there."""
+    if precision is Precision.INT8:
+        return backend.int8_problem(device)
+    is_native = precision is Precision.FP32 or backend.supports(precision.dtype, device)
+    return None if is_native else f"this {device.type.upper()} has no {precision} hardware"

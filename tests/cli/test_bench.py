@@ -6,6 +6,7 @@ from accel_detr.bench.timing import time_side_by_side
 from accel_detr.cli.main import main
 from accel_detr.cpu import CpuBackend
 from accel_detr.engine.fusion.region import Region
+from tests.support.dense import needs_dense_kernels
 from tests.support.tiny import stock_model
 
 
@@ -110,3 +111,11 @@ def test_a_training_step_with_its_memory(cli, tmp_path):
     assert all(
         text in output for text in ("training step", "Outputs agree: loss", "native kernel calls: 4", "Peak memory")
     )
+
+
+@needs_dense_kernels
+def test_int8_shows_that_its_kernels_ran(bench, cli):
+    code, output, _ = cli(*bench, "--precision", "int8")
+    assert code == 0
+    assert "of them in int8: " in output
+    assert "not for --train" in cli(*bench, "--precision", "int8", "--train")[2]

@@ -10,6 +10,7 @@ def test_json(capsys):
     assert report["backends"]["reference"] == {"usable": True, "remarks": []}
     assert {"torch", "transformers", "timm"} <= report["versions"].keys()
     assert "cpu" in report["devices"]
+    assert report["precisions"][report["precisions"]["auto"]].startswith("usable; kernels: ")
 
 
 def test_problems_come_with_their_fix_and_fail(monkeypatch, capsys):

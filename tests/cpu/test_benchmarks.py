@@ -49,7 +49,9 @@ def test_the_comparison_with_and_without_the_dense_kernels(monkeypatch, capsys):
 @pytest.mark.pretrained
 @needs_dense_kernels
 def test_the_exporters_run_and_agree(tmp_path):
-    pytest.importorskip("onnxruntime")
+    pytest.importorskip("nncf")
     options = ["--size", "256", "256", "--runs", "1", "--without", "torch.compile", "--json", str(tmp_path / "r.json")]
     assert peers.main(["facebook/detr-resnet-50", *options]) == 0
-    assert [peer["agrees"] for peer in json.loads((tmp_path / "r.json").read_text())["peers"].values()] == [True] * 5
+    results = json.loads((tmp_path / "r.json").read_text())["peers"]
+    assert [peer["agrees"] for peer in results.values() if peer["precision"] == "fp32"] == [True] * 5
+    assert [name for name in results if "int8" in name] == ["OpenVINO int8", "accel_detr int8"]

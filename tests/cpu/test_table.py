@@ -1,4 +1,5 @@
 import ctypes
+import platform
 import subprocess
 
 import pytest
@@ -6,7 +7,9 @@ import pytest
 from accel_detr.cpu import build, problems, table
 
 
-@pytest.mark.parametrize("struct", [problems.Convolution, problems.Heads, problems.Attention, table.KernelRow])
+@pytest.mark.parametrize(
+    "struct", [problems.Numbers, problems.Convolution, problems.Heads, problems.Attention, table.KernelRow]
+)
 def test_python_and_cpp_agree_on_every_field(struct):
     name = struct.__name__
     claims = [f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field, _ in struct._fields_]
@@ -15,3 +18,20 @@ def test_python_and_cpp_agree_on_every_field(struct):
     command = [*build._find_compiler().command, "-std=c++17", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
     result = subprocess.run(command, input=source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize(
+    ("cpu", "instructions"),
+    [("cooperlake", ["vpdpbusd", "vdpbf16ps"]), ("alderlake", ["vpdpbusd"]), ("skylake-avx512", ["vpmaddubsw"])],
+)
+def test_the_rows_of_other_cpus_compile_to_their_instructions(tmp_path, cpu, instructions):
+    command = [*build._find_compiler().command, *build._FLAGS, f"-march={cpu}", "-save-temps", "-c"]
+    subprocess.run([*command, build.SOURCES / "table.cpp"], cwd=tmp_path, check=True)
+    assembly = (tmp_path / "table.s").read_text()
+    assert all(instruction in assembly for instruction in instructions)
+
+
+def test_a_layer_takes_the_widest_row_that_it_fills(use_rows):
+    use_rows("AVX-512 VNNI")
+    assert [table.rows()[table.best("fp32", columns)].tile_columns for columns in (32, 64, 96, 256)] == [32, 64, 32, 64]

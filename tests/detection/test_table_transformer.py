@@ -9,6 +9,8 @@ from torchvision.ops import box_iou
 
 import accel_detr
 from accel_detr.bench.evidence import OperatorCounts
+from accel_detr.bench.photos import pair_up
+from tests.support.dense import needs_dense_kernels
 
 TABLE, ROWS, COLUMNS = (80, 260, 560, 440), 6, 4
 
@@ -70,3 +72,17 @@ def test_the_structure_model_finds_its_rows_and_columns():
     crop = page().crop(tuple(np.add(TABLE, (-30, -30, 30, 30))))
     labels = detect_as_stock_does("microsoft/table-transformer-structure-recognition", crop).labels
     assert [labels.count(f"table {part}") for part in ("row", "column", "column header")] == [ROWS, COLUMNS, 1]
+
+
+@needs_dense_kernels
+@pytest.mark.pretrained
+@pytest.mark.parametrize("task", ["detection", "structure-recognition"])
+def test_int8_finds_the_same_boxes(task):
+    image = page() if task == "detection" else page().crop(tuple(np.add(TABLE, (-30, -30, 30, 30))))
+    expected, actual = (
+        accel_detr.Detector.from_pretrained(f"microsoft/table-transformer-{task}", precision=name, threshold=0.8)(image)
+        for name in ("fp32", "int8")
+    )
+    pairs = pair_up(expected, actual)
+    assert len(expected) == len(actual) == len(pairs) > 0
+    assert 0.95 < pairs[:, 0].min() < 1

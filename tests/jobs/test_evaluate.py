@@ -90,3 +90,18 @@ def test_two_processes_print_one_result(labelled):
     assert json.loads(torchrun("eval", *flags, "--json", "--map", "kitten=猫"))["AP"] == pytest.approx(
         expected[0], abs=1e-3
     )
+
+
+@pytest.mark.usefixtures("no_half_hardware")
+@pytest.mark.filterwarnings("default::accel_detr.errors.Notice")
+def test_precisions_side_by_side_get_what_each_gets_alone(cli, labelled):
+    command = ["eval", *labelled[1], "--precision"]
+    together = json.loads(cli(*command, "fp32", "int8", "--json")[1])
+    for precision, row in together.items():
+        assert row.pop("model_ms") > 0
+        row.pop("ran_as")
+        assert row == json.loads(cli(*command, precision, "--json")[1])
+    lines = cli(*command, "fp32", "bf16")[1].splitlines()
+    assert lines[2].startswith(f"bf16 (as fp32)  {together['fp32']['AP']:8.4f}")
+    assert "+0.0000" in lines[2]
+    assert "no such class" in lines[-1]

@@ -40,7 +40,9 @@ def encoder_problem(size: tuple[int, int], batch: int, nearby: bool) -> tuple[Sh
 
 def bench_operator(size: tuple[int, int], batch: int, runs: int, backend: str, precision: str) -> list[Comparison]:
     selection = registry.select(backend, torch.device("cpu"))
-    problem = selection.require_kernels(selection.backend.device_for(torch.device("cpu")))
+    device = selection.backend.device_for(torch.device("cpu"))
+    problem = selection.require_kernels(device)
+    precision = str(selection.backend.fastest_float(device)) if precision == "auto" else precision
     return [
         _compare(selection.backend, size, batch, runs, precision, nearby, backward, problem)
         for nearby in (True, False)

@@ -5,10 +5,12 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, at_least, image_size
+from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least, image_size, probability
+from accel_detr.cli.text import printable
 from accel_detr.errors import AccelDetrError
 
 if TYPE_CHECKING:
+    from accel_detr.bench.photos import PhotoComparison
     from accel_detr.bench.result import Comparison
 
 
@@ -21,11 +23,17 @@ def register(commands: Any) -> None:
     work.add_argument("--operator", action="store_true", help="deformable attention alone, at an encoder's size")
     parser.add_argument("--loss", action="store_true", help="matching and the loss alone, of --family (default: detr)")
     parser.add_argument("--train", action="store_true", help="a whole training step, with its peak memory")
+    photos = "compare the detections of --precision with those of fp32 on these photos, folders or lists"
+    parser.add_argument("--images", nargs="+", metavar="SOURCE", help=photos)
+    parser.add_argument("--threshold", type=probability, help="with --images, the lowest score (default: as in detect)")
+    parser.add_argument(
+        "--classes", nargs="+", metavar="NAME", help="with --images, the classes or phrases to look for"
+    )
     parser.add_argument("--boxes", type=at_least(1), default=7, help="per image, in training (default: %(default)s)")
     parser.add_argument("--size", type=image_size, help="height x width (default: the family's usual size)")
     parser.add_argument("--batch-size", type=at_least(1), default=1, help="default: %(default)s")
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
-    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="stock stays in fp32")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="stock stays in fp32")
     parser.add_argument("--graphs", action="store_true", help="replay recorded graphs, where the backend has them")
     parser.add_argument("--compile", action="store_true", help="use torch.compile on the optimized model")
     parser.add_argument("--runs", type=at_least(1), default=10, help="timed calls of each (default: %(default)s)")
@@ -40,6 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise AccelDetrError("--loss goes with --family, and not with --model or --operator.")
     if arguments.train and (arguments.loss or arguments.operator):
         raise AccelDetrError("--train goes with --model or --family, and not with --loss or --operator.")
+    if arguments.precision == "int8" and (arguments.train or arguments.loss or arguments.operator):
+        raise AccelDetrError("int8 is for a whole model's inference, and not for --train, --loss or --operator.")
+    if arguments.images:
+        return _compare_on_photos(arguments)
+    if arguments.threshold is not None or arguments.classes:
+        raise AccelDetrError("--threshold and --classes go with --images.")
     comparisons = _measure(arguments)
     if arguments.json:
         rows = [dataclasses.asdict(c) | {"speedup": c.speedup, "agrees": c.agrees} for c in comparisons]
@@ -49,6 +63,50 @@ def run(arguments: argparse.Namespace) -> int:
     if not all(comparison.agrees for comparison in comparisons):
         raise AccelDetrError("The optimized outputs differ from stock's by more than is allowed.")
     return 0
+
+
+def _compare_on_photos(arguments: argparse.Namespace) -> int:
+    if arguments.family or arguments.operator or arguments.loss or arguments.train or arguments.batch_size > 1:
+        raise AccelDetrError("--images goes with --model, one photo at a time, and not with the other benchmarks.")
+    if arguments.precision == "fp32":
+        raise AccelDetrError("--images compares a precision with fp32. Name one, such as --precision int8.")
+    from accel_detr.data.sources import find_images
+
+    images = find_images(arguments.images)
+
+    import torch
+
+    from accel_detr.bench.photos import bench_photos
+    from accel_detr.detection.detector import Detector
+
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    names = ("backend", "graphs", "compile", "allow_pickle", "threshold", "classes")
+    options = {name: getattr(arguments, name) for name in names} | {"size": arguments.size and min(arguments.size)}
+    in_fp32, other = (
+        Detector.from_pretrained(arguments.model, precision=p, **options) for p in ("fp32", arguments.precision)
+    )
+    result = bench_photos(in_fp32, other, images)
+    print(json.dumps(dataclasses.asdict(result), indent=2) if arguments.json else _photo_table(result))
+    return 0
+
+
+def _photo_table(result: "PhotoComparison") -> str:
+    share = f" ({result.kept / result.detections:.1%})" if result.detections else ""
+    lines = [
+        result.setup,
+        f"{result.precision} against fp32 on {result.images} photos, at a threshold of {result.threshold:g}",
+        "",
+        f"Time: {result.other_ms:.1f} ms against {result.fp32_ms:.1f} ms, {result.fp32_ms / result.other_ms:.2f}x",
+        f"Detections: {result.kept} of fp32's {result.detections} kept{share}, and {result.added} added",
+    ]
+    if result.kept:
+        lines.append(
+            f"The kept ones: median IoU {result.median_iou:.3f}, median score change {result.median_score_change:.4f}"
+        )
+    if result.most_changed:
+        lines.append(printable(f"Changed most: {', '.join(result.most_changed)}"))
+    return "\n".join(lines)
 
 
 def _measure(arguments: argparse.Namespace) -> list["Comparison"]:

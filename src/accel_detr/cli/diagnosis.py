@@ -2,13 +2,15 @@
 
 import importlib
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 
 import torch
 
 import accel_detr
 from accel_detr import registry
+from accel_detr.backend import Backend, precision_problem
+from accel_detr.common.precision import Precision
 from accel_detr.errors import BackendUnavailableError, one_line
 from accel_detr.reference.hardware import computes_natively, cpu_name
 
@@ -34,6 +36,8 @@ class Diagnosis:
     backends: dict[str, BackendHealth]
     automatic_choice: str | None
     problems: list[str]
+    #: Precision -> what it means on the backend that `auto` picks.
+    precisions: dict[str, str] = field(default_factory=dict)
 
 
 def diagnose() -> Diagnosis:
@@ -58,10 +62,21 @@ def diagnose() -> Diagnosis:
     try:
         selection = registry.select("auto", torch.device("cpu"))
         choice = f"{selection.backend.name} ({selection.reason})"
+        precisions = _precisions(selection.backend)
     except BackendUnavailableError as error:
-        choice = None
+        choice, precisions = None, {}
         problems.append(str(error))
-    return Diagnosis(versions, _devices(), backends, choice, problems)
+    return Diagnosis(versions, _devices(), backends, choice, problems, precisions)
+
+
+def _precisions(backend: Backend) -> dict[str, str]:
+    device, rows = backend.device_for(torch.device("cpu")), {}
+    for precision in Precision:
+        problem, kernels = precision_problem(backend, precision, device), backend.kernels_for(precision)
+        rows[str(precision)] = (
+            f"not usable: {problem}" if problem else f"usable; kernels: {kernels}" if kernels else "usable"
+        )
+    return rows | {"auto": str(backend.fastest_float(device))}
 
 
 def _devices() -> dict[str, str]:

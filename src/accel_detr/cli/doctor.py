@@ -9,7 +9,7 @@ from accel_detr.errors import AccelDetrError, one_line
 
 
 def register(commands: Any) -> None:
-    summary = "show versions, devices, and which backends can run"
+    summary = "show versions, devices, and which backends and precisions can run"
     parser = commands.add_parser("doctor", help=summary, description=summary)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
         for name, health in diagnosis.backends.items()
     }
     backends["auto"] = diagnosis.automatic_choice or "none"
-    for heading, rows in (("Versions", diagnosis.versions), ("Devices", diagnosis.devices), ("Backends", backends)):
+    sections = {"Versions": diagnosis.versions, "Devices": diagnosis.devices, "Backends": backends}
+    for heading, rows in (sections | {"Precisions": diagnosis.precisions}).items():
         print(heading, *(f"  {name:<14}{value}" for name, value in rows.items()), sep="\n")
     for problem in diagnosis.problems:
         print(f"Problem: {problem}")

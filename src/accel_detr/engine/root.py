@@ -25,6 +25,8 @@ class RootForward(WatchesWeights):
         else:
             device = weight.device
             args, kwargs = map_tensors(lambda tensor: runtime.backend.upload(tensor, device), (args, kwargs))
+        if runtime.precision is Precision.INT8 and not gate.is_being_recorded():
+            runtime.check_int8(device)
         with runtime.precision.applied(device):
             precision = runtime.precision.in_effect(device)
             with islands.in_precision(runtime, precision) if runtime.backend.autocasts_arithmetic else nullcontext():

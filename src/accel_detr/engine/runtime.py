@@ -4,6 +4,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from accel_detr.backend import Backend, Forward
 from accel_detr.common.precision import Precision
 from accel_detr.engine.weight_cache import WeightCache
@@ -37,6 +39,12 @@ class Runtime:
     def decline(self, option: str, reason: str, stacklevel: int = 2) -> None:
         self.declined[option] = reason
         warnings.warn(f"accel_detr: {option} is off: {reason}.", Notice, stacklevel=stacklevel + 1)
+
+    def check_int8(self, device: torch.device) -> None:
+        """A model may have been unpickled on another machine."""
+        if problem := self.backend.int8_problem(device):
+            self.precision = Precision.FP32
+            self.decline("int8", f"{problem}, so the model runs in fp32")
 
     def notice_float_call(self, reason: str | None) -> None:
         """Of a model in int8, once."""

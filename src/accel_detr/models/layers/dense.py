@@ -10,7 +10,7 @@ from accel_detr.engine.float32 import Float32Head
 from accel_detr.engine.override import Override
 
 #: In a decoder: the projections of every pixel, and the feed-forward blocks.
-_LARGE = re.compile(r"(encoder|cross)_attn\.(k|v|value)_proj|layers\.\d+\.(mlp\.)?fc[12]")
+_LARGE = re.compile(r"(encoder|cross)_attn\.(k|v|value)_proj|layers\.\d+\.(mlp\.|fc[12])")
 
 
 class PredictionHead(Override):

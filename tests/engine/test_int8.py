@@ -1,0 +1,160 @@
+"""Whole models in int8, in bf16 on our own kernels, and with the precision left to us."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from skimage import data
+
+import accel_detr
+from accel_detr.bench.agreement import run_alike
+from accel_detr.bench.evidence import OperatorCounts
+from accel_detr.bench.photos import pair_up
+from accel_detr.cpu import precisions, products
+from accel_detr.engine.dense import FloatLinear
+from tests.support import tiny
+from tests.support.checks import assert_same_outputs, assert_same_training
+from tests.support.dense import needs_dense_kernels
+from tests.support.tiny import cases, model_pair, padded_batch, stock_model
+
+pytestmark = needs_dense_kernels
+
+
+@pytest.fixture
+def small_layers_too(monkeypatch):
+    monkeypatch.setattr(precisions, "_FEWEST_INT8_CHANNELS", 8)
+    monkeypatch.setattr(precisions, "_FEWEST_7_BIT_PRODUCTS", 8)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(**padded_batch(model)).logits
+
+
+@cases(*tiny.DETECTORS)
+@pytest.mark.parametrize(
+    ("rows", "precision"), [("native", "int8"), ("AVX-512 VNNI", "int8"), ("AVX-512 VNNI", "bf16")]
+)
+@pytest.mark.usefixtures("small_layers_too")
+@torch.no_grad()
+def test_every_family_stays_close_to_stock(use_rows, case, rows, precision):
+    use_rows(rows)
+    stock, optimized = model_pair(case, precision=precision)
+    inputs = padded_batch(stock)
+    with OperatorCounts() as operators:
+        expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
+    assert operators.dense_kernel_calls[f"convolve_{precision}"] > 10
+    name = next(name for name in ("pred_boxes", "decoder_coord_logits", "masks_queries_logits") if name in expected)
+    assert actual[name].dtype == torch.float32 or (case, precision) == ("mask2former", "bf16")
+    assert 0 < (actual[name] - expected[name]).norm() < 0.08 * expected[name].norm()
+    torch.testing.assert_close(optimized.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert precision == "int8" or "AVX-512 BF16" in accel_detr.explain(optimized).kernels
+
+
+@cases("deformable-two-stage", "rt-detr", "d-fine")
+def test_what_places_boxes_and_samples_stays_in_float(case):
+    model = accel_detr.optimize(stock_model(case), "cpu", "int8")
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    in_int8 = [name for name, layer in layers.items() if not isinstance(layer, FloatLinear)]
+    assert any("decoder.layers" in name and ("fc1" in name or "mlp" in name) for name in in_int8)
+    assert not [name for name in in_int8 if any(word in name for word in ("bbox", "class", "score", "offsets", "head"))]
+
+
+@pytest.mark.usefixtures("small_layers_too")
+def test_changed_weights_are_packed_again_and_copies_keep_the_precision():
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "int8")
+    before = logits(model)
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), before)
+    other = stock_model("detr-native", seed=1)
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(logits(model), logits(accel_detr.optimize(other, "cpu", "int8")))
+    model.model.encoder.layers[0].self_attn.v_proj.weight.detach().neg_()
+    assert torch.equal(logits(model), logits(copy.deepcopy(model)))
+    assert not torch.equal(logits(model), logits(other))
+
+
+@pytest.mark.usefixtures("small_layers_too")
+@torch.no_grad()
+def test_a_broken_image_stays_broken_and_alone():
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "int8")
+    pixels = torch.randn(3, 3, 64, 64)
+    pixels[0, 0, 5, 5], pixels[1] = torch.inf, 0
+    assert model(pixels).logits.isfinite().flatten(1).all(1).tolist() == [False, True, True]
+
+
+@pytest.mark.usefixtures("small_layers_too")
+def test_with_gradients_there_is_one_notice_and_the_float_result():
+    stock, optimized = model_pair("deformable", precision="int8")
+    with pytest.warns(accel_detr.Notice, match="in float and not in int8, because gradients are on") as notices:
+        [assert_same_training(stock, optimized) for _ in range(2)]
+    assert [notice.category for notice in notices].count(accel_detr.Notice) == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "dense_kernels", "reason"),
+    [("reference", "1", "reference backend has no int8"), ("cpu", "0", "ACCEL_DETR_DENSE_KERNELS")],
+)
+def test_where_it_is_lacking_there_is_one_notice_and_the_float_result(monkeypatch, backend, dense_kernels, reason):
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", dense_kernels)
+    with pytest.warns(accel_detr.Notice, match=reason) as notices:
+        stock, optimized = model_pair(backend=backend, precision="int8")
+    assert_same_outputs(stock, optimized)
+    assert (len(notices), accel_detr.explain(optimized).precision) == (1, "fp32")
+
+
+def test_a_model_that_is_opened_where_int8_is_lacking_says_so(monkeypatch):
+    stored = pickle.dumps(accel_detr.optimize(stock_model(), "cpu", "int8"))
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "0")
+    model = pickle.loads(stored)
+    with pytest.warns(accel_detr.Notice, match="int8 is off"):
+        assert_same_outputs(stock_model(), model)
+    assert accel_detr.explain(model).precision == "fp32"
+
+
+def test_kernels_that_compute_wrongly_are_not_used(monkeypatch):
+    monkeypatch.setattr(precisions, "_check_rows", precisions._check_rows.__wrapped__)
+    monkeypatch.setattr(products, "_input_gains", lambda weights: torch.zeros(weights.shape[-1]) + 1e-30)
+    with pytest.warns(accel_detr.Notice, match="gave a wrong result"):
+        accel_detr.optimize(stock_model(), "cpu", "int8")
+
+
+def test_compilation_gives_way_and_training_refuses(tmp_path):
+    with pytest.warns(accel_detr.Notice, match="compile is off"):
+        report = accel_detr.explain(accel_detr.optimize(stock_model(), "cpu", "int8", compile=True))
+    assert (report.mode, report.precision) == ("eager", "int8")
+    assert "kernels       ours, for AVX" in str(report)
+    with pytest.raises(accel_detr.AccelDetrError, match="for inference"):
+        accel_detr.train("model", tmp_path, precision="int8")
+
+
+@pytest.mark.parametrize(("flags", "expected"), [({"avx2", "avx512_fp16"}, "fp32"), ({"avx512_bf16"}, "bf16")])
+def test_auto_is_the_fastest_float_and_gives_no_notice(monkeypatch, flags, expected):
+    monkeypatch.setattr("accel_detr.reference.hardware.cpu_flags", lambda: frozenset(flags))
+    assert accel_detr.explain(accel_detr.optimize(stock_model(), precision="auto")).precision == expected
+
+
+def test_with_matrix_units_bf16_stays_with_onednn(use_rows, monkeypatch):
+    use_rows("AVX-512 VNNI")
+    monkeypatch.setattr(precisions, "cpu_flags", lambda: frozenset({"amx_bf16"}))
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
+    with OperatorCounts() as operators:
+        logits(model)
+    assert not operators.dense_kernel_calls["convolve_bf16"]
+    assert "matrix units" in accel_detr.explain(model).kernels
+
+
+@pytest.mark.pretrained
+def test_detr_finds_the_same_objects_whatever_the_batch():
+    exact, quantised = (
+        accel_detr.Detector.from_pretrained("facebook/detr-resnet-50", precision=precision, size=400, threshold=0.9)
+        for precision in ("fp32", "int8")
+    )
+    with OperatorCounts() as operators:
+        expected, actual = exact(data.coffee()), quantised(data.coffee())
+    assert operators.dense_kernel_calls["convolve_int8"] > 80
+    pairs = pair_up(expected, actual)
+    assert len(expected) == len(actual) == len(pairs) >= 3
+    assert pairs[:, 0].min() > 0.95
+    quantised.batch_size = 2
+    assert (quantised([255 - data.coffee(), data.coffee()])[1].boxes == actual.boxes).all()
