@@ -50,7 +50,7 @@ def optimize(
         runtime.kernel_problem = selection.require_kernels(device)
     elif selection.backend.has_dense_kernels():
         runtime.kernel_problem = selection.require_kernels(device, optional=True)
-    _choose_precision(runtime, wanted, Precision.of(next(detector.parameters()).dtype), device)
+    _choose_precision(runtime, wanted, next(detector.parameters()).dtype, device)
     _choose_mode(runtime, family, graphs, compile)
 
     remove_all(detector)
@@ -78,14 +78,16 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
         graph_limit()  # a bad setting is refused now, and not at the first call
 
 
-def _choose_precision(runtime: Runtime, wanted: Precision | None, stored: Precision, device: torch.device) -> None:
+def _choose_precision(runtime: Runtime, wanted: Precision | None, dtype: torch.dtype, device: torch.device) -> None:
+    stored = Precision.of(dtype)
     if wanted is None:  # weights in half precision have made the choice
         wanted = runtime.backend.fastest_float(device) if stored is Precision.FP32 else Precision.FP32
     if reason := precision_problem(runtime.backend, stored, device):
         fix = f"the weights are stored in {stored} and {reason}; call model.float() first"
         runtime.decline("full speed", fix, stacklevel=3)
-    elif wanted is Precision.INT8 and stored is not Precision.FP32:
-        runtime.decline("int8", f"the weights are stored in {stored}; call model.float() first", stacklevel=3)
+    elif wanted is Precision.INT8:
+        runtime.precision = wanted
+        runtime.check_int8(dtype, device, stacklevel=4)
     elif reason := precision_problem(runtime.backend, wanted, device):
         runtime.decline(str(wanted), f"{reason}, so the model runs in fp32", stacklevel=3)
     else:

@@ -127,9 +127,9 @@ class Backend:
         """Prepare a convolution for inference at any input size, in `conv.precision`."""
         return conv
 
-    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor]:
-        """Prepare a linear layer for inference in `linear.precision`. fp32 goes straight to `self.linear`."""
-        return lambda x: self.linear(x, linear.weight, linear.bias, linear.activation)
+    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
+        """Pack a linear layer for inference in `linear.precision`. None leaves it to `self.linear`, as all fp32 is."""
+        return None
 
     def has_dense_kernels(self) -> bool:
         """Whether inference should use `prepare_linear` and the next three. Every model then needs `build_kernels`."""

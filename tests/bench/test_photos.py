@@ -24,6 +24,7 @@ def test_a_box_pairs_with_one_box_of_its_class_at_most():
 
 
 @needs_dense_kernels
+@pytest.mark.usefixtures("no_half_hardware")
 def test_the_command(cli, checkpoint, tmp_path):
     command = ["bench", "--model", checkpoint, "--images", save_photos(tmp_path, 3)[0].parent, "--precision", "int8"]
     result = json.loads(cli(*command, "--threshold", 0, "--json")[1])
@@ -32,5 +33,6 @@ def test_the_command(cli, checkpoint, tmp_path):
     assert 0.9 < result["median_iou"] < 1
     assert "0 of fp32's 0 kept, and 0 added" in cli(*command, "--threshold", 1)[1]
     assert "Name one, such as --precision int8" in cli(*command[:-2])[2]
+    assert "Both sides would run in fp32" in cli(*command[:-1], "auto")[2]
     (tmp_path / "001.png").write_text("<html>")
     assert "001.png is not an image" in cli(*command)[2]

@@ -130,9 +130,12 @@ def test_an_offset_that_all_tokens_share_costs_no_accuracy(activation):
     x = torch.randn(2, 100, 64)
     x[0, :, 3] += 300
     exact = F.linear(x.double(), linear.weight.double(), linear.bias.double())
-    native = NativeLinear(linear, otherwise=None)
+    native = NativeLinear(linear)
     assert (native(x) - activated(activation, exact)).abs().max() < 0.15
     assert torch.equal(native(x[1:]), native(x)[1:])
+    spoilt = x.clone()
+    spoilt[:, 0], spoilt[:, 3] = torch.nan, 1e4 * x[:, 3]
+    assert (native(spoilt) - activated(activation, exact))[:, 4:].abs().max() < 0.15
     assert error(native(x[1].view(5, 2, 10, 64)).view(100, 96), activated(activation, exact[1])) < 0.03
 
 

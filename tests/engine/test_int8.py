@@ -112,6 +112,27 @@ def test_a_model_that_is_opened_where_int8_is_lacking_says_so(monkeypatch):
     assert accel_detr.explain(model).precision == "fp32"
 
 
+@pytest.mark.parametrize("cast_first", [True, False])
+@torch.no_grad()
+def test_weights_of_another_type_get_one_notice_and_their_own_result(cast_first):
+    stock, model = stock_model("detr-native").double(), stock_model("detr-native")
+    pixels = torch.randn(1, 3, 64, 64).double()
+    with pytest.warns(accel_detr.Notice, match="stored in torch.float64") as notices:
+        actual = accel_detr.optimize(model.double() if cast_first else model, "cpu", "int8").double()(pixels)
+    torch.testing.assert_close(actual.logits, stock(pixels).logits)
+    assert len(notices) == 1
+
+
+@cases("detr-native", "mask2former", exhaustive=["deformable", "rt-detr", "lw-detr", "rf-detr"])
+@pytest.mark.usefixtures("small_layers_too")
+@torch.no_grad()
+def test_an_image_does_not_depend_on_the_others_in_a_large_batch(case, monkeypatch):
+    monkeypatch.setattr("accel_detr.cpu.linear._FEWEST_CENTRED_TOKENS", 3)
+    monkeypatch.setattr("accel_detr.cpu.linear._SAMPLED_TOKENS", 3)
+    model, pixels = accel_detr.optimize(stock_model(case), "cpu", "int8"), torch.randn(4, 3, 64, 64)
+    assert torch.equal(model(pixels)[0][0], model(torch.cat([pixels[:1], 3 * pixels[1:]]))[0][0])
+
+
 def test_kernels_that_compute_wrongly_are_not_used(monkeypatch):
     monkeypatch.setattr(precisions, "_check_rows", precisions._check_rows.__wrapped__)
     monkeypatch.setattr(products, "_input_gains", lambda weights: torch.zeros(weights.shape[-1]) + 1e-30)

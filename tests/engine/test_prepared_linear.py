@@ -10,7 +10,12 @@ from accel_detr.cpu import CpuBackend
 from tests.support.dense import needs_dense_kernels
 from tests.support.tiny import padded_batch, stock_model
 
-pytestmark = [needs_dense_kernels, pytest.mark.usefixtures("half_hardware")]
+pytestmark = needs_dense_kernels
+
+
+@pytest.fixture(autouse=True)
+def _rows_for_both(use_rows):
+    use_rows("AVX-512 VNNI")
 
 
 @pytest.fixture
@@ -49,18 +54,40 @@ def _step(model):
     torch.optim.AdamW([weight], 0.5, fused=True).step()
 
 
-@pytest.mark.parametrize("change", [_edit_in_place, _step])
-def test_changed_weights_are_prepared_again(change):
-    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
+def _edit_unseen(model):
+    model.model.encoder.layers[0].self_attn.v_proj.weight.data.neg_()
+
+
+def _with_adapter(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+
+
+def _merge_and_unload(model):
+    _with_adapter(model).merge_and_unload()
+
+
+def _merge(model):
+    _with_adapter(model).merge_adapter()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("change", [_edit_in_place, _step, _edit_unseen, _merge_and_unload, _merge])
+def test_changed_weights_are_prepared_again(change, precision):
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", precision)
     before = logits(model)
     change(model)
     assert not torch.equal(logits(model), before)
     assert torch.equal(logits(model), logits(copy.deepcopy(model)))
 
 
-def test_so_are_those_that_an_adapter_was_merged_into():
-    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+@torch.inference_mode()
+def test_so_are_inference_tensors_that_were_loaded_into_a_part():
+    model = accel_detr.optimize(stock_model("detr-native"), "cpu", "int8")
     logits(model)
-    model.merge_adapter()
+    model.model.encoder.load_state_dict(copy.deepcopy(model).model.encoder.apply(_reset).state_dict())
     assert torch.equal(logits(model), logits(copy.deepcopy(model)))
+
+
+def _reset(module):
+    if isinstance(module, nn.Linear):
+        module.reset_parameters()

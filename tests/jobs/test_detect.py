@@ -181,3 +181,10 @@ def test_two_processes_complete_a_run_that_one_began(detect, checkpoint, tmp_pat
     for actual, expected in zip(records(tmp_path / "out.jsonl"), records(tmp_path / "whole.jsonl"), strict=True):
         assert actual["image"] == expected["image"]
         assert actual["detections"][0]["score"] == pytest.approx(expected["detections"][0]["score"], abs=1e-4)
+
+
+@pytest.mark.usefixtures("no_half_hardware")
+def test_auto_is_not_resumed_where_it_means_another_precision(detect, monkeypatch):
+    assert detect("photos", "-o", "out.jsonl", "--precision", "auto")[0] == 0
+    monkeypatch.setattr("accel_detr.reference.hardware.cpu_flags", lambda: frozenset({"avx512_bf16"}))
+    assert "--precision 'fp32', not 'bf16'" in detect("photos", "-o", "out.jsonl", "--precision", "auto", "--resume")[2]

@@ -95,7 +95,7 @@ def _photo_table(result: "PhotoComparison") -> str:
     share = f" ({result.kept / result.detections:.1%})" if result.detections else ""
     lines = [
         result.setup,
-        f"{result.precision} against fp32 on {result.images} photos, at a threshold of {result.threshold:g}",
+        f"{result.precision} against fp32 at a threshold of {result.threshold:g}. Photos: {result.images}.",
         "",
         f"Time: {result.other_ms:.1f} ms against {result.fp32_ms:.1f} ms, {result.fp32_ms / result.other_ms:.2f}x",
         f"Detections: {result.kept} of fp32's {result.detections} kept{share}, and {result.added} added",

@@ -38,8 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         name.strip() for text in arguments.classes for name in text.split(",") if name.strip()
     ]
     classes = classes[0] if classes and len(classes) == 1 else classes  # "a cat. a dog." is then split too
-    settings = {f"--{name}": getattr(arguments, name) for name in ("threshold", "size", "precision", "buckets")}
+    settings = {f"--{name}": getattr(arguments, name) for name in ("threshold", "size", "buckets")}
     settings |= {
+        "--precision": detector_options.resolved_precision(arguments),
         "--model": fingerprint(arguments.model),
         "--classes": classes,
         "--save-images": bool(arguments.save_images),

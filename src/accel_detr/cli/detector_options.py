@@ -34,3 +34,15 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
 
     names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
     return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)
+
+
+def resolved_precision(arguments: argparse.Namespace) -> str:
+    """What "auto" stands for here, since a run may be resumed on another machine."""
+    if arguments.precision != "auto":
+        return arguments.precision
+    import torch
+
+    from accel_detr import registry
+
+    backend = registry.select(arguments.backend, torch.device("cpu")).backend
+    return str(backend.fastest_float(backend.device_for(torch.device("cpu"))))

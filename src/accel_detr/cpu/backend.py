@@ -83,15 +83,14 @@ class CpuBackend(Backend):
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
         if self._has_rows(conv.precision) and (fused := precisions.fuse(conv)):
             return fused
-        if conv.precision is Precision.INT8:
+        if conv.precision is Precision.INT8 and conv.weight.dtype == torch.float32:
             return precisions.on_float32(onednn.fuse(conv))
         if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
             return convolution.NativeConv(conv)
         return onednn.fuse(conv)
 
-    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor]:
-        plain = super().prepare_linear(linear)
-        return precisions.prepare_linear(linear, plain) if self._has_rows(linear.precision) else plain
+    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
+        return precisions.prepare_linear(linear) if self._has_rows(linear.precision) else None
 
     def int8_problem(self, device: torch.device) -> str | None:
         if not self.has_dense_kernels():

@@ -1,7 +1,6 @@
 """Which layers run in int8 or bf16 on our own kernels, and whether this CPU can do that."""
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -105,7 +104,7 @@ def on_float32(conv: FusedConv) -> FusedConv:
     return call
 
 
-def prepare_linear(linear: FoldedLinear, otherwise: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def prepare_linear(linear: FoldedLinear) -> NativeLinear | None:
     weight, bias = linear.weight, linear.bias
     is_sound = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and bias.is_cpu))
-    return NativeLinear(linear, otherwise) if is_sound and _takes(weight, linear.precision) else otherwise
+    return NativeLinear(linear) if is_sound and _takes(weight, linear.precision) else None

@@ -23,20 +23,20 @@ class Linear(Override):
         return self._activated(input, None)
 
     def _activated(self: Any, x: Tensor, activation: Activation | None) -> Tensor:
-        runtime = self._runtime
-        precision = self._precision(x.device)
-        if precision is Precision.FP32 or not self._may_be_prepared():
-            return runtime.backend.linear(x, self.weight, self.bias, activation)
-
-        def prepare() -> Any:
-            bias = None if self.bias is None else self.bias.detach()
-            folded = FoldedLinear(self.weight.detach(), bias, activation, precision)
-            return runtime.backend.prepare_linear(folded.to(precision.dtype))
-
-        return runtime.cache.get(self, (precision, activation), prepare)(x)
+        runtime, precision = self._runtime, self._precision(x.device)
+        if precision is not Precision.FP32 and self._may_be_prepared():
+            prepared = runtime.cache.get(self, (precision, activation), lambda: self._prepare(precision, activation))
+            if prepared is not None:
+                return prepared(x)
+        return runtime.backend.linear(x, self.weight, self.bias, activation)
 
     def _precision(self, device: torch.device) -> Precision:
         return self._runtime.precision.in_effect(device)
+
+    def _prepare(self: Any, precision: Precision, activation: Activation | None) -> Any:
+        bias = None if self.bias is None else self.bias.detach()
+        folded = FoldedLinear(self.weight.detach(), bias, activation, precision)
+        return self._runtime.backend.prepare_linear(folded.to(precision.dtype))
 
     def _may_be_prepared(self: Any) -> bool:
         return gate.allows(FastPath.PREPARED, self) and _has_plain_weight(self) and self.weight.dtype == torch.float32

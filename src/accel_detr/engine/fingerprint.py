@@ -13,6 +13,12 @@ _VERSION = attrgetter("_version")
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
 
 
+def _few_values(tensor: Tensor) -> Tensor:
+    """A view."""
+    line = tensor.diagonal() if tensor.ndim == 2 else tensor.flatten()
+    return line[:: len(line) // 4 + 1]
+
+
 class Fingerprint:
     """Catches replaced modules and tensors, hooks, mode switches, moved storage and ordinary in-place edits."""
 
@@ -30,6 +36,9 @@ class Fingerprint:
         self.tensor_ids = set(map(id, tensors))
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
         self._addressed = [tensor for tensor in tensors if tensor.is_cpu or tensor.is_cuda]
+        # A lone layer cannot see PEFT wrap it, edit it through `.data` and unwrap it. That changes all of its values.
+        sampled = [tensor for tensor in tensors if tensor.is_cpu] if isinstance(root, nn.Linear) else []
+        self._samples = [_few_values(tensor.detach()) for tensor in sampled]
         self._reading = self._read()
 
     def holds(self) -> bool:
@@ -49,5 +58,6 @@ class Fingerprint:
             *map(_EPS, self._norms),
             *map(_VERSION, self._versioned),
             *map(Tensor.data_ptr, self._addressed),
+            *map(Tensor.tolist, self._samples),
             *(repr(list(map(state.get, _ADAPTER_SWITCHES))) for state in self._adapters),
         ]

@@ -25,8 +25,8 @@ class RootForward(WatchesWeights):
         else:
             device = weight.device
             args, kwargs = map_tensors(lambda tensor: runtime.backend.upload(tensor, device), (args, kwargs))
-        if runtime.precision is Precision.INT8 and not gate.is_being_recorded():
-            runtime.check_int8(device)
+        if runtime.precision is Precision.INT8 and weight is not None and not gate.is_being_recorded():
+            runtime.check_int8(weight.dtype, device)
         with runtime.precision.applied(device):
             precision = runtime.precision.in_effect(device)
             with islands.in_precision(runtime, precision) if runtime.backend.autocasts_arithmetic else nullcontext():
@@ -43,8 +43,6 @@ class RootForward(WatchesWeights):
             runtime.notice_float_call(obstacle or (None if precision is Precision.INT8 else "autocast is on"))
         if training:
             runtime.cache.drop()
-        elif precision is not Precision.FP32 and runtime.backend.has_dense_kernels():
-            runtime.cache.drop_if_changed(self)  # PEFT merges an adapter into a prepared layer without a trace on it
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
             outputs = run_through_graphs(self, run, by_name(self, args, kwargs), device)
         else:

@@ -40,11 +40,13 @@ class Runtime:
         self.declined[option] = reason
         warnings.warn(f"accel_detr: {option} is off: {reason}.", Notice, stacklevel=stacklevel + 1)
 
-    def check_int8(self, device: torch.device) -> None:
-        """A model may have been unpickled on another machine."""
-        if problem := self.backend.int8_problem(device):
+    def check_int8(self, dtype: torch.dtype, device: torch.device, stacklevel: int = 2) -> None:
+        """Before each call too, since a model may have been cast, or unpickled on another machine."""
+        problem = self.backend.int8_problem(device)
+        if problem or dtype != torch.float32:
             self.precision = Precision.FP32
-            self.decline("int8", f"{problem}, so the model runs in fp32")
+            cast = f"the weights are stored in {dtype}; call model.float() and then optimize"
+            self.decline("int8", f"{problem}, so the model runs in fp32" if problem else cast, stacklevel)
 
     def notice_float_call(self, reason: str | None) -> None:
         """Of a model in int8, once."""

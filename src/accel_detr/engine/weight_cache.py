@@ -49,14 +49,6 @@ class WeightCache:
                 entry.variants[variant] = derive()
             return entry.variants[variant]
 
-    def drop_if_changed(self, module: nn.Module) -> None:
-        """Also what was derived from the modules inside it, which cannot see a change to their parents."""
-        with self._lock():
-            if module in self._entries and not self._entries[module].fingerprint.holds():
-                self._entries.clear()
-            if module not in self._entries:
-                self._entries[module] = _Entry(Fingerprint(module))
-
     def values(self) -> list[Any]:
         with self._lock():
             return [value for entry in self._entries.values() for value in entry.variants.values()]

@@ -101,6 +101,8 @@ def evaluate_in_turn(
         return table.astype(np.float32), result.timings["model"]
 
     def detect(paths: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        for detector in detectors if len(detectors) > 1 else []:
+            detector(list(paths[:1]))  # packing the weights is no part of the times
         return zip(*(map(candidates, detector(iter(paths))) for detector in detectors), strict=True)
 
     def measure(found: Sequence[np.ndarray], times: Sequence[float]) -> Evaluation:

@@ -33,7 +33,8 @@ void pack_head(const Attention& a, int64_t batch, int64_t head, char* packed) {
     Row::pack_panel(a.key.row<T>(batch, head, first), a.key.row_stride, a.keys - first, a.depth, packed);
   }
   for (int64_t first = 0; first < a.width; first += Row::kColumns, packed += Row::panel_bytes(a.keys)) {
-    Row::pack_panel_by_rows(a.value.row<T>(batch, head, 0) + first, a.value.row_stride, a.width - first, a.keys, packed);
+    const T* values = a.value.row<T>(batch, head, 0) + first;
+    Row::pack_panel_by_rows(values, a.value.row_stride, a.width - first, a.keys, packed);
   }
 }
 

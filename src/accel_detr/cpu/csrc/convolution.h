@@ -9,8 +9,8 @@ namespace convolution {
 using simd::kLanes;
 using simd::Wide;
 
-constexpr int kMaxTaps = 49;                   // mirrored in cpu/dense.py
-constexpr int64_t kGroupBytes = 256 * 1024;    // of weights: half of a small L2 cache
+constexpr int kMaxTaps = 49;                 // mirrored in cpu/dense.py
+constexpr int64_t kGroupBytes = 256 * 1024;  // of weights: half of a small L2 cache
 constexpr int64_t kTasksPerThread = 16, kTilesPerTask = 32;
 constexpr int64_t kFewRowsPerThread = 512;
 
@@ -83,7 +83,8 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<
   const int64_t columns = std::min<int64_t>(kColumns, stride - panel * kColumns);
   const auto fetch_next_tile = [&](const auto* numbers) ALWAYS_INLINE {
     UNROLLED for (int r = 0; r < kRows; ++r) {
-      for (int i = 0; i < kColumns; i += kLineBytes / sizeof(*numbers)) Ahead(numbers, at + (r + kRows) * stride + i).fetch();
+      const Ahead row(numbers, at + (r + kRows) * stride);
+      for (size_t byte = 0; byte < kColumns * sizeof(*numbers); byte += kLineBytes) row.fetch(byte);
     }
   };
   c.output.typed(fetch_next_tile);
@@ -107,7 +108,8 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<
   if (c.residual.data) {
     c.residual.typed([&](const auto* residual) ALWAYS_INLINE {
       UNROLLED for (int r = 0; r < kRows; ++r) {
-        UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(residual + at + r * stride + v * kLanes);
+        const auto* row = residual + at + r * stride;
+        UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(row + v * kLanes);
       }
     });
   }
@@ -141,7 +143,9 @@ struct Division {
   int64_t first_panel(int64_t group) const { return group * panels / groups; }
   int64_t first_tile(int64_t band) const { return band * tiles / bands; }
   int64_t group_bytes() const { return divide_up(panels, groups) * panel_bytes; }
-  int64_t band_bytes(const Convolution& c) const { return divide_up(tiles, bands) * Row::kRows * Row::row_bytes(c.depth); }
+  int64_t band_bytes(const Convolution& c) const {
+    return divide_up(tiles, bands) * Row::kRows * Row::row_bytes(c.depth);
+  }
 };
 
 template <typename Row>
@@ -197,7 +201,8 @@ template <typename Row>
 int64_t workspace(const Convolution* c, const Threads* threads) {
   if constexpr (Row::kPacksInput) {
     const Division<Row> d(*c, *threads);
-    return d.packs_bands ? threads->count * d.band_bytes(*c) : c->batch * c->height * c->width * Row::row_bytes(c->depth);
+    return d.packs_bands ? threads->count * d.band_bytes(*c)
+                         : c->batch * c->height * c->width * Row::row_bytes(c->depth);
   }
   return 0;
 }

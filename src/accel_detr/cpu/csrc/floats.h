@@ -23,8 +23,8 @@ struct Floating : Tile<kRows, kVectors> {
   static constexpr int64_t fetched_bytes(int64_t depth) { return 16 * (depth / kPerWord); }
 
   INLINED void add_product(const char* const* rows, const char* panel, int64_t depth, Ahead ahead) {
-    this->steps(this->sums, rows, panel, divide_up(depth, kPerWord), ahead,
-                [](simd::Wide& sum, simd::Bits left, simd::Bits right) ALWAYS_INLINE { multiply_add(sum, left, right); });
+    const auto add = [](auto& sum, auto left, auto right) ALWAYS_INLINE { multiply_add(sum, left, right); };
+    this->steps(this->sums, rows, panel, divide_up(depth, kPerWord), ahead, add);
   }
 
   // Transposes the first kColumns of `columns` rows, each `depth` long and `stride` apart, into one panel.

@@ -28,7 +28,8 @@ using Register = __m256i;
 // To each 32-bit lane: four unsigned bytes of `left` times four signed ones of `right`.
 INLINED void add_four_products(simd::Bits& sum, simd::Bits left, simd::Bits right) {
 #if defined(__AVX512F__)
-  IN_PLACE(sum, "vpdpbusd", left, right, (simd::Bits)_mm512_dpbusd_epi32((Register)sum, (Register)left, (Register)right));
+  IN_PLACE(sum, "vpdpbusd", left, right,
+           (simd::Bits)_mm512_dpbusd_epi32((Register)sum, (Register)left, (Register)right));
 #else
   IN_PLACE(sum, "%{vex%} vpdpbusd", left, right,
            (simd::Bits)_mm256_dpbusd_avx_epi32((Register)sum, (Register)left, (Register)right));

@@ -1,7 +1,8 @@
 // Products of 8-bit integers, with scales that are found while packing and so need no calibration.
 //
 // A row (one pixel or token) becomes `low + step * q`, with q from 0 to kLevels. A column of weights becomes
-// `scale * w`, with w from -127 to 127. Their product is `scale * (step * sum(q w) + low * sum(w))`, and sum(q w) is exact.
+// `scale * w`, with w from -127 to 127. Their product is `scale * (step * sum(q w) + low * sum(w))`, and sum(q w) is
+// exact.
 #pragma once
 
 #include <cmath>
@@ -44,7 +45,8 @@ struct BytePairs {
     for (int64_t word = 0; word < words; word += kBlockWords, offsets += 4 * Tile::kColumns) {
       Totals runs;
       UNROLLED for (int v = 0; v < Tile::kVectors; ++v) {
-        UNROLLED for (int r = 0; r < Tile::kRows; ++r) runs[r][v] = simd::read<simd::Bits>(offsets + 4 * v * simd::kLanes);
+        const auto offset = simd::read<simd::Bits>(offsets + 4 * v * simd::kLanes);
+        UNROLLED for (int r = 0; r < Tile::kRows; ++r) runs[r][v] = offset;
       }
       UNROLLED for (int i = 0; i < kBlockWords; ++i) {
         if (i % 2 == 0) ahead.fetch(32 * (word + i));
@@ -83,7 +85,8 @@ struct Int8 : Tile<kRows, kVectors> {
     const float* header = reinterpret_cast<const float*>(panel);
     simd::Bits totals[kRows][kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      UNROLLED for (int r = 0; r < kRows; ++r) totals[r][v] = simd::read<simd::Bits>(header + 2 * kColumns + v * kLanes);
+      const auto correction = simd::read<simd::Bits>(header + 2 * kColumns + v * kLanes);
+      UNROLLED for (int r = 0; r < kRows; ++r) totals[r][v] = correction;
     }
     Instructions::template multiply<Int8>(totals, rows, panel + kHeader, bytes / 4, ahead);
     UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -121,7 +124,9 @@ struct Int8 : Tile<kRows, kVectors> {
       }
       if (at == depth) return;
       for (int64_t i = 0, from = at; i < kParts; ++i, from += kLanes) {
-        const auto rest = [&](auto* numbers) { return from < depth ? simd::load_first(numbers + from, depth - from) : Wide{}; };
+        const auto rest = [&](auto* numbers) {
+          return from < depth ? simd::load_first(numbers + from, depth - from) : Wide{};
+        };
         x[i] = (rest(source) - rest(centre)) * rest(gains);
       }
       visit(at, x);
@@ -130,7 +135,9 @@ struct Int8 : Tile<kRows, kVectors> {
     Wide highs = {}, lows = {}, zero_or_nan = {};  // the range takes in 0, as padding does
     for_each_block([&](int64_t, Wide* x) ALWAYS_INLINE {
       Wide high = x[0], low = x[0], sum = x[0];
-      UNROLLED for (int i = 1; i < kParts; ++i) high = x[i] > high ? x[i] : high, low = x[i] < low ? x[i] : low, sum += x[i];
+      UNROLLED for (int i = 1; i < kParts; ++i) {
+        high = x[i] > high ? x[i] : high, low = x[i] < low ? x[i] : low, sum += x[i];
+      }
       highs = high > highs ? high : highs, lows = low < lows ? low : lows, zero_or_nan += 0.0f * sum;
     });
     const float low = -simd::largest<kLanes>(-lows), range = simd::largest<kLanes>(highs) - low;
@@ -167,7 +174,9 @@ struct Int8 : Tile<kRows, kVectors> {
     for (int64_t run = 0; run < runs; ++run) {
       constexpr float kLargestSum = 65535 / Instructions::kLevels - kRun / 2;  // rounding adds a half to each weight
       float peak = 0, sum = 0;
-      UNROLLED for (int i = 0; i < kRun; ++i) peak = std::max(peak, std::abs(weight(run, i))), sum += std::abs(weight(run, i));
+      UNROLLED for (int i = 0; i < kRun; ++i) {
+        peak = std::max(peak, std::abs(weight(run, i))), sum += std::abs(weight(run, i));
+      }
       scale = std::max({scale, peak / 127, Instructions::kSumsRuns ? sum / kLargestSum : 0});
     }
     int32_t total = 0, correction = 0;

@@ -10,7 +10,9 @@ using simd::Wide;
 template <typename T>
 static void normalise(const T* x, const T* residual, const float* gain, const float* shift, float eps, T* output,
                       int64_t width) {
-  const auto sum_at = [=](int64_t i) { return residual ? simd::load(x + i) + simd::load(residual + i) : simd::load(x + i); };
+  const auto sum_at = [=](int64_t i) {
+    return residual ? simd::load(x + i) + simd::load(residual + i) : simd::load(x + i);
+  };
   Wide sums = {}, squares = {};
   for (int64_t i = 0; i < width; i += kLanes) sums += sum_at(i);
   const float mean = simd::sum<kLanes>(sums) / width;

@@ -131,7 +131,8 @@ __attribute__((noinline)) void multiply_panel(const float* inputs, int64_t patch
     }
     UNROLLED for (int r = 0; r < kRows; ++r) Ahead(products, (first + r) * stride).fetch();
     UsualFloat32 tile = {};
-    const int64_t bytes = UsualFloat32::panel_bytes(depth), fetched = first / kRows * UsualFloat32::fetched_bytes(depth);
+    const int64_t bytes = UsualFloat32::panel_bytes(depth);
+    const int64_t fetched = first / kRows * UsualFloat32::fetched_bytes(depth);
     tile.add_product(rows, panel, depth, Ahead(panel, fetched < bytes ? bytes + fetched : 0));
     tile.store(products + first * stride, stride);
   }

@@ -9,6 +9,8 @@ from accel_detr.engine.dense import LayerNorm, Linear, MaxPool, is_plain_linear
 from accel_detr.engine.float32 import Float32Head
 from accel_detr.engine.override import Override
 
+#: The last two are Mask2Former's. Its decoder has the batch second, where int8 would centre tokens across images.
+_ALWAYS_FLOAT = ("sampling_offsets", "class_predictor", "transformer_module")
 #: In a decoder: the projections of every pixel, and the feed-forward blocks.
 _LARGE = re.compile(r"(encoder|cross)_attn\.(k|v|value)_proj|layers\.\d+\.(mlp\.|fc[12])")
 
@@ -41,8 +43,8 @@ def kept_in_float(detector: nn.Module, prefix: str) -> set[nn.Module]:
     """The modules that int8 leaves alone: heads, sampling offsets, and a decoder's attention for its few queries."""
     kept: set[nn.Module] = set()
     for path, module in detector.named_modules():
-        if isinstance(module, Float32Head) or path.endswith(("sampling_offsets", "class_predictor")):
+        if isinstance(module, Float32Head) or path.endswith(_ALWAYS_FLOAT):
             kept.update(module.modules())
-        elif type(module).__name__ in (f"{prefix}Decoder", f"{prefix}TransformerModule"):
+        elif type(module).__name__ == f"{prefix}Decoder":
             kept.update(part for name, part in module.named_modules() if not _LARGE.search(name))
     return kept
