@@ -66,6 +66,9 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
         problems.setdefault("graphs", f"{family.title}'s forward exchanges data with the host, which no graph can hold")
     if runtime.precision is Precision.INT8:
         problems.setdefault("compile", "torch.compile would replace the int8 kernels by float ones")
+    runtime.graph_obstacle = problems.get(
+        "graphs", "optimize was called without graphs=True" if graphs is False else None
+    )
     graphs = "graphs" not in problems if graphs is None else graphs
     if graphs and "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs:
         problems["graphs"] += ", so torch.compile is used instead"

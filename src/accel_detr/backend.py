@@ -16,6 +16,8 @@ from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
 from accel_detr.reference.linear import FoldedLinear
+from accel_detr.reference.norm import SummedNorm
+from accel_detr.reference.placement import Placement
 
 Forward = Callable[..., Any]
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -63,6 +65,10 @@ class Backend:
     autocasts_arithmetic: ClassVar[bool] = False
     #: Whether `graphs=True` should compile where graphs are not to be had.
     compiles_in_place_of_graphs: ClassVar[bool] = False
+    #: Whether each new shape costs a compilation, so that `Detector` should rather pad a small batch.
+    compiles_each_shape: ClassVar[bool] = False
+    #: Whether the device works while Python goes on, so that a replay or a batch should start as early as it can.
+    runs_ahead: ClassVar[bool] = False
     #: Set by the registry if the backend was asked for by name. A missing kernel is then an error.
     strict = False
 
@@ -119,6 +125,12 @@ class Backend:
         """[B,S,H,D], [B,Q,H,P,2], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels."""
         return deformable.deformable_attention(value, shapes, locations, weights, points, discrete)
 
+    def deformable_attention_around(
+        self, value: Tensor, shapes: Shapes, placement: Placement, keeps_weights: bool
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """For inference: `reference.placement.attend` in one kernel. None leaves it to the separate steps."""
+        return None
+
     def linear_assignment(self, cost: Tensor, counts: Tensor) -> Tensor:
         """[N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none."""
         return assignment.linear_assignment(cost, counts)
@@ -128,11 +140,15 @@ class Backend:
         return conv
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
-        """Pack a linear layer for inference in `linear.precision`. None leaves it to `self.linear`, as all fp32 is."""
+        """Pack a linear layer for inference in `linear.precision`. None runs it as it is."""
+        return None
+
+    def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
+        """For inference: `norm().to(dtype)` in one kernel. None leaves it to the separate steps."""
         return None
 
     def has_dense_kernels(self) -> bool:
-        """Whether inference should use `prepare_linear` and the next three. Every model then needs `build_kernels`."""
+        """Whether all inference should use the next three. Every model then needs `build_kernels`."""
         return False
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
@@ -147,6 +163,22 @@ class Backend:
     def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Move one of the caller's inputs to the model's device."""
         return tensor.to(device)
+
+    def upload_stacked(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+        """`torch.stack(tensors)` on the device, without waiting for its earlier work."""
+        return self.upload(torch.stack(list(tensors)), device)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start copying it to the host. The result waits for that copy, and not for any later work."""
+        copy = tensor.cpu()
+        return lambda: copy
+
+    def publish(self, device: torch.device) -> None:
+        """Make the tensors that this thread has just made safe for any other stream to read."""
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's work is being recorded as a graph, and not run."""
+        return False
 
     def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:
         """Run `function(inputs)` once, then record it. Returns a replay of it for other tensors of the same shapes.

@@ -138,14 +138,14 @@ def test_any_batch_size(gpu, batch):
     assert_solved(case.solve(on(gpu)), case.exact())
 
 
-def test_the_route_follows_density_and_the_deterministic_switch(gpu, request):
+def test_the_route_is_atomic_unless_determinism_is_asked_for(gpu, request):
     def route(queries):
         case = problem(queries=queries)
         return deformable.bind(
             case.value.to(gpu), [5, 4, 2, 3], case.locations.to(gpu), case.weights.to(gpu), [3, 2], False
         ).best_route()
 
-    assert (route(2), route(50)) == ("linked", "atomic")
+    assert route(2) == route(50) == "atomic"
     request.addfinalizer(functools.partial(torch.use_deterministic_algorithms, False))
     torch.use_deterministic_algorithms(True)
     assert route(2) == route(50) == "sorted"

@@ -230,7 +230,7 @@ def test_a_result_does_not_depend_on_its_neighbours(case, buckets):
         assert (result.width, result.height) == image.size
         assert_same(result, detector(image), 1e-4 * max(*image.size, 10))
     batches = {len(call["pixel_values"]) for call in calls}
-    assert batches == {3} if buckets else max(batches) == 3
+    assert max(batches) == 3
     is_padded = any(not call["pixel_mask"].all() for call in calls if "pixel_mask" in call)
     assert is_padded == (buckets and case != "rt-detr")
 

@@ -45,7 +45,7 @@ def test_every_kernel_runs_and_the_outputs_equal_stock():
         "max_pool": 1,
         "linear": linear,
         "attention": 2,
-        "add_layer_norm": 4,
+        "add_layer_norm": 2 * 2 + 2 * 3,
     }
 
 

@@ -39,6 +39,7 @@ def test_activations_are_half_and_boxes_are_fp32(case, precision, dtype):
     stock, optimized = model_pair(case, precision=precision)
     inputs = padded_batch(stock)
     ops = RecordedOps()
+    accel_detr.explain(optimized)  # the kernels check themselves against fp32, which would be recorded
 
     def recorded():
         with ops:
@@ -48,7 +49,9 @@ def test_activations_are_half_and_boxes_are_fp32(case, precision, dtype):
         expected, actual = (SimpleNamespace(**outputs) for outputs in run_alike(lambda: stock(**inputs), recorded))
     sampled = {(args[0].dtype, args[2].dtype, args[3].dtype) for _, args, _ in ops.named("deformable_attention")}
     assert sampled == ({(dtype, torch.float32, torch.float32)} if case in DEFORMABLE else set())
-    assert {result.dtype for *_, result in ops.named("convolution") if not result.is_mkldnn} == {dtype}
+    convolved = [result for *_, result in ops.named("convolution") if not result.is_mkldnn]
+    convolved += [args[4] for _, args, _ in ops.named("accel_detr_cpu::convolve")]  # on a CPU with bf16
+    assert {result.dtype for result in convolved} == {dtype}
     assert {args[0].dtype for _, args, _ in ops.named("scaled_dot_product")} <= {dtype}
     assert {args[0].dtype for _, args, _ in ops.named("aten::sin")} <= {torch.float32, torch.float64}
     assert actual.pred_boxes.dtype == actual.logits.dtype == torch.float32

@@ -255,7 +255,7 @@ class GraphContract:
             accel_detr.optimize(stock_model(), backend, graphs=True)
 
     def test_a_detector_replays_one_graph_for_each_bucket(self, backend, checkpoint):
-        images = [photo(width, 64, seed=width) for width in (70, 120, 90, 80, 128, 75, 100, 96, 66)]
+        images = [photo(width, 64, seed=width) for width in (70, 120, 90, 80, 128, 75, 100, 96, 66, 110)]
         options = {"backend": backend, "threshold": 0, "batch_size": 2}
         detector = accel_detr.Detector.from_pretrained(checkpoint, **options)
         plain = accel_detr.Detector.from_pretrained(checkpoint, graphs=False, buckets=True, **options)

@@ -10,8 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from accel_detr.bench.result import Difference
 
-_SCORES, _BOXES, _MASKS = (1e-3, 2.0), (1e-4, 0.2), (1e-2, 10.0)
-#: Output -> the largest difference from stock fp32 that is allowed, in fp32 and in half precision.
+#: Rounding to bf16 stays below a third of the first, and unrelated results give 1.4.
+_HALF, INT8_TOLERANCE = 0.15, 0.4
+_SCORES, _BOXES, _MASKS = (1e-3, _HALF), (1e-4, _HALF), (1e-2, _HALF)
+#: Output -> what may differ from stock fp32. In fp32, the largest difference. In half precision, the typical difference
+#: as a share of the output's own spread: no fixed number tells rounding from wrong results for every model.
 TOLERANCES = {
     "query scores": _SCORES,
     "logits": _SCORES,
@@ -23,6 +26,9 @@ TOLERANCES = {
     "pred_masks": _MASKS,
     "masks_queries_logits": _MASKS,
 }
+
+_AS_SETS = (1e-3, 0.1)
+_PER_QUERY = ("pred_boxes", "logits", "decoder_coord_logits", "decoder_class_logits", "class_queries_logits")
 
 
 class QuerySelection(TorchFunctionMode):
@@ -62,32 +68,66 @@ def run_alike(stock: Callable[[], Any], ours: Callable[[], Any]) -> tuple[dict[s
 
 
 def compare_outputs(
-    stock: Callable[[], Mapping[str, Any]], ours: Callable[[], Any], half: bool
+    stock: Callable[[], Mapping[str, Any]], ours: Callable[[], Any], half: bool, int8: bool = False
 ) -> dict[str, Difference]:
     expected, actual = run_alike(stock, ours)
+    compare = Difference.by_spread if half else Difference.between
     return {
-        name: Difference.between(expected[name], actual[name], allowed[half])
+        name: compare(expected[name], actual[name], INT8_TOLERANCE if int8 else allowed[half])
         for name, allowed in TOLERANCES.items()
         if name in expected
     }
 
 
 def compare_as_sets(expected: Mapping[str, Any], actual: Mapping[str, Any], half: bool) -> Difference:
-    """The median distance from a query's main output to the nearest one of the other side, in any order of queries."""
-    name = next(name for name in ("pred_boxes", "decoder_coord_logits", *TOLERANCES) if name in expected)
-    wanted, got = (outputs[name].float().cpu() for outputs in (expected, actual))
-    nearest = torch.cdist(wanted, got, p=torch.inf).amin(-1) if got.isfinite().all() else torch.tensor(torch.inf)
-    return Difference(nearest.median().item(), TOLERANCES[name][half])
+    """For queries in any order: how near three in four of them are to one of the other side, in both box and scores.
+
+    Distances are shares of each output's spread. The fourth quarter may be queries that rounding selected differently.
+    """
+    names = [name for name in _PER_QUERY if name in expected] or [next(n for n in TOLERANCES if n in expected)]
+    if half and type(expected).__name__.startswith(("LwDetrObject", "RfDetrObject")):
+        # Their queries' content goes by rank, which rounding shuffles. So only the proposals can be compared.
+        names = ["enc_outputs_coord_logits", "enc_outputs_class"]
+    distances = []
+    for name in names:
+        wanted, got = (outputs[name].detach().double().cpu() for outputs in (expected, actual))
+        wanted, got = (t[:, None] if t.ndim == 2 else t for t in (wanted, got))
+        if wanted.shape != got.shape or not torch.equal(wanted.isfinite(), got.isfinite()) or got.isnan().any():
+            return Difference(torch.inf, _AS_SETS[half])
+        spread = wanted[wanted.isfinite()].std() * wanted.shape[-1] ** 0.5
+        distances.append(torch.cdist(*(t.nan_to_num(0, 0, 0) for t in (wanted, got))) / spread)
+    worst = torch.stack(distances).amax(0)  # [B,Q,Q]
+    return Difference(max(worst.amin(side).quantile(0.75, -1).max().item() for side in (1, 2)), _AS_SETS[half])
+
+
+def compare_replay(
+    eager: Callable[..., Any], fast: Callable[..., Any], inputs: dict[str, Tensor], rounds_differently: bool
+) -> Difference:
+    """Holds a graph or a compiled model to the eager one, on other pixels than it was prepared with.
+
+    The limit is at most half of what those pixels change, so a stale result fails for any model.
+    """
+    other = inputs | {"pixel_values": 1 - inputs["pixel_values"].flip(-1) / 2}
+    for _ in range(2):
+        fast(**inputs)
+    expected = eager(**other)
+    gap, stale = (compare_as_sets(expected, result, rounds_differently) for result in (fast(**other), eager(**inputs)))
+    return Difference(gap.largest, min(gap.allowed, stale.largest / 2))
 
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """By default cuDNN rounds fp32 operands to TF32, and then two right models differ by more than the limits."""
-    settings = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)  # torch 2.9 has a new name for it
-    name, exact = ("allow_tf32", False) if settings is torch.backends.cudnn else ("fp32_precision", "ieee")
-    before = getattr(settings, name)
-    setattr(settings, name, exact)
+    cudnn: Any = torch.backends.cudnn
+    changes: list[tuple[Any, str, Any, Any]]
+    try:
+        changes = [(cudnn, "allow_tf32", cudnn.allow_tf32, False)]
+    except RuntimeError:  # the program uses the settings of torch 2.9, which must not be mixed with this one
+        changes = [(part, "fp32_precision", part.fp32_precision, "ieee") for part in (cudnn.conv, cudnn.rnn)]
+    for settings, name, _, exact in changes:
+        setattr(settings, name, exact)
     try:
         yield
     finally:
-        setattr(settings, name, before)
+        for settings, name, before, _ in changes:
+            setattr(settings, name, before)

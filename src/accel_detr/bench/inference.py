@@ -8,7 +8,7 @@ import torch
 
 from accel_detr import registry
 from accel_detr.api import explain, optimize
-from accel_detr.bench.agreement import compare_as_sets, compare_outputs, exact_float32
+from accel_detr.bench.agreement import compare_outputs, compare_replay, exact_float32
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.result import Comparison, describe_device
 from accel_detr.bench.synthetic import random_inputs
@@ -59,10 +59,10 @@ def bench_inference(
         fast_paths["graph replays"] = report.replays
     if report.mode != "eager":
         # Operators and query selection cannot be seen inside a graph, so it is held to the plain optimized model.
+        eager = optimize(copy.deepcopy(stock), backend, precision=report.precision)
         with exact_float32():
-            fast = [run_optimized() for _ in range(3)][-1]
-            optimize(twin, backend, precision=report.precision)
-            differences = {f"{report.mode} detections": compare_as_sets(run_optimized(), fast, half)}
+            gap = compare_replay(eager, twin, inputs, rounds_differently=half and "compiled" in report.mode)
+        differences, optimized = {f"{report.mode} detections": gap}, eager
     layers = report.replaced.get(DeformableAttention.summary or "", 0)
     if (layers or chosen.has_dense_kernels()) and chosen.has_kernels and chosen.build_kernels(device) is None:
         with OperatorCounts() as operators:
@@ -78,7 +78,7 @@ def bench_inference(
             raise AccelDetrError(f"No layer is large enough to run in int8.\n{report}")
         fast_paths |= {name: count for name, count in counts.items() if count}
     with exact_float32():
-        differences |= compare_outputs(lambda: run(stock), run_optimized, half)
+        differences |= compare_outputs(lambda: run(stock), run_optimized, half, report.precision == "int8")
     return Comparison(
         work=f"{report.model}, batch {batch}, {size[0]}x{size[1]}",
         setup=f"{report.backend} backend, {report.precision}, {report.mode}; {describe_device(device)}",

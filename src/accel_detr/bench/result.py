@@ -22,6 +22,14 @@ class Difference:
         return cls(gaps.max().item(), allowed)
 
     @classmethod
+    def by_spread(cls, expected: Tensor, actual: Tensor, allowed: float) -> "Difference":
+        """The root mean square difference, relative to the standard deviation of what was expected."""
+        expected, actual = expected.detach().double().cpu(), actual.detach().double().cpu()
+        gaps, finite = torch.where(expected == actual, 0, expected - actual), expected[expected.isfinite()]
+        share = (gaps.square().sum() / finite.numel()).sqrt() / finite.std(correction=0)
+        return cls(share.nan_to_num(nan=torch.inf, posinf=torch.inf).item() if gaps.any() else 0.0, allowed)
+
+    @classmethod
     def by_norm(cls, expected: Tensor, actual: Tensor, allowed: float) -> "Difference":
         """Relative to the expected norm."""
         return cls(((actual - expected).double().norm() / expected.double().norm()).item(), allowed)

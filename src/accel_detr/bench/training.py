@@ -35,7 +35,7 @@ def bench_training(
 
     with exact_float32(), torch.no_grad():  # in eval mode, since the two draw different dropout masks
         expected, actual = run_alike(*(partial(models[name].eval(), **inputs) for name in ("stock", "optimized")))
-    difference = Difference.by_norm(expected["loss"], actual["loss"], 1e-3 if report.precision == "fp32" else 0.1)
+    difference = Difference.by_norm(expected["loss"], actual["loss"], 1e-3 if report.precision == "fp32" else 0.02)
     del expected, actual
     optimizers = {
         name: torch.optim.AdamW(m.train().parameters(), 1e-6, fused=device.type != "hpu") for name, m in models.items()

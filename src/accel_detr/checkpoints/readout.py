@@ -20,6 +20,8 @@ class Readout:
 
     #: Above this IoU, the less confident of two boxes of one class is dropped. None keeps all.
     overlap_limit: float | None = None
+    #: The model's outputs that are read.
+    outputs: tuple[str, ...] = ("logits", "pred_boxes")
 
     def __init__(self, model: Any) -> None:
         self.names: dict[int, str] = {int(number): str(name) for number, name in model.config.id2label.items()}
@@ -36,8 +38,8 @@ class Readout:
 
     def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         if self._scoring == "softmax":
-            return outputs.pred_boxes, *outputs.logits.float().softmax(-1)[..., :-1].max(-1)
-        return _best_pairs(outputs.logits, outputs.pred_boxes, 100 if self._scoring == "top 100" else None)
+            return outputs["pred_boxes"], *outputs["logits"].float().softmax(-1)[..., :-1].max(-1)
+        return _best_pairs(outputs["logits"], outputs["pred_boxes"], 100 if self._scoring == "top 100" else None)
 
 
 def _best_pairs(logits: Tensor, boxes: Tensor, count: int | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,13 +72,14 @@ class PhraseReadout(Readout):
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
     def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        by_token = outputs.logits[..., : len(self._owners)].float().sigmoid()
+        by_token = outputs["logits"][..., : len(self._owners)].float().sigmoid()
         scores, token = by_token.masked_fill(self._owners < 0, -1).max(-1)
-        return outputs.pred_boxes, scores, self._owners.index_select(0, token.flatten()).view(token.shape)
+        return outputs["pred_boxes"], scores, self._owners.index_select(0, token.flatten()).view(token.shape)
 
 
 class OmDetReadout(Readout):
     overlap_limit = 0.5
+    outputs = ("decoder_class_logits", "decoder_coord_logits")
 
     def __init__(self, model: Any, tokenizer: Any, phrases: Sequence[str]) -> None:
         self.names = dict(enumerate(phrases))
@@ -90,7 +93,7 @@ class OmDetReadout(Readout):
         return {name: torch.cat([tensor] * batch) for name, tensor in self._inputs.items()}
 
     def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return _best_pairs(outputs.decoder_class_logits, outputs.decoder_coord_logits, None)
+        return _best_pairs(outputs["decoder_class_logits"], outputs["decoder_coord_logits"], None)
 
 
 PROMPTED = {"phrases": PhraseReadout, "phrases with NMS": OmDetReadout}

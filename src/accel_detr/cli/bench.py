@@ -149,7 +149,7 @@ def _table(comparison: "Comparison") -> str:
     for name, timing in (("stock", comparison.stock), ("optimized", comparison.optimized)):
         times = (timing.median_ms, timing.fastest_ms, timing.slowest_ms, timing.first_ms)
         lines.append(f"{name:<11}" + "".join(f"{time:>10.1f}" for time in times))
-    gaps = (f"{name} {gap.largest:.1e} (limit {gap.allowed:g})" for name, gap in comparison.differences.items())
+    gaps = (f"{name} {gap.largest:.1e} (limit {gap.allowed:.2g})" for name, gap in comparison.differences.items())
     lines += [
         "",
         f"Speed-up: {comparison.speedup:.2f}x",

@@ -4,6 +4,7 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -28,5 +29,6 @@ def first_parameter(module: nn.Module) -> Tensor | None:
 
 
 def is_plain_parameter(value: Any) -> bool:
-    """Not quantised, sharded or pruned. Gaudi's lazy mode moves every parameter to a class of its own."""
-    return type(value) is nn.Parameter or type(value).__name__ == "HabanaParameterWrapper"
+    """Not quantised, sharded, pruned or sparse. Gaudi's lazy mode moves every parameter to a class of its own."""
+    is_usual = type(value) is nn.Parameter or type(value).__name__ == "HabanaParameterWrapper"
+    return is_usual and value.layout is torch.strided

@@ -1,22 +1,28 @@
 """Binds the GPU's fast paths to the backend interface."""
 
 import operator
-from collections.abc import Hashable, Sequence
+import os
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel_detr.backend import Backend, FusedConv, TensorFunction, report_missing_kernel
+from accel_detr.backend import Backend, FusedConv, TensorFunction
 from accel_detr.common import library
 from accel_detr.common.precision import Precision
-from accel_detr.cuda import assignment, convolution, deformable, kernels
+from accel_detr.cuda import assignment, convolution, deformable, kernels, layers, transfers
+from accel_detr.cuda import linear as products
 from accel_detr.cuda.graph import CudaGraph
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
+from accel_detr.errors import BackendUnavailableError
 from accel_detr.reference.assignment import check_counts
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.deformable import Shapes
+from accel_detr.reference.linear import FoldedLinear
+from accel_detr.reference.norm import SummedNorm
+from accel_detr.reference.placement import Placement
 
 _USUAL_HEAD_SIZE = 32
 
@@ -24,12 +30,7 @@ _USUAL_HEAD_SIZE = 32
 @torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
 def _has_kernel(device: torch.device, dtype: torch.dtype, head_size: int | None, strict: bool) -> bool:
     kernel = assignment.kernel_for(dtype) if head_size is None else deformable.kernel_for(dtype, head_size)
-    if kernels.must_wait(kernel, device):
-        return False
-    problem = kernels.problem(kernel, device)
-    if problem:
-        report_missing_kernel(problem, "cuda" if strict else None)
-    return problem is None
+    return kernels.is_usable(kernel, device, strict)
 
 
 class CudaBackend(Backend):
@@ -37,6 +38,7 @@ class CudaBackend(Backend):
     priority = 30
     device_type = "cuda"
     has_kernels = True
+    runs_ahead = True
 
     def unavailable_reasons(self) -> list[str]:
         if torch.version.cuda is None:
@@ -48,13 +50,35 @@ class CudaBackend(Backend):
     def unsupported_options(self) -> dict[str, str]:
         return {}
 
+    def limitations(self) -> list[str]:
+        return kernels.problems()
+
+    def device_for(self, current: torch.device) -> torch.device:
+        if current.type == self.device_type:
+            return current
+        rank, count = os.environ.get("LOCAL_RANK", "").strip(), torch.cuda.device_count()
+        # A GPU that the program has chosen comes first. A launcher may show each process only its own.
+        if torch.cuda.current_device() or not rank or count == 1:
+            return torch.device("cuda", torch.cuda.current_device())
+        if not rank.isdecimal() or int(rank) >= count:
+            raise BackendUnavailableError(
+                f"LOCAL_RANK is {rank}, but this process sees {count} GPUs. Start fewer processes, or move the model "
+                "to a GPU before optimize."
+            )
+        return torch.device("cuda", int(rank))
+
+    def kernels_for(self, precision: Precision) -> str | None:
+        rounds = precision is Precision.FP32 and _tf32_settings()[0] in (True, "tf32")
+        rounding = "convolutions round to TF32, as torch's settings allow" if rounds else None
+        return "; ".join(filter(None, ["cuDNN's, cuBLAS's and ours", convolution.summary(), rounding]))
+
     def fastest_float(self, device: torch.device) -> Precision:
         return Precision.FP16  # as fast as bf16 and eight times as exact, and older GPUs have it too
 
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         types = deformable.VALUE_TYPES if every else [torch.float32]
         wanted = [deformable.kernel_for(dtype, size) for dtype in types for size in (_USUAL_HEAD_SIZE, 16)[: 1 + every]]
-        wanted += [assignment.kernel_for(torch.float32)] * every
+        wanted += [assignment.kernel_for(torch.float32), layers.KERNEL] * every
         return next(filter(None, (kernels.problem(kernel, device) for kernel in wanted)), None)
 
     def deformable_attention(
@@ -67,6 +91,28 @@ class CudaBackend(Backend):
         ):
             return library.deformable_attention(value, shapes, locations, weights, points, discrete)
         return super().deformable_attention(value, shapes, locations, weights, points, discrete)
+
+    def deformable_attention_around(
+        self, value: Tensor, shapes: Shapes, placement: Placement, keeps_weights: bool
+    ) -> tuple[Tensor, Tensor | None] | None:
+        if not (
+            value.device.type == self.device_type
+            and deformable.fits_around(value, shapes, placement)
+            and kernels.is_usable(deformable.kernel_for(value.dtype, value.shape[3]), value.device, self.strict)
+        ):
+            return None
+        output, weights = deformable.around(
+            value, [side for shape in shapes for side in shape], keeps_weights, *placement
+        )
+        return output, weights if keeps_weights else None
+
+    def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
+        device = norm.x.device
+        takes = device.type == self.device_type and layers.fits_norm(norm, dtype)
+        return layers.layer_norm(*norm, dtype) if takes and kernels.is_usable(layers.KERNEL, device) else None
+
+    def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
+        return products.prepare(linear) if linear.weight.device.type == self.device_type else None
 
     def linear_assignment(self, cost: Tensor, counts: Tensor) -> Tensor:
         if not (self._may_launch(cost) and _has_kernel(cost.device, cost.dtype, None, self.strict)):
@@ -88,13 +134,46 @@ class CudaBackend(Backend):
         )
         return tensor.to(device, non_blocking=staged)
 
+    def upload_stacked(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+        is_ours = device.type == self.device_type
+        return (transfers.upload_stacked if is_ours else super().upload_stacked)(tensors, device)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return (transfers.download if tensor.device.type == self.device_type else super().download)(tensor)
+
+    def publish(self, device: torch.device) -> None:
+        if device.type == self.device_type:  # not the whole device, which would spoil another thread's capture
+            torch.cuda.current_stream(device).synchronize()
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:
         return CudaGraph(function, inputs, sibling)
 
     def graph_settings(self) -> Hashable | None:
-        if torch.cuda.is_current_stream_capturing():  # the user's own graph
+        if self.is_capturing():  # the user's own graph
             return None
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        # Since 2.9, reading allow_tf32 raises if the newer setting was used.
-        tf32 = (cudnn.conv.fp32_precision, matmul.fp32_precision) if hasattr(cudnn, "conv") else None  # type: ignore[attr-defined]
-        return tf32 or (cudnn.allow_tf32, matmul.allow_tf32), cudnn.deterministic
+        cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
+        attention = (
+            cuda.flash_sdp_enabled(),
+            cuda.mem_efficient_sdp_enabled(),
+            cuda.cudnn_sdp_enabled(),
+            cuda.math_sdp_enabled(),
+        )
+        return (
+            _tf32_settings(),
+            attention,
+            cudnn.enabled,
+            cudnn.deterministic,
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+
+def _tf32_settings() -> tuple[Any, Any]:
+    """Of convolutions and of products. Since 2.9, reading allow_tf32 raises if the newer setting was used."""
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):
+        return cudnn.conv.fp32_precision, matmul.fp32_precision
+    return cudnn.allow_tf32, matmul.allow_tf32

@@ -1,9 +1,9 @@
 """Registers csrc/deformable_attention.cu as the CUDA kernel of the deformable attention operator."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,9 +13,18 @@ from accel_detr.cuda import driver, kernels
 from accel_detr.cuda.nvrtc import Variant
 from accel_detr.errors import InputError
 from accel_detr.reference import deformable as reference
+from accel_detr.reference.placement import Placement, attend
 
 VALUE_TYPES = {torch.float32: "Float32", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
-_ENTRY_POINTS = ("forward", "backward_atomic", "backward_linked", "backward_sorted", "link_sorted", "gather")
+_ENTRY_POINTS = (
+    "forward",
+    "forward_around",
+    "backward_atomic",
+    "backward_linked",
+    "backward_sorted",
+    "link_sorted",
+    "gather",
+)
 _THREADS, _MAX_LEVELS = 128, 32
 _MAX_PIXELS = 2**27  # a level's width shares a word with four flags
 _MAX_INDEX = 2**31 - 1  # of rows, links and slots. Offsets into tensors have 64 bits
@@ -23,6 +32,7 @@ _THREADS_THAT_FILL_A_GPU = 2**18
 
 #: How the value's gradient is summed: by atomic adds, or along a list for each pixel, in arrival or in sorted order.
 Route = Literal["atomic", "linked", "sorted"]
+_checked: dict[Hashable, kernels.Kernel] = {}
 _Levels = ctypes.c_int32 * (4 * _MAX_LEVELS)
 
 
@@ -31,8 +41,11 @@ class Problem(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("value", "locations", "weights", "upstream", "output")),
         *((name, ctypes.c_void_p) for name in ("grad_locations", "grad_weights", "sums")),
         *((name, ctypes.c_void_p) for name in ("links", "first_links", "slots", "order")),
+        *((name, ctypes.c_void_p) for name in ("references", "offsets", "scores", "spread", "visible", "kept_weights")),
         *((name, ctypes.c_int32) for name in ("batch", "pixels", "heads", "channels", "queries", "points")),
         *((name, ctypes.c_int32) for name in ("slices", "discrete")),
+        *((name, ctypes.c_int32) for name in ("reference_levels", "reference_size", "offset_stride", "score_stride")),
+        ("scale", ctypes.c_float),
         ("levels", _Levels),
     )
 
@@ -68,6 +81,95 @@ def _level_table(sizes: tuple[int, ...], points: tuple[int, ...]) -> ctypes.Arra
     return _Levels(*table)
 
 
+def _team(rows: int, points: int, lanes: int) -> int:
+    """How many threads share a row."""
+    team = lanes
+    while team < min(points, 32) and rows * team < _THREADS_THAT_FILL_A_GPU:
+        team *= 2
+    return team
+
+
+@lru_cache(maxsize=256)
+def _forward_problem(
+    dtype: torch.dtype, shape: torch.Size, queries: int, sizes: tuple[int, ...], points: tuple[int, ...], discrete: bool
+) -> tuple[bytes, int]:
+    """All but the addresses, and the number of blocks."""
+    problem = Problem(queries=queries, points=sum(points), discrete=discrete, levels=_level_table(sizes, points))
+    problem.batch, problem.pixels, problem.heads, problem.channels = shape
+    rows, lanes = shape[0] * queries * shape[2], _layout(dtype, shape[3])[1]
+    team = _team(rows, problem.points, lanes)
+    problem.slices = team // lanes
+    return bytes(problem), -(-rows * team // _THREADS)
+
+
+def _forward(
+    module: driver.Module,
+    value: Tensor,
+    sizes: tuple[int, ...],
+    locations: Tensor,
+    weights: Tensor,
+    points: tuple[int, ...],
+    discrete: bool,
+) -> Tensor:
+    value = driver.aligned(value)
+    locations, weights = driver.aligned(locations, torch.float32), driver.aligned(weights, torch.float32)
+    shape, queries = value.shape, weights.shape[1]
+    settings, blocks = _forward_problem(value.dtype, shape, queries, sizes, points, discrete)
+    problem, output = Problem.from_buffer_copy(settings), value.new_empty((shape[0], queries, shape[2] * shape[3]))
+    problem.value, problem.output = value.data_ptr(), output.data_ptr()
+    problem.locations, problem.weights = locations.data_ptr(), weights.data_ptr()
+    module.launch("forward", blocks, _THREADS, problem)
+    return output
+
+
+def fits_around(value: Tensor, shapes: reference.Shapes, placement: Placement) -> bool:
+    """What it declines, the separate steps compute or refuse in their own words."""
+    references, offsets, scores, points, _, _, spread, visible = placement
+    batch, queries, _, count = scores.shape
+    if not (fits(value, offsets, len(shapes)) and value.dtype == offsets.dtype == scores.dtype and scores.numel()):
+        return False
+    return (
+        offsets.shape == (batch, queries, value.shape[2], count, 2)
+        and references.shape[:2] == (batch, queries)
+        and references.shape[2:] in ((1, 2), (1, 4), (len(shapes), 2), (len(shapes), 4))
+        and (len(points), sum(points)) == (len(shapes), count)
+        and value.shape[:2] == (batch, sum([height * width for height, width in shapes]))
+        and (spread is None or (spread.shape == (count,) and references.shape[3] == 4))
+        and (visible is None or (visible.dtype, visible.shape) == (torch.bool, value.shape[:2]))
+        and all(t is None or t.device == value.device for t in (references, offsets, scores, spread, visible))
+    )
+
+
+def _forward_around(
+    module: driver.Module, value: Tensor, sizes: Sequence[int], placement: Placement, keeps_weights: bool
+) -> tuple[Tensor, Tensor]:
+    references, offsets, scores, points, discrete, scale, spread, visible = placement
+    (batch, queries, *_), shape = scores.shape, value.shape
+    settings, blocks = _forward_problem(value.dtype, shape, queries, tuple(sizes), tuple(points), discrete)
+    problem, output = Problem.from_buffer_copy(settings), value.new_empty((batch, queries, shape[2] * shape[3]))
+    weights = value.new_empty(scores.shape if keeps_weights else (0,), dtype=torch.float32)
+    # These two may be columns of one product.
+    offsets, scores = (t.reshape(batch * queries, -1) for t in (offsets, scores))
+    offsets, scores = (t if t.stride(1) == 1 else t.contiguous() for t in (offsets, scores))
+    tensors = {
+        "value": driver.aligned(value),
+        "references": references.float().contiguous(),
+        "offsets": offsets,
+        "scores": scores,
+        "spread": None if spread is None else spread.float().contiguous(),
+        "visible": None if visible is None else visible.contiguous(),
+        "kept_weights": weights if keeps_weights else None,
+        "output": output,
+    }
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            setattr(problem, name, tensor.data_ptr())
+    problem.reference_levels, problem.reference_size = references.shape[2:]
+    problem.offset_stride, problem.score_stride, problem.scale = offsets.stride(0), scores.stride(0), scale
+    module.launch("forward_around", blocks, _THREADS, problem)
+    return output, weights
+
+
 class Launcher:
     """The operator's arguments, bound to a loaded module."""
 
@@ -85,12 +187,12 @@ class Launcher:
         self._value = driver.aligned(value)
         self._locations, self._weights = (driver.aligned(t, torch.float32) for t in (locations, weights))
         self._lanes = _layout(value.dtype, value.shape[3])[1]
-        self._settings = {"discrete": discrete, "levels": _level_table(tuple(sizes), tuple(points))}
+        self._sizes, self._points, self._discrete = tuple(sizes), tuple(points), discrete
 
     def forward(self) -> Tensor:
-        output = self._value.new_empty(*self._weights.shape[:3], self._value.shape[3])
-        self._over_rows("forward", slice(None), output=output)
-        return output.flatten(2)
+        return _forward(
+            self._module, self._value, self._sizes, self._locations, self._weights, self._points, self._discrete
+        )
 
     def backward(self, grad_output: Tensor, route: Route) -> tuple[Tensor, Tensor, Tensor]:
         value = self._value
@@ -112,12 +214,8 @@ class Launcher:
         return grad_value.to(value.dtype), tensors["grad_locations"], tensors["grad_weights"]
 
     def best_route(self) -> Route:
-        if torch.are_deterministic_algorithms_enabled():
-            return "sorted"
-        # A decoder touches few pixels. Lists then spare zeroing and converting an fp32 copy of all of them.
-        _, queries, _, points = self._weights.shape
-        is_sparse = queries * points <= self._value.shape[1] and 4 * self._value.shape[:3].numel() <= _MAX_INDEX
-        return "linked" if is_sparse else "atomic"
+        """The linked route spares an fp32 copy of all pixels, but walks long lists where queries crowd."""
+        return "sorted" if torch.are_deterministic_algorithms_enabled() else "atomic"
 
     def _along_lists(self, route: Route, images: slice, **tensors: Tensor) -> None:
         corners, slots = 4 * self._weights[images].numel(), self._value[images].shape[:3].numel()
@@ -137,16 +235,16 @@ class Launcher:
         self._launch("gather", slots * self._lanes, images, tensors)
 
     def _over_rows(self, kernel: str, images: slice, **tensors: Tensor) -> None:
-        rows, points, team = self._weights[images].shape[:3].numel(), self._weights.shape[3], self._lanes
-        while team < min(points, 32) and rows * team < _THREADS_THAT_FILL_A_GPU:
-            team *= 2
+        rows = self._weights[images].shape[:3].numel()
+        team = _team(rows, self._weights.shape[3], self._lanes)
         self._launch(kernel, rows * team, images, tensors, slices=team // self._lanes)
 
     def _launch(self, kernel: str, threads: int, images: slice, tensors: dict[str, Tensor], slices: int = 1) -> None:
         tensors = tensors | {"value": self._value, "locations": self._locations, "weights": self._weights}
         if images != slice(None):
             tensors |= {name: tensors[name][images] for name in ("value", "locations", "weights")}
-        problem = Problem(**{name: tensor.data_ptr() for name, tensor in tensors.items()}, **self._settings)
+        problem = Problem(**{name: tensor.data_ptr() for name, tensor in tensors.items()})
+        problem.discrete, problem.levels = self._discrete, _level_table(self._sizes, self._points)
         problem.batch, problem.pixels, problem.heads, problem.channels = tensors["value"].shape
         problem.queries, problem.points, problem.slices = self._weights.shape[1], self._weights.shape[3], slices
         self._module.launch(kernel, -(-threads // _THREADS), _THREADS, problem)
@@ -167,6 +265,15 @@ def _is_right(dtype: torch.dtype, channels: int, module: driver.Module, device: 
         pairs = [(launcher.forward(), output)]
         for route in ("atomic", "linked", "sorted"):
             pairs += zip(launcher.backward(upstream.to(device), route), gradients, strict=True)
+        # On a grid, and with steps that keep to it, for the same reason.
+        offsets, scores = ((8 * draw(*grid, 2)).floor() - 4).to(dtype), (4 * draw(*grid)).to(dtype)
+        centres = locations[:, :, :2, 0]
+        references = torch.cat([centres, torch.full_like(centres, 0.5)], -1)[:, :, :1] if discrete else centres
+        spread = 1 / (1 + torch.arange(11, device="cpu") % 2) if discrete else None
+        around = Placement(references, offsets, scores, points, discrete, 0.25, spread, draw(2, 36) < 0.7)
+        there = Placement(*(part.to(device) if isinstance(part, Tensor) else part for part in around))  # type: ignore[arg-type]
+        results = _forward_around(module, inputs[0], inputs[1], there, True)
+        pairs += zip(results, attend(value.double(), shapes, around), strict=True)
         for actual, expected in pairs:
             if not torch.allclose(actual.cpu().double(), expected, rtol=torch.finfo(actual.dtype).eps, atol=1e-3):
                 return False
@@ -189,7 +296,17 @@ def bind(
 def forward(
     value: Tensor, sizes: Sequence[int], locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
 ) -> Tensor:
-    return bind(value, sizes, locations, weights, points, discrete).forward()
+    """Training calls this from Python in every layer, so arguments of a kind that has passed are not checked again."""
+    sizes, points, device = tuple(sizes), tuple(points), value.device
+    types = value.dtype, locations.dtype, weights.dtype
+    kind = (value.shape, locations.shape, weights.shape, types, sizes, points)
+    kernel = _checked.get(kind)
+    if kernel is None or not device == locations.device == weights.device:
+        bind(value, sizes, locations, weights, points, discrete)
+        if len(_checked) > 256:
+            _checked.clear()
+        kernel = _checked[kind] = kernel_for(value.dtype, value.shape[3])
+    return _forward(kernels.module(kernel, device), value, sizes, locations, weights, points, discrete)
 
 
 def backward(
@@ -208,4 +325,24 @@ def backward(
     return grad_value, grad_locations.to(locations.dtype), grad_weights.to(weights.dtype)
 
 
+def _around(value: Tensor, sizes: Sequence[int], keeps_weights: bool, *placement: Any) -> tuple[Tensor, Tensor]:
+    module = kernels.module(kernel_for(value.dtype, value.shape[3]), value.device)
+    return _forward_around(module, value, sizes, Placement(*placement), keeps_weights)
+
+
+def _around_shapes(value: Tensor, sizes: Any, keeps_weights: bool, *placement: Any) -> tuple[Tensor, Tensor]:
+    grid = Placement(*placement).scores.shape
+    weights = value.new_empty(grid if keeps_weights else (0,), dtype=torch.float32)
+    return value.new_empty(*grid[:2], value.shape[2] * value.shape[3]), weights
+
+
 library.register_deformable_attention("cuda", forward, backward)
+_library = torch.library.Library("accel_detr", "FRAGMENT")
+_library.define(
+    "deformable_attention_around(Tensor value, int[] sizes, bool keeps_weights, Tensor references, Tensor offsets, "
+    "Tensor scores, int[] points, bool discrete, float scale, Tensor? spread, Tensor? visible) -> (Tensor, Tensor)"
+)
+_library.impl("deformable_attention_around", _around, "CompositeExplicitAutograd")
+torch.library.register_fake("accel_detr::deformable_attention_around", _around_shapes, lib=_library)
+#: For inference, on arguments that `fits_around` has passed.
+around = torch.ops.accel_detr.deformable_attention_around.default

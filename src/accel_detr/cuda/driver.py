@@ -37,8 +37,14 @@ def index_of(device: torch.device) -> int:
 
 def aligned(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Contiguous, and starting on 16 bytes, which a view into a larger tensor may not."""
-    tensor = tensor.to(dtype or tensor.dtype).contiguous()
+    tensor = (tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)).contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def _current_stream(index: int) -> int:
+    """torch's private call spares making a Stream, which takes several microseconds."""
+    raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return torch.cuda.current_stream(index).cuda_stream if raw_stream is None else raw_stream(index)
 
 
 class Module:
@@ -54,16 +60,14 @@ class Module:
     def launch(self, kernel: str, blocks: int, threads: int, argument: ctypes.Structure) -> None:
         """The driver copies `argument` before this returns, also during a capture."""
         if blocks:
-            stream = torch.cuda.current_stream(self._index).cuda_stream
-            pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-            geometry = (blocks, 1, 1, threads, 1, 1)
-            self._in_context(
-                "cuLaunchKernel", self._kernels[kernel], *geometry, 0, stream, ctypes.addressof(pointers), 0
-            )
+            pointer, stream = ctypes.c_void_p(ctypes.addressof(argument)), _current_stream(self._index)
+            function, arguments = self._kernels[kernel], ctypes.addressof(pointer)
+            self._in_context("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0)
 
     def _in_context(self, name: str, *arguments: Any) -> Any:
         """A thread such as autograd's may have no context yet, and torch's current GPU may be another one."""
-        if int(_call("cuCtxGetCurrent")) == int(self._context):
+        status, current = _api().cuCtxGetCurrent()
+        if not status and int(current) == int(self._context):
             return _call(name, *arguments)
         _call("cuCtxPushCurrent", self._context)
         try:

@@ -17,6 +17,12 @@ class _Turn:
     """Graphs of one model share their working memory, so they must not overlap."""
 
     stream: torch.cuda.Stream
+    #: The next capture takes its pool. None after a failure, which may leave torch unable to record to that pool again.
+    latest: torch.cuda.CUDAGraph | None = None
+
+
+#: Before 2.14, torch's allocators keep a pointer to a graph whose capture failed. These hold no memory of the GPU.
+_failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class CudaGraph:
@@ -35,32 +41,41 @@ class CudaGraph:
                 torch.cuda.synchronize(self._device)
             torch.cuda.empty_cache()  # no memory can be freed once the capture has begun
             with _own_cublas_workspace():
-                self._outputs = self._record(function, sibling)
+                self._outputs = self._record(function)
 
-    def _record(self, function: TensorFunction, sibling: "CudaGraph | None") -> Sequence[Tensor]:
-        pool = sibling._graph.pool() if sibling else torch.cuda.graph_pool_handle()
-        # thread_local lets other threads, such as a data loader's, go on using the GPU.
+    def _record(self, function: TensorFunction) -> Sequence[Tensor]:
+        pool = self._turn.latest.pool() if self._turn.latest else torch.cuda.graph_pool_handle()
+        # thread_local lets other threads allocate and launch. One that synchronises the device still spoils this.
         self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             outputs = function(self._inputs)
-            self._graph.capture_end()
         except BaseException:
-            self._abandon(pool)
+            with contextlib.suppress(RuntimeError):  # this would hide the cause
+                self._end_capture(pool)
             raise
+        self._end_capture(pool)
+        self._turn.latest = self._graph
         return outputs
 
-    def _abandon(self, pool: Any) -> None:
-        """When CUDA has invalidated a capture, torch leaves its allocator and its random generator capturing."""
-        with contextlib.suppress(RuntimeError):  # these would hide the cause
+    def _end_capture(self, pool: Any) -> None:
+        """When CUDA has invalidated a capture, torch leaves its random generator capturing, and some releases more."""
+        try:
             return self._graph.capture_end()
-        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
-            with contextlib.suppress(AttributeError, RuntimeError):
-                getattr(torch._C, name)(self._device.index, pool)
-        with contextlib.suppress(RuntimeError):
-            harmless = torch.cuda.CUDAGraph()
-            harmless.capture_begin(capture_error_mode="thread_local")
-            self._inputs[0].clone()
-            harmless.capture_end()
+        except RuntimeError:
+            self._turn.latest = None
+            if torch.__version__ >= "2.14":  # it releases the pool itself, and twice would corrupt the count
+                self._graph.reset()
+            else:
+                _failed_graphs.append(self._graph)
+                for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool", "_cuda_releasePool"):
+                    with contextlib.suppress(AttributeError, RuntimeError):
+                        getattr(torch._C, name)(self._device.index, pool)
+            with contextlib.suppress(RuntimeError):
+                harmless = torch.cuda.CUDAGraph()
+                harmless.capture_begin(capture_error_mode="thread_local")
+                self._inputs[0].clone()
+                harmless.capture_end()
+            raise
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         stream = torch.cuda.current_stream(self._device)
@@ -71,8 +86,7 @@ class CudaGraph:
             own.copy_(given)
             if stream != self._home:
                 own.record_stream(stream)
-        with torch.cuda.device(self._device):
-            self._graph.replay()
+        self._graph.replay()  # on the graph's own device
         return self._outputs
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from accel_detr.backend import report_missing_kernel
 from accel_detr.cuda import driver, nvrtc
 from accel_detr.errors import BackendUnavailableError, KernelError, one_line
 
@@ -25,7 +26,27 @@ _outcomes: dict[tuple[nvrtc.Variant, torch.device], driver.Module | str] = {}
 
 def must_wait(kernel: Kernel, device: torch.device) -> bool:
     """Whether it has yet to be checked while a graph is being captured, which the check would spoil."""
-    return (kernel.variant, device) not in _outcomes and torch.cuda.is_current_stream_capturing()
+    if (kernel.variant, device) in _outcomes:
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def is_usable(kernel: Kernel, device: torch.device, strict: bool = False) -> bool:
+    """If not, that gives one notice, or with `strict` an error."""
+    outcome = _outcomes.get((kernel.variant, device))
+    if isinstance(outcome, driver.Module):
+        return True
+    if must_wait(kernel, device):
+        return False
+    if reason := problem(kernel, device):
+        report_missing_kernel(reason, "cuda" if strict else None)
+    return reason is None
+
+
+def problems() -> list[str]:
+    """Of the kernels that this process has tried."""
+    return list(dict.fromkeys(outcome for outcome in _outcomes.values() if isinstance(outcome, str)))
 
 
 def problem(kernel: Kernel, device: torch.device) -> str | None:
@@ -34,6 +55,9 @@ def problem(kernel: Kernel, device: torch.device) -> str | None:
 
 
 def module(kernel: Kernel, device: torch.device) -> driver.Module:
+    outcome = _outcomes.get((kernel.variant, device))
+    if isinstance(outcome, driver.Module):
+        return outcome
     if must_wait(kernel, device):
         raise BackendUnavailableError("A CUDA kernel cannot first be used inside a graph capture. Run once before it.")
     outcome = _outcome(kernel, device)

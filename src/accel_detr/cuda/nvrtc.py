@@ -12,7 +12,7 @@ from accel_detr.common import kernel_cache
 from accel_detr.errors import KernelError, one_line
 
 SOURCES = Path(__file__).parent / "csrc"
-OLDEST_ARCHITECTURE = 75
+OLDEST_ARCHITECTURE = 70
 
 
 class Variant(NamedTuple):
@@ -57,9 +57,11 @@ def _fetch(what: str, program: Any) -> bytes:
 
 def target_for(architecture: int) -> str:
     """Machine code for the GPU, or if it is newer than NVRTC, PTX that the driver compiles."""
-    known = [number for number in _call("nvrtcGetSupportedArchs") if OLDEST_ARCHITECTURE <= number <= architecture]
+    supported = [number for number in _call("nvrtcGetSupportedArchs") if number >= OLDEST_ARCHITECTURE]
+    known = [number for number in supported if number <= architecture]
     if not known:
-        raise KernelError(f"this GPU is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} or newer")
+        fix = "; a torch built for CUDA 12.6 has a compiler for it" if architecture >= OLDEST_ARCHITECTURE else ""
+        raise KernelError(f"this GPU is sm_{architecture}, and the kernels need sm_{min(supported)} or newer{fix}")
     return f"sm_{architecture}" if architecture in known else f"compute_{max(known)}"
 
 

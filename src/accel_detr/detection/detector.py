@@ -3,7 +3,7 @@
 import difflib
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -18,7 +18,8 @@ from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
 from accel_detr.data.labels.class_names import ids_named
 from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
 from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import available_cores, map_in_batches, map_in_threads
+from accel_detr.detection.streams import available_cores, map_in_started_batches, map_in_threads
+from accel_detr.engine import gate, wanted
 from accel_detr.errors import InputError
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
@@ -83,6 +84,7 @@ class Detector:
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
         self.classes, self.clip = classes, clip
         self.workers = workers or min(16, available_cores())
+        self._normaliser: tuple[Any, Any] = None, None
         if classes is not None or not self._prompted:
             self._query(None, None)  # wrong settings are refused now
 
@@ -131,14 +133,25 @@ class Detector:
             raise InputError(f"errors must be 'raise' or 'record', not {errors!r}.")
         query = self._query(threshold, classes)
         if is_one_image(images) or not isinstance(images, Iterable):
-            return next(_checked(self._detect([prepare(take(images), self.preprocessing)], query, 1), errors))
+            return next(_checked(self._start([prepare(take(images), self.preprocessing)], query)(), errors))
         is_finite = isinstance(images, list | tuple) or hasattr(images, "ndim")
-        fill = self.batch_size if self.preprocessing.sizing.buckets else 1
         work = partial(prepare, settings=self.preprocessing)
         prepared = map_in_threads(work, map(take, images), self.workers, ahead=self.workers + 2 * self.batch_size)
-        detect = partial(self._detect, query=query, least_batch=fill)
-        results = _checked(map_in_batches(detect, prepared, _canvas_shape, self.batch_size), errors)
+        start, overlaps = partial(self._start, query=query), self.model._runtime.backend.runs_ahead
+        results = _checked(map_in_started_batches(start, prepared, _canvas_shape, self.batch_size, overlaps), errors)
         return list(results) if is_finite else results
+
+    def warm_up(self, images: Any, *, classes: Classes = None) -> None:
+        """Prepare kernels and capture graphs for images of these sizes, alone and in batches.
+
+        A server calls this before it starts its threads, so that no request waits for a capture or can spoil one.
+        """
+        query = self._query(None, classes)
+        items = [prepare(take(image), self.preprocessing) for image in ([images] if is_one_image(images) else images)]
+        for item in {_canvas_shape(item): item for item in items}.values():
+            for count in sorted({self._filled(count) for count in range(1, self.batch_size + 1)}):
+                for _ in range(1 + self.model._runtime.graphs):
+                    list(_checked(self._start([item] * count, query)(), "raise"))
 
     def _query(self, threshold: float | None, classes: Classes) -> _Query:
         threshold = self.threshold if threshold is None else threshold
@@ -153,24 +166,56 @@ class Detector:
                 raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
             return _Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
         readout = Readout(self.model)
-        wanted = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
-        return _Query(readout, threshold, wanted)
+        ids = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
+        return _Query(readout, threshold, ids)
+
+    def _filled(self, count: int) -> int:
+        """The batch size that this many images run at. Each size is one more graph, or one more compilation."""
+        runtime = self.model._runtime
+        if count == 1 or not self.preprocessing.sizing.buckets:
+            return count
+        if runtime.compile or runtime.backend.compiles_each_shape:
+            return self.batch_size
+        return min(1 << (count - 1).bit_length(), self.batch_size)
 
     @torch.no_grad()
-    def _detect(self, batch: list[Prepared], query: _Query, least_batch: int) -> list[Detections]:
+    def _start(self, batch: list[Prepared], query: _Query) -> Callable[[], list[Detections]]:
+        """Sends the batch to the device. The result waits for it."""
         if batch[0].canvas is None:
-            return [item.result for item in batch]
+            return lambda: [item.result for item in batch]
         start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
-        filled = batch + batch[-1:] * (least_batch - len(batch))  # a smaller batch would be one more shape
-        pixels = backend.upload(torch.stack([item.canvas for item in filled]), device)  # type: ignore[misc]
-        sizes = None
-        if self.preprocessing.sizing.buckets:
-            sizes = backend.upload(torch.tensor([item.size for item in filled], dtype=torch.int32), device)
-        inputs = Normaliser(self.preprocessing, device)(pixels, sizes, self.model.dtype)
-        outputs = self.model(**inputs, **query.readout.text_inputs(len(filled)), return_dict=True)
-        candidates = query.readout(outputs).cpu().numpy()
-        share = 1000 * (time.perf_counter() - start) / len(batch)
-        return [self._finish(item.result, rows, query, share) for item, rows in zip(batch, candidates, strict=False)]
+        filled = batch + batch[-1:] * (self._filled(len(batch)) - len(batch))
+        pixels, sizes = backend.upload_stacked([item.canvas for item in filled], device), None
+        is_padded = (
+            self.preprocessing.sizing.buckets
+            and self.preprocessing.sizing.pads
+            and self.preprocessing.sizing.rule != "exactly"
+        )
+        if is_padded:
+            sizes = backend.upload_stacked([torch.tensor(item.size, dtype=torch.int32) for item in filled], device)
+        if self._normaliser[0] != (self.preprocessing, device):
+            self._normaliser = (self.preprocessing, device), Normaliser(self.preprocessing, device)
+        inputs = self._normaliser[1](pixels, sizes, self.model.dtype)
+        if not is_padded:  # without a mask, attention has faster kernels, and positions are constants
+            inputs.pop("pixel_mask", None)
+        with wanted.only(query.readout.outputs if self._may_ask_for_less() else None):
+            outputs = self.model(**inputs, **query.readout.text_inputs(len(filled)), return_dict=True)
+        copy, busy = backend.download(query.readout(outputs)), time.perf_counter() - start
+
+        def finish() -> list[Detections]:
+            start = time.perf_counter()
+            candidates = copy().numpy()
+            share = 1000 * (busy + time.perf_counter() - start) / len(batch)
+            return [
+                self._finish(item.result, rows, query, share) for item, rows in zip(batch, candidates, strict=False)
+            ]
+
+        return finish
+
+    def _may_ask_for_less(self) -> bool:
+        """Code of the user's may read any output."""
+        parts = [self.model, *self.model.children()]
+        return not (self.model._overrides_forward or gate.has_global_hooks() or any(map(gate.is_intercepted, parts)))
 
     def _finish(self, result: Detections, rows: np.ndarray, query: _Query, model_ms: float) -> Detections:
         start = time.perf_counter()

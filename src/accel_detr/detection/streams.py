@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -42,18 +43,42 @@ def map_in_threads(
 def map_in_batches(
     function: Callable[[list[Item]], list[Result]], items: Iterable[Item], key: Callable[[Item], Hashable], size: int
 ) -> Iterator[Result]:
-    """Only items with equal keys share a batch. One that has waited for 16 batches' worth of others goes as it is."""
+    return map_in_started_batches(lambda batch: partial(function, batch), items, key, size, overlaps=False)
+
+
+def map_in_started_batches(
+    start: Callable[[list[Item]], Callable[[], list[Result]]],
+    items: Iterable[Item],
+    key: Callable[[Item], Hashable],
+    size: int,
+    overlaps: bool,
+) -> Iterator[Result]:
+    """Only items with equal keys share a batch. One that has waited for 16 batches' worth of others goes as it is.
+
+    `start` returns a function that waits for the batch. With `overlaps`, the next batch is started before that.
+    """
     waiting: dict[Hashable, dict[int, Item]] = {}  # the oldest group first
+    started: deque[tuple[list[int], Callable[[], list[Result]]]] = deque()
     finished: dict[int, Result] = {}
     delivered = 0
 
-    def run(group: Hashable) -> Iterator[Result]:
+    def collect(left: int) -> Iterator[Result]:
         nonlocal delivered
+        while len(started) > left:
+            places, finish = started.popleft()
+            finished.update(zip(places, finish(), strict=True))
+            while delivered in finished:
+                delivered += 1
+                yield finished.pop(delivered - 1)
+
+    def run(group: Hashable) -> Iterator[Result]:
         batch = waiting.pop(group)
-        finished.update(zip(batch, function(list(batch.values())), strict=True))
-        while delivered in finished:
-            delivered += 1
-            yield finished.pop(delivered - 1)
+        try:
+            started.append((list(batch), start(list(batch.values()))))
+        except Exception:
+            yield from collect(0)  # the results so far come first
+            raise
+        yield from collect(int(overlaps))
 
     numbered, failure = enumerate(items), None
     while True:
@@ -67,9 +92,10 @@ def map_in_batches(
         waiting.setdefault(key(item), {})[index] = item
         if len(waiting[key(item)]) == size:
             yield from run(key(item))
-        if waiting and index - delivered >= 16 * size:
+        if waiting and index - min(next(iter(waiting.values()))) >= 16 * size:
             yield from run(next(iter(waiting)))
     for group in list(waiting):
         yield from run(group)
+    yield from collect(0)
     if failure:
         raise failure

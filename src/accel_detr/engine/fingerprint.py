@@ -4,6 +4,7 @@ from itertools import chain, repeat
 from operator import attrgetter, contains, is_, itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _TRAINING, _EPS = itemgetter("training"), itemgetter("eps")
@@ -33,11 +34,12 @@ class Fingerprint:
         self._members = self._current_members()
 
         tensors = [member for member in self._members if isinstance(member, Tensor)]
+        dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
         self.tensor_ids = set(map(id, tensors))
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
-        self._addressed = [tensor for tensor in tensors if tensor.is_cpu or tensor.is_cuda]
-        # A lone layer cannot see PEFT wrap it, edit it through `.data` and unwrap it. That changes all of its values.
-        sampled = [tensor for tensor in tensors if tensor.is_cpu] if isinstance(root, nn.Linear) else []
+        self._addressed = [tensor for tensor in dense if tensor.is_cpu or tensor.is_cuda]
+        # On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values.
+        sampled = [tensor for tensor in dense if tensor.is_cpu] if isinstance(root, nn.Linear) else []
         self._samples = [_few_values(tensor.detach()) for tensor in sampled]
         self._reading = self._read()
 

@@ -29,6 +29,11 @@ def in_precision(runtime: Runtime, precision: Precision) -> Iterator[None]:
         _this_thread.precision = outer
 
 
+def precision_now(runtime: Runtime, device: torch.device) -> Precision:
+    """What a block would run in, also if this is asked between islands."""
+    return getattr(_this_thread, "precision", None) or runtime.precision.in_effect(device)
+
+
 class Island(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         precision = getattr(_this_thread, "precision", None)

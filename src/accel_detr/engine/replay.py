@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from accel_detr.backend import Forward
-from accel_detr.engine import gate
-from accel_detr.engine.fusion.plan import Plan
-from accel_detr.engine.graphs import CaptureError, GraphCache
+from accel_detr.engine import gate, wanted
+from accel_detr.engine.graphs import GraphCache
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import Notice
 
@@ -19,28 +18,38 @@ _NOT_REPLAYED = ("labels", "encoder_outputs", "inputs_embeds")
 
 def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], device: torch.device) -> Any:
     runtime: Runtime = model._runtime
-    if any(arguments.get(name) is not None for name in _NOT_REPLAYED):
-        return forward(**arguments)
-    graphs = runtime.cache.get(model, ("graphs", runtime.compile), lambda: _new_graphs(model, runtime))
-    if graphs is None:
-        return forward(**arguments)
+    for name in _NOT_REPLAYED:
+        if arguments.get(name) is not None:
+            runtime.graph_obstacle = f"the call has {name}"
+            return forward(**arguments)
     # Forwards read their config on every call: what to return, and how many queries to select.
-    settings = tuple([item for item in vars(model.config).items() if type(item[1]) in (bool, int, float)])
-    try:
-        return graphs(forward, arguments, device, settings)
-    except CaptureError as error:
-        reason = str(error)
-    runtime.graphs = False
-    runtime.cache.drop()
-    runtime.decline("graphs", reason)
-    return forward(**arguments)
+    settings = [item for item in vars(model.config).items() if type(item[1]) in (bool, int, float)]
+    key, variant = (tuple(settings), wanted.names_now()), ("graphs", runtime.compile)
+
+    # Checking the weights takes up to a millisecond, so the device starts first. A stale result is thrown away.
+    known = runtime.cache.unchecked(model, variant) if runtime.backend.runs_ahead else None
+    outputs = known.replay(arguments, device, key) if isinstance(known, GraphCache) else None
+    graphs = runtime.cache.get(model, variant, lambda: _new_graphs(model, runtime))
+    if isinstance(graphs, str):
+        runtime.graph_obstacle = graphs
+        return forward(**arguments)
+    if outputs is None or graphs is not known:
+        outputs = graphs(forward, arguments, device, key)
+    runtime.graph_obstacle = graphs.obstacle
+    return outputs
 
 
-def _new_graphs(model: nn.Module, runtime: Runtime) -> GraphCache | None:
+def _new_graphs(model: nn.Module, runtime: Runtime) -> GraphCache | str:
+    """Or why there can be none."""
     for name, module in model.named_modules():
         # transformers' own hooks only collect outputs, and a replay refreshes those.
         if module is not model and (obstacle := gate.obstacle_inside(module, harmless=("transformers.",))):
             warnings.warn(f"accel_detr: graphs are paused while {name} {obstacle}.", Notice, stacklevel=1)
-            return None
-    cache = runtime.cache
-    return GraphCache(runtime.backend, lambda: [v for v in cache.values() if isinstance(v, Plan)], runtime.compile)
+            return f"{name} {obstacle}"
+    # A stale graph runs once more, so it must own the memory of the weights that it was captured with.
+    weights = [t.detach() for t in (*model.parameters(), *model.buffers())] if runtime.backend.runs_ahead else []
+
+    def operands() -> Any:
+        return weights, [value for value in runtime.cache.values() if not isinstance(value, GraphCache)]
+
+    return GraphCache(runtime.backend, operands, runtime.compile, runtime.notice_failed_capture)

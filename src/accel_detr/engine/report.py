@@ -35,6 +35,8 @@ class Explanation:
     obstacle: str | None = None
     #: Whose kernels convolutions and linear layers run on, where that depends on the machine.
     kernels: str | None = None
+    #: Why the latest call was not replayed from a graph.
+    no_graph: str | None = None
 
     def __repr__(self) -> str:
         title = f"{self.model} ({self.family}) on {self.device}"
@@ -43,6 +45,7 @@ class Explanation:
         sections = {
             "backend": [f"{self.backend} ({self.backend_reason})"],
             "mode": [self.mode + (f" ({self.graphs} held, {self.replays} replays)" if self.graphs else "")],
+            "no graph": [self.no_graph] if self.no_graph else [],
             "precision": [self.precision],
             "kernels": [self.kernels] if self.kernels else [],
             "replaced": [*self._convolution_lines(), *(f"{kind}: {count}" for kind, count in self.replaced.items())],

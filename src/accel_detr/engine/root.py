@@ -8,7 +8,7 @@ import torch
 from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import first_parameter, map_tensors
-from accel_detr.engine import gate, islands
+from accel_detr.engine import gate, islands, wanted
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.override import WatchesWeights, by_name
 from accel_detr.engine.replay import run_through_graphs
@@ -37,19 +37,24 @@ class RootForward(WatchesWeights):
     def _dispatch(self, args: Any, kwargs: dict[str, Any], device: torch.device, precision: Precision) -> Any:
         runtime, training = self._runtime, torch.is_grad_enabled()
         runtime.backend.mark_step(training)  # what came before differs from call to call, and would compile anew
-        run = self._compiled_forward if runtime.compile else self._inner_forward
         obstacle = runtime.obstacle = gate.obstacle(FastPath.PREPARED, self)
         if runtime.precision is Precision.INT8:
             runtime.notice_float_call(obstacle or (None if precision is Precision.INT8 else "autocast is on"))
         if training:
             runtime.cache.drop()
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
-            outputs = run_through_graphs(self, run, by_name(self, args, kwargs), device)
+            outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device)
         else:
-            outputs = run(*args, **kwargs)
+            if runtime.graphs:
+                runtime.graph_obstacle = obstacle
+            outputs = self._wanted_outputs(*args, **kwargs)
         if not training:  # otherwise the rest of the loss joins the backward's graph
             runtime.backend.mark_step()
         return outputs
+
+    def _wanted_outputs(self, *args: Any, **kwargs: Any) -> Any:
+        run = self._compiled_forward if self._runtime.compile else self._inner_forward
+        return wanted.trimmed(run(*args, **kwargs))
 
     def _inner_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._runtime.backend.autocasts_arithmetic:

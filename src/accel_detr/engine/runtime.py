@@ -29,6 +29,8 @@ class Runtime:
     compiled_forward: Forward | None = None
     #: What kept the latest call from the fast paths of inference.
     obstacle: str | None = None
+    #: Why the latest call was not replayed from a graph.
+    graph_obstacle: str | None = None
     #: Of the latest call with gradients, for islands that its backward runs again.
     training_precision: Precision = Precision.FP32
     has_noticed_float_call: bool = False
@@ -39,6 +41,14 @@ class Runtime:
     def decline(self, option: str, reason: str, stacklevel: int = 2) -> None:
         self.declined[option] = reason
         warnings.warn(f"accel_detr: {option} is off: {reason}.", Notice, stacklevel=stacklevel + 1)
+
+    def notice_failed_capture(self, reason: str) -> None:
+        """Once, since the cause may be the same for every shape."""
+        reason += ". Other shapes can still get one"
+        if "graphs" in self.declined:
+            self.declined["graphs"] = reason
+        else:
+            self.decline("graphs", reason)
 
     def check_int8(self, dtype: torch.dtype, device: torch.device, stacklevel: int = 2) -> None:
         """Before each call too, since a model may have been cast, or unpickled on another machine."""

@@ -1,19 +1,23 @@
 """Keeps what was derived from a model's weights, for exactly as long as it is true."""
 
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from accel_detr.common.locks import PerProcessLock
+from accel_detr.common.tensors import map_tensors
 from accel_detr.engine.fingerprint import Fingerprint
 
 T = TypeVar("T")
+_BYTES_BY_SHAPE = 32 << 20
 
 _in_use: "WeakSet[WeightCache]" = WeakSet()
 _in_use_lock = PerProcessLock()
@@ -25,16 +29,45 @@ class _Entry:
     variants: dict[Hashable, Any] = field(default_factory=dict)
 
 
+class RecentTensors:
+    """Drops the least recently used values, since a folder of photos may have any number of shapes."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = PerProcessLock()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock():
+            if key not in self._values:
+                return None
+            self._values.move_to_end(key)
+            return self._values[key][0]
+
+    def put(self, key: Hashable, value: Any) -> None:
+        tensors: list[Tensor] = []
+        map_tensors(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+        with self._lock():
+            # The extra bytes bound the number of small values.
+            self._values[key] = value, sum(tensor.numel() * tensor.element_size() for tensor in tensors) + (64 << 10)
+            while sum(size for _, size in self._values.values()) > _BYTES_BY_SHAPE:
+                self._values.popitem(last=False)
+
+    def clear(self) -> None:
+        with self._lock():
+            self._values.clear()
+
+
 class WeightCache:
     """Values derived from a module's weights and structure, such as packed convolutions.
 
     Every look-up checks a fingerprint. Fused optimizers and inference tensors leave no trace in it,
-    so optimizer steps and the model's own methods call `drop`.
+    so optimizer steps, replaced modules and the model's own methods drop it all.
     """
 
     def __init__(self) -> None:
         self._entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
         self._lock = PerProcessLock()
+        self.by_shape = RecentTensors()
 
     def __reduce__(self) -> tuple[type["WeightCache"], tuple[()]]:
         return WeightCache, ()  # a copy of the model has weights of its own
@@ -44,10 +77,15 @@ class WeightCache:
             entry = self._entries.get(module)
             if entry is None or not entry.fingerprint.holds():
                 entry = self._entries[module] = _Entry(Fingerprint(module))
-                _watch_optimizers(self)
+                _watch_for_changes(self)
             if variant not in entry.variants:
                 entry.variants[variant] = derive()
             return entry.variants[variant]
+
+    def unchecked(self, module: nn.Module, variant: Hashable) -> Any:
+        """What `get` would return if nothing has changed, or None."""
+        entry = self._entries.get(module)
+        return None if entry is None else entry.variants.get(variant)
 
     def values(self) -> list[Any]:
         with self._lock():
@@ -56,28 +94,40 @@ class WeightCache:
     def drop(self) -> None:
         with self._lock():
             self._entries.clear()
+            self.by_shape.clear()
 
-    def _drop_if_stepped_by(self, optimizer: Optimizer) -> None:
+    def _drop_if_holding(self, tensor_ids: set[int]) -> None:
         with self._lock():
-            if self._entries:
-                stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-                if any(not stepped.isdisjoint(entry.fingerprint.tensor_ids) for entry in self._entries.values()):
-                    self._entries.clear()
+            if any(not tensor_ids.isdisjoint(entry.fingerprint.tensor_ids) for entry in self._entries.values()):
+                self._entries.clear()
 
 
-def _watch_optimizers(weight_cache: WeightCache) -> None:
+def _watch_for_changes(weight_cache: WeightCache) -> None:
     with _in_use_lock():
-        _install_step_hook()
+        _install_hooks()
         _in_use.add(weight_cache)
 
 
 @cache
-def _install_step_hook() -> None:
+def _install_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
+    register_module_module_registration_hook(_before_replacing)
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    _drop_all_that_hold(parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _before_replacing(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT wraps a layer, merges its adapter through `.data` and puts the layer back, which leaves no other trace."""
+    old = vars(parent).get("_modules", {}).get(name)
+    if old is not None and old is not child:
+        _drop_all_that_hold(old.parameters())
+
+
+def _drop_all_that_hold(tensors: Iterable[Tensor]) -> None:
     with _in_use_lock():
-        caches = list(_in_use)
+        caches = [weight_cache for weight_cache in _in_use if weight_cache._entries]
+    tensor_ids = set(map(id, tensors)) if caches else set()
     for weight_cache in caches:
-        weight_cache._drop_if_stepped_by(optimizer)
+        weight_cache._drop_if_holding(tensor_ids)

@@ -24,6 +24,7 @@ class HpuBackend(Backend):
     device_type = "hpu"
     autocasts_arithmetic = True
     compiles_in_place_of_graphs = True
+    compiles_each_shape = True
 
     _fused_sdpa: Any
     _sampler: deformable.Sampler

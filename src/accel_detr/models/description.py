@@ -43,6 +43,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
         limitations=[*runtime.backend.limitations(), *filter(None, [runtime.kernel_problem])],
         guarantees=dict(family.guarantees),
         obstacle=runtime.obstacle,
+        no_graph=runtime.graph_obstacle,
         kernels=runtime.backend.kernels_for(runtime.precision) if weight.dtype == torch.float32 else None,
     )
 

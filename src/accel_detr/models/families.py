@@ -12,10 +12,13 @@ from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion, FocalCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
 from accel_detr.models.compat import transformers4
-from accel_detr.models.forwards.deformable_detr import DeformableDetrForward
+from accel_detr.models.forwards.deformable_detr import DeformableDetrForward, LastLayerHeads
+from accel_detr.models.forwards.detr import DetrForward
 from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
-from accel_detr.models.forwards.rt_detr import RTDetrForward
-from accel_detr.models.layers import attention, backbone, deformable, geometry, perceiver, positions
+from accel_detr.models.forwards.lw_detr import LwDetrForward
+from accel_detr.models.forwards.mask2former import PixelDecoderForward
+from accel_detr.models.forwards.rt_detr import Deimv2Forward, RTDetrForward
+from accel_detr.models.layers import attention, backbone, deformable, geometry, perceiver, positions, vit
 from accel_detr.models.layers.encoder_layer import EncoderLayer, TableEncoderLayer
 
 Overrides = dict[str, type[Override]]
@@ -106,7 +109,8 @@ _GROUNDING_DINO_HEADS = (
 )
 _LW_DETR_LINE: Overrides = {
     **_DEFORMABLE,
-    "Model": geometry.Float32Proposals,
+    "Model": LwDetrForward,
+    "LayerNorm": vit.ChannelNorm,
     "Attention": attention.InterfaceAttention,
 }
 _LW_DETR_HEADS = ("class_embed", "bbox_embed", "enc_out_class_embed", "enc_out_bbox_embed", "ref_point_head")
@@ -116,7 +120,7 @@ FAMILIES = {
     "detr": Family(
         "DETR",
         "Detr",
-        _DETR_LINE | _ENCODER_LAYER,
+        _DETR_LINE | _ENCODER_LAYER | {"Model": DetrForward},
         _DETR_HEADS,
         CrossEntropyCriterion,
         takes_mask=True,
@@ -166,6 +170,7 @@ FAMILIES = {
             **_DEFORMABLE,
             **_ENCODER_LAYER,
             "Model": DeformableDetrForward,
+            "ForObjectDetection": LastLayerHeads,
             "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
             "MultiheadAttention": transformers4.DeformableSelfAttention,
@@ -199,14 +204,15 @@ FAMILIES = {
         "DEIMv2",
         "Deimv2",
         {
-            "Model": geometry.Float32Anchors,
+            **_ENCODER_LAYER,
+            "Model": Deimv2Forward,
+            "DINOv3ViTRopePositionEmbedding": vit.RotaryPositions,
             "SinePositionEmbedding": positions.UncachedGridPositions,
             "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
             "MultiscaleDeformableAttention": deformable.DFineAttention,
         },
         _D_FINE_HEADS,
-        lacks=("no_uploads",),
         usual_size=(640, 640),
     ),
     "grounding-dino": Family(
@@ -223,18 +229,23 @@ FAMILIES = {
     "lw_detr": Family(
         "LW-DETR",
         "LwDetr",
-        _LW_DETR_LINE | {"ViTAttention": attention.InterfaceAttention},
+        _LW_DETR_LINE
+        | {
+            "ViTAttention": attention.InterfaceAttention,
+            "ViTLayer": vit.LwViTLayer,
+            "ViTEmbeddings": vit.ResizedPositions,
+        },
         _LW_DETR_HEADS,
-        lacks=("no_uploads",),
         usual_size=(640, 640),
         scoring="top 100",
     ),
     "rf_detr": Family(
         "RF-DETR",
         "RfDetr",
-        _LW_DETR_LINE | dict.fromkeys(["Dinov2Attention", "Dinov2SelfAttention"], attention.InterfaceAttention),
+        _LW_DETR_LINE
+        | dict.fromkeys(["Dinov2Attention", "Dinov2SelfAttention"], attention.InterfaceAttention)
+        | {"Dinov2Layer": vit.Dinov2Layer, "Dinov2Embeddings": vit.ResizedPositions},
         _LW_DETR_HEADS,
-        lacks=("no_uploads",),
         usual_size=(560, 560),
     ),
     "omdet-turbo": Family(
@@ -251,11 +262,11 @@ FAMILIES = {
         "Mask2Former",
         {
             "PixelDecoderEncoderMultiscaleDeformableAttention": deformable.Mask2FormerAttention,
-            "PixelDecoder": geometry.Float32Ratios,
+            "PixelDecoder": PixelDecoderForward,
+            **({"SwinLayer": transformers4.SwinWindowMask} if _V4 else {}),
             "SinePositionEmbedding": positions.SinePositions,
         },
         task="ForUniversalSegmentation",
-        lacks=("no_uploads",),
         usual_size=(384, 384),
     ),
     "perceiver": Family(

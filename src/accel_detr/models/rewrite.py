@@ -53,7 +53,7 @@ def _outermost_supported(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def check_rewritable(detector: nn.Module, family: Family) -> None:
-    if _override_for(detector, family) is not None and not type(detector).__name__.endswith("Model"):
+    if _override_for(detector, family) is not None and not type(detector).__name__.endswith(("Model", family.task)):
         raise UnsupportedModelError(f"{type(detector).__name__} is part of a model. Pass the whole model.")
     if any(hasattr(module, "_hf_hook") for module in detector.modules()):
         raise UnsupportedModelError(

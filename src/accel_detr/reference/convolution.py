@@ -28,6 +28,8 @@ class FoldedConv:
     precision: Precision = Precision.FP32
     #: Whether only other fused convolutions read the result, so that a backend may keep it in a type of its choice.
     is_private: bool = False
+    #: False if the bias is known to be zero.
+    has_bias: bool = True
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
@@ -58,13 +60,14 @@ class FoldedConv:
         """This convolution followed by a batch norm with fixed statistics."""
         mean, variance, gain, shift = (t.to(self.weight.dtype) for t in (mean, variance, gain, shift))
         scale = gain * torch.rsqrt(variance + eps)
-        return replace(self, weight=self.weight * scale[:, None, None, None], bias=(self.bias - mean) * scale + shift)
+        weight, bias = self.weight * scale[:, None, None, None], (self.bias - mean) * scale + shift
+        return replace(self, weight=weight, bias=bias, has_bias=True)
 
     def plus(self, smaller: "FoldedConv") -> "FoldedConv":
         """The sum of two branches whose kernels are centred on the same input pixels."""
         rows, columns = ((a - b) // 2 for a, b in zip(self.weight.shape[2:], smaller.weight.shape[2:], strict=True))
         padded = F.pad(smaller.weight, (columns, columns, rows, rows))
-        return replace(self, weight=self.weight + padded, bias=self.bias + smaller.bias)
+        return replace(self, weight=self.weight + padded, bias=self.bias + smaller.bias, has_bias=True)
 
     def to(self, dtype: torch.dtype) -> "FoldedConv":
         return replace(self, weight=self.weight.to(dtype), bias=self.bias.to(dtype))

@@ -46,5 +46,6 @@ def computes_natively(device: torch.device, dtype: torch.dtype) -> bool:
         # oneDNN also claims bf16 on CPUs where it only emulates the type, so ask the CPU.
         return bool(_NATIVE_FLAGS[dtype] & cpu_flags())
     if device.type == "cuda" and dtype == torch.bfloat16:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.amp.is_autocast_available(device.type)

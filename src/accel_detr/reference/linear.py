@@ -23,5 +23,8 @@ class FoldedLinear:
         y = F.linear(x, self.weight, self.bias)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
+    def is_finite(self) -> bool:
+        return bool(sum(t.sum(dtype=torch.float32) for t in (self.weight, self.bias) if t is not None).isfinite())  # type: ignore[union-attr]
+
     def to(self, dtype: torch.dtype) -> "FoldedLinear":
         return replace(self, weight=self.weight.to(dtype), bias=None if self.bias is None else self.bias.to(dtype))

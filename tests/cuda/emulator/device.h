@@ -7,6 +7,8 @@
 
 using std::isfinite, std::max, std::min;
 
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
 #define __device__
 #define __global__
 #define __grid_constant__

@@ -1,4 +1,4 @@
-// Multi-scale deformable attention. reference/deformable.py states the maths.
+// Multi-scale deformable attention. reference/deformable.py and placement.py state the maths.
 //
 // A row is one query and head. LANES neighbouring threads form a group, in which each thread covers WIDTH channels.
 // Each locates one of the row's points, and then they visit those points together. Where rows are too few to fill the
@@ -40,7 +40,16 @@ struct Problem {
   int* first_links;        // [B,S,H], filled with -1
   int* slots;              // [B,Q,H,P,4]: which of [B,S,H] each corner reads, or -1
   const long long* order;  // the corners, sorted by slot
+  // `forward_around` reads these in place of locations and weights.
+  const float* references;       // [B,Q,reference_levels,reference_size]
+  const Value* offsets;          // [B*Q,H,P,2], with offset_stride between queries
+  const Value* scores;           // [B*Q,H,P], with score_stride
+  const float* spread;           // [P], or null
+  const unsigned char* visible;  // [B,S], or null
+  float* kept_weights;           // [B,Q,H,P]: written, unless null
   int batch, pixels, heads, channels, queries, points, slices, discrete;
+  int reference_levels, reference_size, offset_stride, score_stride;
+  float scale;
   Level levels[kMaxLevels];
 };
 
@@ -94,12 +103,7 @@ __device__ inline const Level& level_of(const Problem& p, int point) {
 // Keeps the conversion to an integer exact. NaN gives `low`.
 __device__ inline float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
 
-__device__ inline Sample locate(const Problem& p, const Place& place, int point) {
-  if (!place.active || point >= p.points) return {};
-  const long long index = place.row * p.points + point;
-  const float2 xy = __ldg(reinterpret_cast<const float2*>(p.locations) + index);
-  const float weight = __ldg(p.weights + index);
-  const Level& level = level_of(p, point);
+__device__ inline Sample sample_at(const Problem& p, const Level& level, float2 xy, float weight) {
   const int width = level.width, height = level.height;
   const bool is_number = xy.x == xy.x && xy.y == xy.y;
   const float zero_or_nan = is_number ? 0.0f : xy.x + xy.y;
@@ -118,19 +122,73 @@ __device__ inline Sample locate(const Problem& p, const Place& place, int point)
           x - column + zero_or_nan, y - row + zero_or_nan, weight};
 }
 
+__device__ inline Sample locate(const Problem& p, const Place& place, int point) {
+  if (!place.active || point >= p.points) return {};
+  const long long index = place.row * p.points + point;
+  const float2 xy = __ldg(reinterpret_cast<const float2*>(p.locations) + index);
+  return sample_at(p, level_of(p, point), xy, __ldg(p.weights + index));
+}
+
+// Finds a row's samples from its offsets and scores. All of the warp's threads must construct it.
+struct Around {
+  long long query;
+  int first_point;  // of the row's head, among all of the query's
+  float largest, total;
+
+  __device__ Around(const Problem& p, const Place& place) {
+    query = unsigned(place.row) / p.heads;
+    first_point = unsigned(place.row) % p.heads * p.points;
+    const int team = LANES * p.slices, end = place.active ? p.points : 0;
+    largest = -3.4028235e38f, total = 0;
+    for (int point = place.member; point < end; point += team) largest = fmaxf(largest, score(p, point));
+    for (int distance = 1; distance < team; distance *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(kWarp, largest, distance));
+    }
+    for (int point = place.member; point < end; point += team) total += expf(score(p, point) - largest);
+    for (int distance = 1; distance < team; distance *= 2) total += __shfl_xor_sync(kWarp, total, distance);
+  }
+
+  __device__ float score(const Problem& p, int point) const {
+    return Pack<Value, 1>::load(p.scores, query * p.score_stride + first_point + point, true)[0];
+  }
+
+  __device__ Sample locate(const Problem& p, const Place& place, int point) const {
+    if (point >= p.points || !place.active) return {};
+    const Level& level = level_of(p, point);
+    const int own_level = p.reference_levels > 1 ? int(&level - p.levels) : 0;
+    const float* reference = p.references + (query * p.reference_levels + own_level) * p.reference_size;
+    const float scale = p.spread ? p.scale * __ldg(p.spread + point) : p.scale;
+    const float2 step = p.reference_size == 4 ? float2{__ldg(reference + 2) * scale, __ldg(reference + 3) * scale}
+                                              : float2{1.0f / level.width, 1.0f / level.height};
+    const long long offset = query * p.offset_stride + 2 * (first_point + point);
+    const float2 xy = {__ldg(reference) + Pack<Value, 1>::load(p.offsets, offset, true)[0] * step.x,
+                       __ldg(reference + 1) + Pack<Value, 1>::load(p.offsets, offset + 1, true)[0] * step.y};
+    Sample sample = sample_at(p, level, xy, expf(score(p, point) - largest) / total);
+    if (p.kept_weights) p.kept_weights[place.row * p.points + point] = sample.weight;
+    if (p.visible) {
+      const unsigned char* image = p.visible + (long long)(unsigned(query) / p.queries) * p.pixels;
+#pragma unroll
+      for (int corner = 0; corner < 4; ++corner) {
+        if (sample.has(corner) && !__ldg(image + sample.pixel(corner))) sample.inside ^= 1 << corner;
+      }
+    }
+    return sample;
+  }
+};
+
 __device__ inline Channels read(const Problem& p, const Place& place, const Sample& sample, int corner, int channel) {
   const long long offset = place.slot(p, sample.pixel(corner)) * p.channels + channel;
   return Channels::load(p.value, offset, sample.has(corner) && channel < p.channels);
 }
 
-KERNEL forward(const __grid_constant__ Problem p) {
-  const Place place(p);
+template <typename Locate>
+__device__ inline void sum_samples(const Problem& p, const Place& place, Locate locate_point) {
   const int team = LANES * p.slices;
   for (int first_channel = 0; first_channel < p.channels; first_channel += LANES * WIDTH) {
     const int channel = first_channel + place.member % LANES * WIDTH;
     float sums[WIDTH] = {};
     for (int first_point = 0; first_point < p.points; first_point += team) {
-      const Sample own = locate(p, place, first_point + place.member);
+      const Sample own = locate_point(first_point + place.member);
 #pragma unroll 4
       for (int lane = 0; lane < LANES; ++lane) {
         const Sample sample = own.of(lane);
@@ -152,6 +210,17 @@ KERNEL forward(const __grid_constant__ Problem p) {
       Channels::store(p.output + place.row * p.channels + channel, sums);
     }
   }
+}
+
+KERNEL forward(const __grid_constant__ Problem p) {
+  const Place place(p);
+  sum_samples(p, place, [&](int point) { return locate(p, place, point); });
+}
+
+KERNEL forward_around(const __grid_constant__ Problem p) {
+  const Place place(p);
+  const Around around(p, place);
+  sum_samples(p, place, [&](int point) { return around.locate(p, place, point); });
 }
 
 __device__ inline float sum_over_group(float x) {
@@ -190,12 +259,26 @@ __device__ inline void link_corners(const Problem& p, const Place& place, const 
   for (int corner = 0; corner < 4; ++corner) p.links[4 * index + corner] = {next[corner], sample.share(corner)};
 }
 
+// The unused denoising queries of a batch get none. They all sample the same pixels, and would queue there to add zeros.
+__device__ inline bool has_gradient(const Problem& p, const Place& place) {
+  float magnitude = 0;
+#pragma unroll 1
+  for (int channel = place.member % LANES * WIDTH; channel < p.channels; channel += LANES * WIDTH) {
+    const Channels upstream = Channels::load(p.upstream, place.row * p.channels + channel, place.active);
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) magnitude += fabsf(upstream[i]);
+  }
+  return sum_over_group(magnitude) != 0;
+}
+
 template <Route route>
 __device__ inline void backward(const Problem& p) {
   const Place place(p);
+  const bool matters = has_gradient(p, place);
   for (int first_point = 0; first_point < p.points; first_point += LANES * p.slices) {
     const int point = first_point + place.member;
-    const Sample own = locate(p, place, point);
+    Sample own = locate(p, place, point);
+    if (!matters) own.inside = 0;
     float grad_weight = 0, along_x = 0, along_y = 0;
 #pragma unroll 2
     for (int lane = 0; lane < LANES; ++lane) {

@@ -61,7 +61,7 @@ struct Pack {
 // target[0..N) += scale * pack, atomically.
 template <typename T, int N>
 __device__ inline void add_scaled(float* target, const Pack<T, N>& pack, float scale) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201  // older ones lack the overload
   if constexpr (N == 4) {
     const float4 terms = {scale * pack[0], scale * pack[1], scale * pack[2], scale * pack[3]};
     atomicAdd(reinterpret_cast<float4*>(target), terms);

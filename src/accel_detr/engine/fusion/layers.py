@@ -46,7 +46,9 @@ def fold(conv: Any, norm: Any) -> FoldedConv:
     """In fp32 at least, whatever the weights are stored in."""
     weight = widen(conv.weight.detach())
     bias = weight.new_zeros(len(weight)) if conv.bias is None else widen(conv.bias.detach())
-    folded = FoldedConv(weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    folded = FoldedConv(
+        weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups, has_bias=conv.bias is not None
+    )
     if norm is None:
         return folded
     gain = torch.ones_like(bias) if norm.weight is None else norm.weight

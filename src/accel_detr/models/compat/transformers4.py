@@ -1,11 +1,13 @@
 """The overrides that only transformers 4.55 needs."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widened, without_autocast
+from accel_detr.engine.constants import constant
 from accel_detr.engine.override import Override
 from accel_detr.models.layers.attention import Attended, DabAttention, DetrAttention
 
@@ -40,7 +42,8 @@ class HybridEncoderPositions(Override):
     def build_2d_sincos_position_embedding(self, *args: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
         build = super().build_2d_sincos_position_embedding  # type: ignore[misc]
         with without_autocast(device):
-            return build(*args, device=device, dtype=widened(dtype)).to(dtype)
+            embed = partial(build, *args, device=device, dtype=widened(dtype))
+            return constant(self, ("grid", *args, dtype), device, lambda: embed().to(dtype))
 
 
 class SwinWindowMask(Override):

@@ -9,9 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import widened
+from accel_detr.engine import gate
+from accel_detr.engine.gate import FastPath
 from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.stack import Stack, stack_of
 from accel_detr.losses.targets import unpad_targets
-from accel_detr.models.layers.geometry import anchor_logits
+from accel_detr.models.layers.blocks import records_layers
+from accel_detr.models.layers.geometry import anchor_logits, unpadded_extents
 from accel_detr.reference.deformable import Shapes
 
 _STOCK_ONLY = ("encoder_outputs", "inputs_embeds")
@@ -21,7 +25,7 @@ _IGNORED_BY_STOCK = ("decoder_attention_mask", "decoder_inputs_embeds")
 class OwnForward(Override):
     """Sends the usual call to `_run`. Calls that skip a stage go to the stock forward."""
 
-    summary = "top-level forwards without host reads or uploads"
+    summary: ClassVar[str | None] = "top-level forwards without host reads or uploads"
     shows_stock_signature = True
 
     _output_class: ClassVar[Any]
@@ -45,6 +49,12 @@ class OwnForward(Override):
     def _as_tuple(self, outputs: Any) -> tuple[Any, ...]:
         return outputs.to_tuple()
 
+    def _stack(self: Any, module: Any, x: Tensor, options: Mapping[str, Any]) -> Stack | None:
+        """None if the encoder or decoder has to be called: for gradients, a hook or its layers' outputs."""
+        if not gate.allows(FastPath.PREPARED, self) or records_layers(self.config, options):
+            return None
+        return stack_of(self, module, x)
+
 
 def mask_or_ones(pixel_values: Tensor, pixel_mask: Tensor | None) -> Tensor:
     return torch.ones_like(pixel_values[:, 0], dtype=torch.bool) if pixel_mask is None else pixel_mask
@@ -58,6 +68,11 @@ def select(tensor: Tensor, indices: Tensor) -> Tensor:
 def tokens(maps: list[Tensor]) -> Tensor:
     """Levels of [B,C,h,w] -> [B,S,C]."""
     return torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
+
+
+def box_logits_of(boxes: Tensor) -> Tensor:
+    """transformers' `inverse_sigmoid`, in one step."""
+    return boxes.logit(1e-5)
 
 
 class Pyramid(NamedTuple):
@@ -108,10 +123,7 @@ class PaddedPyramidForward(OwnForward):
 
     def _proposals(self: Any, memory: Tensor, padding: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
         """Features to score, and box logits that are infinite where a box leaves the image."""
-        extents = []
-        for level, (height, width) in zip((~padding).split([h * w for h, w in shapes], 1), shapes, strict=True):
-            level = level.view(-1, height, width)
-            extents.append((level[:, :, :1].sum(1, keepdim=True), level[:, :1].sum(2, keepdim=True)))
+        extents = unpadded_extents(~padding, shapes)
         logits, inside = anchor_logits(shapes, extents, memory.device, widened(memory.dtype))
         unusable = padding[..., None] | ~inside
         features = self.enc_output_norm(self.enc_output(memory.masked_fill(unusable, 0)))

@@ -1,4 +1,4 @@
-"""RT-DETR, RT-DETRv2 and D-FINE."""
+"""RT-DETR, RT-DETRv2, D-FINE and DEIMv2."""
 
 import sys
 from collections.abc import Mapping
@@ -8,35 +8,41 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widened
+from accel_detr.engine import wanted
+from accel_detr.engine.constants import constant
 from accel_detr.losses.denoising import make_denoising_group
 from accel_detr.losses.matching import Targets
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
+from accel_detr.models.forwards.refining import decode
+from accel_detr.models.layers.backbone import feature_maps
 from accel_detr.models.layers.geometry import Float32Anchors, anchor_logits
+from accel_detr.reference.deformable import Shapes
 
 
 class RTDetrForward(OwnForward, Float32Anchors):
     def _run(
         self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, labels: Any = None, **options: Any
     ) -> Any:
-        stages = self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))
-        projected = [self.encoder_input_proj[level](features) for level, (features, _) in enumerate(stages)]
-        encoded = self.encoder(projected, return_dict=True, **options)
-        maps = encoded.last_hidden_state
+        encoded, encoded_maps = self._encode(pixel_values, pixel_mask, options)
         # Levels beyond the encoder's are all made from its coarsest.
-        maps = [project(maps[min(level, len(maps) - 1)]) for level, project in enumerate(self.decoder_input_proj)]
+        coarsest = len(encoded_maps) - 1
+        maps = [project(encoded_maps[min(level, coarsest)]) for level, project in enumerate(self.decoder_input_proj)]
         shapes = [(level.shape[2], level.shape[3]) for level in maps]
         memory = tokens(maps)
 
-        anchors, inside = anchor_logits(shapes, shapes, memory.device, widened(memory.dtype))
-        features = self.enc_output(inside.to(memory.dtype) * memory)
+        anchors, inside = self._anchors(shapes, memory)
+        features = self.enc_output(inside * memory)
         scores = self.enc_score_head(features)
-        box_logits = self.enc_bbox_head(features) + anchors.masked_fill(~inside, torch.finfo(anchors.dtype).max)
         best = torch.topk(scores.max(-1).values, self.config.num_queries, dim=1)[1]
-        references = chosen = select(box_logits, best)
+        queries = select(features, best)
+        if wanted.is_wanted("enc_outputs_coord_logits"):
+            box_logits = self.enc_bbox_head(features) + anchors
+            chosen = select(box_logits, best)
+        else:
+            box_logits, chosen = None, self.enc_bbox_head(queries) + select(anchors.expand(len(best), -1, -1), best)
+        references, boxes, queries = chosen, chosen.sigmoid(), queries.detach()
         if self.config.learn_initial_query:
             queries = self.weight_embedding.weight.expand(memory.shape[0], -1, -1)
-        else:
-            queries = select(features, best).detach()
 
         attention_mask = denoising = None
         if self.training and self.config.num_denoising > 0 and labels is not None:
@@ -45,36 +51,66 @@ class RTDetrForward(OwnForward, Float32Anchors):
                 queries, references = torch.cat([noisy_queries, queries], 1), torch.cat([noisy_boxes, chosen], 1)
 
         references = references.detach()
+        has_heads = self.decoder.bbox_embed is not None and self.decoder.class_embed is not None
+        if has_heads and (stack := self._stack(self.decoder, memory, options)):
+            decoded = decode(stack, self.decoder, queries, memory, shapes, boxes)
+        else:
+            decoded = self._call_decoder(queries, memory, attention_mask, references, shapes, options)
+        return self._output_class(
+            **decoded,
+            encoder_last_hidden_state=encoded_maps,
+            encoder_hidden_states=encoded.hidden_states,
+            encoder_attentions=encoded.attentions,
+            init_reference_points=references,
+            enc_topk_logits=select(scores, best) if wanted.is_wanted("enc_topk_logits") else None,
+            enc_topk_bboxes=boxes,
+            enc_outputs_class=scores,
+            enc_outputs_coord_logits=box_logits,
+            denoising_meta_values=denoising,
+        )
+
+    def _encode(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
+        """The encoder's output, and its maps."""
+        stages = feature_maps(self.backbone, pixel_values)
+        if stages is None:
+            stages = [stage[0] for stage in self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))]
+        projected = [self.encoder_input_proj[level](features) for level, features in enumerate(stages)]
+        encoded = self.encoder(projected, return_dict=True, **options)
+        return encoded, encoded.last_hidden_state
+
+    def _anchors(self, shapes: Shapes, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Their logits, and 1 where they are clear of the image's edge."""
+
+        def make() -> tuple[Tensor, Tensor]:
+            logits, inside = anchor_logits(shapes, shapes, memory.device, widened(memory.dtype))
+            return logits.masked_fill(~inside, torch.finfo(logits.dtype).max), inside.to(memory.dtype)
+
+        return constant(self, ("anchors", *shapes, memory.dtype), memory.device, make)
+
+    def _call_decoder(
+        self: Any, queries: Tensor, memory: Tensor, mask: Any, references: Tensor, shapes: Shapes, options: Any
+    ) -> dict[str, Any]:
         decoded = self.decoder(
             inputs_embeds=queries,
             encoder_hidden_states=memory,
-            encoder_attention_mask=attention_mask,
+            encoder_attention_mask=mask,
             reference_points=references,
             spatial_shapes=None,  # only offsets around points are scaled by it, and these are within boxes
             spatial_shapes_list=shapes,
             return_dict=True,
             **options,
         )
-        return self._output_class(
-            last_hidden_state=decoded.last_hidden_state,
-            intermediate_hidden_states=decoded.intermediate_hidden_states,
-            intermediate_logits=decoded.intermediate_logits,
-            intermediate_reference_points=decoded.intermediate_reference_points,
-            intermediate_predicted_corners=decoded.intermediate_predicted_corners,
-            initial_reference_points=decoded.initial_reference_points,
-            decoder_hidden_states=decoded.hidden_states,
-            decoder_attentions=decoded.attentions,
-            cross_attentions=decoded.cross_attentions,
-            encoder_last_hidden_state=encoded.last_hidden_state,
-            encoder_hidden_states=encoded.hidden_states,
-            encoder_attentions=encoded.attentions,
-            init_reference_points=references,
-            enc_topk_logits=select(scores, best),
-            enc_topk_bboxes=chosen.sigmoid(),
-            enc_outputs_class=scores,
-            enc_outputs_coord_logits=box_logits,
-            denoising_meta_values=denoising,
-        )
+        return {
+            "last_hidden_state": decoded.last_hidden_state,
+            "intermediate_hidden_states": decoded.intermediate_hidden_states,
+            "intermediate_logits": decoded.intermediate_logits,
+            "intermediate_reference_points": decoded.intermediate_reference_points,
+            "intermediate_predicted_corners": decoded.intermediate_predicted_corners,
+            "initial_reference_points": decoded.initial_reference_points,
+            "decoder_hidden_states": decoded.hidden_states,
+            "decoder_attentions": decoded.attentions,
+            "cross_attentions": decoded.cross_attentions,
+        }
 
     def _as_tuple(self, outputs: Any) -> tuple[Any, ...]:
         # 4.55 counts from the end, where it keeps a place for the denoising description.
@@ -96,3 +132,9 @@ class RTDetrForward(OwnForward, Float32Anchors):
             config.label_noise_ratio,
             config.box_noise_scale,
         )
+
+
+class Deimv2Forward(RTDetrForward):
+    def _encode(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
+        encoded = self.encoder(self.conv_encoder(pixel_values), return_dict=True, **options)
+        return encoded, encoded.feature_maps

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
+from accel_detr.engine.islands import precision_now
 from accel_detr.engine.override import Override
 from accel_detr.reference.attention import attention_with_weights
 
@@ -19,6 +20,12 @@ Attended = tuple[Tensor, Tensor | None]
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """Finite, so that a row with nothing visible gives no NaN."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+
+
+def key_padding_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B,K] -> [B,1,1,K]. Its rows start on multiples of 16, or CUDA's attention would copy it in every layer."""
+    keys = visible.shape[1]
+    return additive_mask(F.pad(visible.bool(), (0, -keys % 16)), dtype)[:, None, None, :keys]
 
 
 class FusedAttention(Override):
@@ -86,7 +93,7 @@ class KeyPaddingMasks(Override):
         for name in ("attention_mask", "encoder_attention_mask", "memory_key_padding_mask"):
             mask = kwargs.get(name)
             if self._takes_ready_masks and mask is not None and mask.ndim == 2:
-                kwargs[name] = additive_mask(mask[:, None, None, :].bool(), torch.float32)
+                kwargs[name] = key_padding_mask(mask, precision_now(self._runtime, mask.device).dtype)
         return super().forward(*args, **kwargs)
 
     @classmethod

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widened
+from accel_detr.engine import gate
+from accel_detr.engine.gate import FastPath
+from accel_detr.engine.islands import precision_now
 from accel_detr.engine.override import Override
 
 
@@ -17,6 +20,21 @@ class KeepsNaN(Override):
         if torch.is_grad_enabled():
             return stages
         features, *rest = stages[-1] if isinstance(stages[-1], tuple) else [stages[-1]]
-        zero_or_nan = 0 * pixel_values.sum((1, 2, 3), keepdim=True, dtype=widened(pixel_values.dtype))
-        features = features + zero_or_nan.to(features.dtype)
+        features = _with_nan_of(pixel_values, features)
         return [*stages[:-1], (features, *rest) if rest else features]
+
+
+def _with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:
+    zero_or_nan = 0 * pixel_values.sum((1, 2, 3), keepdim=True, dtype=widened(pixel_values.dtype))
+    return features + zero_or_nan.to(features.dtype)
+
+
+def feature_maps(backbone: Any, pixel_values: Tensor) -> list[Tensor] | None:
+    """A `ConvEncoder`'s maps without a mask for each, in inference. None if it has to be called."""
+    encoder = getattr(backbone, "conv_encoder", backbone)
+    if not isinstance(encoder, KeepsNaN) or not gate.allows(FastPath.SHORTCUT, backbone, encoder):
+        return None
+    with precision_now(encoder._runtime, pixel_values.device).applied(pixel_values.device):  # it may be an island
+        maps = encoder.model(pixel_values)  # type: ignore[operator]
+    *earlier, last = getattr(maps, "feature_maps", maps)
+    return [*earlier, _with_nan_of(pixel_values, last)]

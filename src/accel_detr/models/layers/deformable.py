@@ -4,6 +4,7 @@ The whole layer is replaced, and not only its sampling core: several families ch
 and transformers 5 puts its hub kernel back on the core at every switch between train and eval.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,16 @@ from accel_detr.engine.gate import FastPath
 from accel_detr.engine.override import Override
 from accel_detr.models.layers.geometry import level_sizes
 from accel_detr.reference.deformable import Shapes
+from accel_detr.reference.placement import Placement
 
 #: Sampling one channel at one point takes about as long as this many of a projection's multiply-adds.
 _SAMPLE_COST = 32
+#: (input, *layers) -> each layer's result.
+Linears = Callable[..., Sequence[Tensor]]
+
+
+def _call(x: Tensor, *layers: Any) -> list[Tensor]:
+    return [layer(x) for layer in layers]
 
 
 class DeformableAttention(Override):
@@ -40,18 +48,49 @@ class DeformableAttention(Override):
         **also_unused: Any,
     ) -> tuple[Tensor, Tensor]:
         queries = hidden_states if position_embeddings is None else hidden_states + position_embeddings
-        offsets = widen(self.sampling_offsets(queries)).unflatten(-1, (self.n_heads, -1, 2))  # [B,Q,H,P,2]
-        scores = widen(self.attention_weights(queries)).unflatten(-1, (self.n_heads, -1))
         shapes = [(height, width) for height, width in spatial_shapes_list]
-        memory = encoder_hidden_states
-        samples_first = attention_mask is None and self._should_sample_first(memory, scores)
-        value = memory if samples_first else self._values(memory, attention_mask).unflatten(-1, (self.n_heads, -1))
-        with without_autocast(value.device):
-            weights = scores.softmax(-1)
-            sizes = spatial_shapes if isinstance(spatial_shapes, Tensor) else shapes
-            locations = self._locations(widen(reference_points), offsets, sizes)
-            output = (self._sample_then_project if samples_first else self._sample)(value, shapes, locations, weights)
-        return self._outputs(output, weights)
+        sizes = spatial_shapes if isinstance(spatial_shapes, Tensor) else shapes
+        visible = None if attention_mask is None else self._visible(attention_mask)
+        output, weights = self._attend(queries, encoder_hidden_states, visible, reference_points, shapes, sizes, _call)
+        return output, self._as_stock_returns(weights)
+
+    def _attend(
+        self: Any,
+        queries: Tensor,
+        memory: Tensor,
+        visible: Tensor | None,
+        references: Tensor,
+        shapes: Shapes,
+        sizes: Any,
+        linears: Linears,
+        keeps_weights: bool = True,
+    ) -> tuple[Tensor, Any]:
+        offsets, scores = linears(queries, self.sampling_offsets, self.attention_weights)
+        offsets, scores = offsets.unflatten(-1, (self.n_heads, -1, 2)), scores.unflatten(-1, (self.n_heads, -1))
+        samples_first = visible is None and self._should_sample_first(memory, scores)
+        value = memory if samples_first else self._project(memory, "value_proj", linears)
+        result = None
+        if not samples_first and gate.allows(FastPath.KERNEL):
+            scale, spread = self._steps_in_box()
+            placement = Placement(
+                references, offsets, scores, self._points(), self._is_discrete(), scale, spread, visible
+            )
+            heads = value.unflatten(-1, (self.n_heads, -1))
+            result = self._runtime.backend.deformable_attention_around(heads, shapes, placement, keeps_weights)
+        if result is None:
+            with without_autocast(value.device):
+                weights = widen(scores).softmax(-1)
+                locations = self._locations(widen(references), widen(offsets), sizes)
+                if samples_first:
+                    result = self._sample_then_project(memory, shapes, locations, weights), weights
+                else:
+                    heads = self._without_padding(value, visible).unflatten(-1, (self.n_heads, -1))
+                    result = self._sample(heads, shapes, locations, weights), weights
+        return self._project(result[0], "output_proj", linears), result[1]
+
+    def _project(self, x: Tensor, name: str, linears: Linears) -> Tensor:
+        """D-FINE has no value and output projections."""
+        return linears(x, getattr(self, name))[0] if hasattr(self, name) else x
 
     def _sample(self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
         backend = self._runtime.backend
@@ -75,15 +114,18 @@ class DeformableAttention(Override):
             output.addcmul_(inside.view(-1, heads).T[..., None], bias.view(heads, 1, -1))
         return output.transpose(0, 1).reshape(*weights.shape[:2], -1)
 
-    def _values(self: Any, memory: Tensor, mask: Tensor | None) -> Tensor:
-        value = self.value_proj(memory)
-        if mask is None:
+    def _without_padding(self: Any, value: Tensor, visible: Tensor | None) -> Tensor:
+        if visible is None:
             return value
-        is_private = gate.allows(FastPath.SHORTCUT, self.value_proj)
-        return (value.masked_fill_ if is_private else value.masked_fill)(self._padding(mask)[..., None], 0)
+        is_private = is_plain_linear(getattr(self, "value_proj", None))
+        return (value.masked_fill_ if is_private else value.masked_fill)(~visible[..., None], 0)
 
-    def _padding(self, mask: Tensor) -> Tensor:
-        return ~mask
+    def _visible(self, mask: Tensor) -> Tensor:
+        return mask
+
+    def _steps_in_box(self: Any) -> tuple[float, Tensor | None]:
+        """`Placement.scale` and `spread`."""
+        return 0.5 / self.n_points, None
 
     def _points(self: Any) -> list[int]:
         return [self.n_points] * self.n_levels
@@ -106,13 +148,13 @@ class DeformableAttention(Override):
             return offsets.mul_(step).add_(centre).unflatten(-1, (-1, 2))
         return torch.addcmul(centre, offsets, step).unflatten(-1, (-1, 2))
 
-    def _outputs(self: Any, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return self.output_proj(output), weights.unflatten(-1, (self.n_levels, self.n_points))
+    def _as_stock_returns(self: Any, weights: Tensor) -> Tensor:
+        return weights.unflatten(-1, (self.n_levels, self.n_points))
 
 
 class Mask2FormerAttention(DeformableAttention):
-    def _padding(self, mask: Tensor) -> Tensor:
-        return mask
+    def _visible(self, mask: Tensor) -> Tensor:
+        return ~mask
 
 
 class RTDetrV2Attention(DeformableAttention):
@@ -131,15 +173,15 @@ class RTDetrV2Attention(DeformableAttention):
         boxes = references[:, :, None]  # [B,Q,1,1,4]
         return boxes[..., :2] + offsets * widen(self._point_scale())[:, None] * boxes[..., 2:] * self.offset_scale
 
-    def _outputs(self: Any, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return self.output_proj(output), weights
+    def _steps_in_box(self: Any) -> tuple[float, Tensor | None]:
+        return self.offset_scale, self._point_scale()
+
+    def _as_stock_returns(self, weights: Tensor) -> Tensor:
+        return weights
 
 
 class DFineAttention(RTDetrV2Attention):
     """As RT-DETRv2, without the value and output projections."""
-
-    def _values(self, memory: Tensor, mask: Tensor | None) -> Tensor:
-        return memory if mask is None else memory.masked_fill(~mask[..., None], 0)
 
     def _points(self: Any) -> list[int]:
         return self.num_points_list
@@ -149,6 +191,3 @@ class DFineAttention(RTDetrV2Attention):
 
     def _is_discrete(self: Any) -> bool:
         return self.decoder_method == "discrete"
-
-    def _outputs(self, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return output, weights

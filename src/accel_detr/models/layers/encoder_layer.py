@@ -14,6 +14,8 @@ from accel_detr.engine import gate
 from accel_detr.engine.dense import activated, normalised_sum
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.stack import stack_of
+from accel_detr.models.layers import blocks
 
 _POSITION_NAMES = ("spatial_position_embeddings", "position_embeddings", "object_queries")
 
@@ -40,6 +42,8 @@ class EncoderLayer(Override):
         return {"_returns_tuple": "output_attentions" in names, "_is_deformable": "reference_points" in names}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.training or self._is_deformable) and (y := self._infer(by_name(self, args, kwargs))) is not None:
+            return (y,) if self._returns_tuple else y
         if not (self.training or (gate.allows(FastPath.SHORTCUT) and self._runtime.backend.has_dense_kernels())):
             return super().forward(*args, **kwargs)
         arguments = by_name(self, args, kwargs)
@@ -56,6 +60,18 @@ class EncoderLayer(Override):
         if not self._returns_tuple:
             return x
         return (x, weights) if arguments.get("output_attentions") else (x,)
+
+    def _infer(self: Any, arguments: dict[str, Any]) -> Tensor | None:
+        x, mask = arguments["hidden_states"], arguments.get("attention_mask")
+        config = getattr(self.self_attn, "_model_config", None)
+        if self._normalises_first() or arguments.get("output_attentions", config and config.output_attentions):
+            return None
+        stack = stack_of(self, self, x)
+        if stack is None or not (mask is None or (mask.ndim == 4 and mask.dtype == stack.dtype)):
+            return None
+        positions = next((arguments[name] for name in _POSITION_NAMES if name in arguments), None)
+        attended = blocks.self_attention(stack, self.self_attn, x, positions, mask)
+        return blocks.encoder_layer(stack, self, x, attended, stack.normed_type(x))
 
     def _normalises_first(self) -> bool:
         return getattr(self, "normalize_before", False)

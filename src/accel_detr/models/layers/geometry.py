@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widen, widened
+from accel_detr.engine.constants import constant
 from accel_detr.engine.override import Override
 from accel_detr.reference.deformable import Shapes
 
@@ -20,7 +21,20 @@ def level_sizes(shapes: Shapes, device: torch.device) -> Tensor:
 
 
 def anchor_logits(shapes: Shapes, extents: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A box around each pixel as logits [B,S,4], and whether it is clear of the image's edge [B,S,1].
+    """`anchor_boxes`, before a sigmoid."""
+    boxes, inside = anchor_boxes(shapes, extents, device, dtype)
+    return torch.log(boxes / (1 - boxes)), inside
+
+
+def unpadded_extents(visible: Tensor, shapes: Shapes) -> list[tuple[Tensor, Tensor]]:
+    """[B,S] -> each level's height and width, as [B,1,1]."""
+    levels = visible.split([height * width for height, width in shapes], 1)
+    maps = [level.view(-1, *shape) for level, shape in zip(levels, shapes, strict=True)]
+    return [(level[:, :, :1].sum(1, keepdim=True), level[:, :1].sum(2, keepdim=True)) for level in maps]
+
+
+def anchor_boxes(shapes: Shapes, extents: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A box around each pixel [B,S,4], and whether it is clear of the image's edge [B,S,1].
 
     `extents` gives each level's unpadded (height, width): numbers, or [B,1,1] tensors.
     """
@@ -32,7 +46,23 @@ def anchor_logits(shapes: Shapes, extents: Any, device: torch.device, dtype: tor
         side = torch.full_like(x, _ANCHOR_SIZE * 2.0**level)
         levels.append(torch.stack([x, y, side, side], -1).flatten(1, 2))
     boxes = torch.cat(levels, 1)
-    return torch.log(boxes / (1 - boxes)), ((boxes > _MARGIN) & (boxes < 1 - _MARGIN)).all(-1, keepdim=True)
+    return boxes, ((boxes > _MARGIN) & (boxes < 1 - _MARGIN)).all(-1, keepdim=True)
+
+
+def widths_and_heights(owner: Any, shapes: Shapes, like: Tensor) -> Tensor:
+    """[L,2]."""
+    key, device = ("sizes", *shapes, like.dtype), like.device
+    return constant(owner, key, device, lambda: level_sizes(shapes, device).flip(-1).to(like.dtype))
+
+
+def pixel_centres(owner: Any, shapes: Shapes, like: Tensor) -> list[Tensor]:
+    """For each level, [h*w,2] as (x, y) in pixels."""
+
+    def make() -> list[Tensor]:
+        sides = [[torch.arange(side, dtype=like.dtype, device=like.device) + 0.5 for side in shape] for shape in shapes]
+        return [torch.stack(torch.broadcast_tensors(x, y[:, None]), -1).flatten(0, 1) for y, x in sides]
+
+    return constant(owner, ("centres", *shapes, like.dtype), like.device, make)
 
 
 class Float32Ratios(Override):

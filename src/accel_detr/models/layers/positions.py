@@ -1,21 +1,39 @@
 """Position embeddings: worked out in fp32, and only for the feature maps that use them."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import compute_dtype, widen, widened, without_autocast
+from accel_detr.engine import gate
+from accel_detr.engine.constants import constant
+from accel_detr.engine.gate import FastPath
 from accel_detr.engine.override import Override
+
+
+def _described(features: Tensor, *rest: Any) -> list[Any]:
+    return [features.shape, features.device, features.dtype, *rest]
 
 
 class SinePositions(Override):
     """Stock accumulates pixel positions in the activations' type. This rounds to that type once, at the end."""
 
     summary = "position embeddings computed in fp32"
+    shows_stock_signature = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if type(self).__name__.startswith("Mask2Former") and gate.allows(FastPath.SHORTCUT, self):
+            # It has no padding. Stock's own cache, of one entry, would hand out a graph's memory.
+            given, embed = [*args, *kwargs.values()], partial(self._embed, *args, **kwargs)
+            shape, device, dtype, *mask = _described(*given) if isinstance(given[0], Tensor) else given
+            if not kwargs.keys() - {"mask"} and all(value is None for value in mask):
+                return constant(self, (id(self), *shape, dtype), torch.device(device), embed)
+        return self._embed(*args, **kwargs)
+
+    def _embed(self, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], Tensor):  # (features, mask): only the features' shape and type are read
             features, *rest = args
             device, dtype = features.device, features.dtype
@@ -60,8 +78,11 @@ class UncachedGridPositions(Override):
     """The RT-DETR line on 5.x. A process-wide cache makes the first step unlike the rest, and frees what graphs use."""
 
     def _cached_build_2d_sinusoidal_position_embedding(self, *args: Any, **kwargs: Any) -> Tensor:
-        with without_autocast(torch.device(kwargs.get("device") or "cpu")):
-            return self._build(*args, **kwargs)  # type: ignore[operator]
+        device = torch.device(kwargs.get("device") or "cpu")
+        with without_autocast(device):
+            if not gate.allows(FastPath.SHORTCUT, self):
+                return self._build(*args, **kwargs)  # type: ignore[operator]
+            return constant(self, ("grid", *args, *kwargs.items()), device, lambda: self._build(*args, **kwargs))  # type: ignore[operator]
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:

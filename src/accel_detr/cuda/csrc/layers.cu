@@ -1,0 +1,136 @@
+// The steps between products, each in one pass over memory. reference/norm.py and convolution.py state the maths.
+//
+// A thread takes eight neighbouring channels. Types are arguments and not macros: all threads branch alike, and one
+// compilation serves every mix of them.
+#include "packs.cuh"
+
+constexpr int kThreads = 128, kWidth = 8, kRounds = 4;
+constexpr unsigned kWarp = 0xffffffffu;
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(kThreads)
+
+enum Type { kFloat32, kBFloat16, kFloat16 };
+enum Activation { kNone, kRelu, kSilu, kGelu };
+
+template <typename T, int N>
+__device__ inline void load_as(const void* base, long long offset, float* values) {
+  typename Pack<T, N>::Bits bits = *reinterpret_cast<const typename Pack<T, N>::Bits*>(static_cast<const T*>(base) + offset);
+  Pack<T, N> pack;
+  memcpy(&pack, &bits, sizeof(bits));
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = pack[i];
+}
+
+// Not through the read-only cache, since a kernel may write where it has read.
+__device__ inline void load(const void* base, int type, long long offset, float (&values)[kWidth]) {
+  if (type == kFloat16) return load_as<Float16, kWidth>(base, offset, values);
+  if (type == kBFloat16) return load_as<BFloat16, kWidth>(base, offset, values);
+  load_as<Float32, 4>(base, offset, values);
+  load_as<Float32, 4>(base, offset + 4, values + 4);
+}
+
+__device__ inline void store(void* base, int type, long long offset, const float (&values)[kWidth]) {
+  if (type == kFloat16) return Pack<Float16, kWidth>::store(static_cast<Float16*>(base) + offset, values);
+  if (type == kBFloat16) return Pack<BFloat16, kWidth>::store(static_cast<BFloat16*>(base) + offset, values);
+  Pack<Float32, 4>::store(static_cast<Float32*>(base) + offset, {values[0], values[1], values[2], values[3]});
+  Pack<Float32, 4>::store(static_cast<Float32*>(base) + offset + 4, {values[4], values[5], values[6], values[7]});
+}
+
+__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Mirrors cuda/layers.py, as does Norm. Tensors are contiguous and start on 16 bytes.
+struct Epilogue {
+  void* y;               // [pixels, channels], changed in place
+  const void* bias;      // [channels]
+  const void* residual;  // as y, or null
+  long long elements;
+  int channels, type, activation;
+};
+
+KERNEL finish_convolution(const __grid_constant__ Epilogue p) {
+  const long long offset = ((long long)blockIdx.x * kThreads + threadIdx.x) * kWidth;
+  if (offset >= p.elements) return;
+  float y[kWidth], bias[kWidth], residual[kWidth] = {};
+  load(p.y, p.type, offset, y);
+  load(p.bias, p.type, offset % p.channels, bias);
+  if (p.residual) load(p.residual, p.type, offset, residual);
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    y[i] += bias[i] + residual[i];
+    if (p.activation == kRelu) y[i] = y[i] < 0 ? 0 : y[i];  // NaN stays
+    if (p.activation == kSilu) y[i] *= sigmoid(y[i]);
+    if (p.activation == kGelu) y[i] *= 0.5f + 0.5f * erff(y[i] * 0.70710678f);
+  }
+  store(p.y, p.type, offset, y);
+}
+
+struct Norm {
+  const void* x;         // [rows, channels]
+  const void* residual;  // as x, or null
+  const void* gates;     // [rows, 2, channels] in x's type, or null
+  const void* gain;      // [channels]
+  const void* shift;
+  void* output;
+  long long rows;
+  int channels, x_type, residual_type, gain_type, output_type;
+  float eps, limit;
+};
+
+__device__ inline float sum_over_warp(float x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(kWarp, x, distance);
+  return x;
+}
+
+__device__ inline void load_sum(const Norm& p, long long row, int channel, float (&x)[kWidth]) {
+  float residual[kWidth] = {};
+  load(p.x, p.x_type, row * p.channels + channel, x);
+  if (p.residual) load(p.residual, p.residual_type, row * p.channels + channel, residual);
+  if (p.gates) {
+    float for_residual[kWidth], for_x[kWidth];
+    load(p.gates, p.x_type, 2 * row * p.channels + channel, for_residual);
+    load(p.gates, p.x_type, (2 * row + 1) * p.channels + channel, for_x);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) residual[i] *= sigmoid(for_residual[i]), x[i] *= sigmoid(for_x[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    x[i] += residual[i];
+    x[i] = x[i] > p.limit ? p.limit : x[i] < -p.limit ? -p.limit : x[i];
+  }
+}
+
+// A warp holds one row in its registers, so the variance can be summed around the mean.
+KERNEL layer_norm(const __grid_constant__ Norm p) {
+  const long long row = (long long)blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
+  if (row >= p.rows) return;
+  const int first_channel = threadIdx.x % 32 * kWidth;
+  float x[kRounds][kWidth], sum = 0, squares = 0;
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int channel = first_channel + round * 32 * kWidth;
+    if (channel >= p.channels) continue;
+    load_sum(p, row, channel, x[round]);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sum += x[round][i];
+  }
+  const float mean = sum_over_warp(sum) / p.channels;
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    if (first_channel + round * 32 * kWidth >= p.channels) continue;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) squares += (x[round][i] - mean) * (x[round][i] - mean);
+  }
+  const float scale = 1 / sqrtf(sum_over_warp(squares) / p.channels + p.eps);
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int channel = first_channel + round * 32 * kWidth;
+    if (channel >= p.channels) continue;
+    float gain[kWidth], y[kWidth];
+    load(p.gain, p.gain_type, channel, gain);
+    load(p.shift, p.gain_type, channel, y);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) y[i] += (x[round][i] - mean) * scale * gain[i];
+    store(p.output, p.output_type, row * p.channels + channel, y);
+  }
+}

@@ -1,0 +1,52 @@
+"""Tensors that depend on shapes alone, such as anchors and position grids. Inference makes each of them once."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from accel_detr.engine import gate
+from accel_detr.engine.gate import FastPath
+
+T = TypeVar("T")
+_this_thread = threading.local()
+
+
+def constant(
+    module: Any, key: tuple[Hashable, ...], device: torch.device, make: Callable[[], T], of: nn.Module | None = None
+) -> T:
+    """`make()`, which may also read the weights of the module `of`. Nobody may edit it or hand it to the caller.
+
+    `module` is any optimized module of the model.
+    """
+    if not gate.allows(FastPath.PREPARED, module):
+        return make()
+    runtime = module._runtime
+    weights = None if of is None else runtime.cache.get(of, "identity", object)
+    full_key = (*key, device, runtime.precision.in_effect(device), weights)
+    held = getattr(_this_thread, "held", None)
+    if held is not None and full_key in held:
+        return held[full_key]
+    if runtime.backend.is_capturing():  # a graph of the user's would not keep it alive
+        return make()
+    value = runtime.cache.by_shape.get(full_key)
+    if value is None:
+        value = make()
+        runtime.backend.publish(device)
+        runtime.cache.by_shape.put(full_key, value)
+    if held is not None:
+        held[full_key] = value
+    return value
+
+
+@contextmanager
+def holding(held: dict[Hashable, Any]) -> Iterator[None]:
+    """Collects the constants that this thread uses, for a graph to keep."""
+    _this_thread.held = held
+    try:
+        yield
+    finally:
+        _this_thread.held = None

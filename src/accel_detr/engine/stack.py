@@ -1,0 +1,149 @@
+"""Runs the layers inside a module from their weights, without calling them.
+
+That lets inference join layers that read the same input, keep weights and activations in the type of its products, and
+fuse sums into norms. It is for modules whose every part is stock and unwatched.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from accel_detr.common.autocast import without_autocast
+from accel_detr.common.precision import Precision
+from accel_detr.common.tensors import is_plain_parameter
+from accel_detr.engine import gate, islands
+from accel_detr.engine.dense import Linear
+from accel_detr.engine.fusion.layers import activation_of
+from accel_detr.engine.gate import FastPath
+from accel_detr.engine.runtime import Runtime
+from accel_detr.reference.convolution import Activation
+from accel_detr.reference.linear import FoldedLinear
+from accel_detr.reference.norm import SummedNorm, gated_sum
+
+T = TypeVar("T")
+_STOCK = ("transformers.models.", "transformers.activations", "torch.nn.modules.")
+
+
+def stack_of(owner: Any, module: nn.Module, x: Tensor) -> "Stack | None":
+    """For `module`, inside the optimized module `owner`, on the device of `x`. None if its layers must be called.
+
+    The caller sees to it that nobody has asked transformers for the outputs of single layers.
+    """
+    if not gate.allows(FastPath.PREPARED, owner, module) or (module is not owner and _is_watched(module)):
+        return None
+    runtime = owner._runtime
+    precision = islands.precision_now(runtime, x.device)
+
+    def make() -> Stack | None:
+        parts = [part for part in module.modules() if part is not module]
+        is_stock = all(type(part).__module__.startswith(_STOCK) for part in (module, *parts))
+        if not is_stock or any(part.training or _is_watched(part) for part in parts):
+            return None
+        weights = list(module.parameters())
+        is_uniform = len({weight.dtype for weight in weights}) == 1 and all(map(is_plain_parameter, weights))
+        return Stack(runtime, precision, x.device, weights[0].dtype) if is_uniform else None
+
+    return runtime.cache.get(module, ("stack", precision), make)
+
+
+def _is_watched(module: nn.Module) -> bool:
+    return gate.is_intercepted(module, harmless=("transformers.",))
+
+
+def _is(kind: type, module: Any) -> bool:
+    return getattr(module, "_stock_class", type(module)) is kind
+
+
+class Stack:
+    """Lives in the weight cache, so what it has prepared goes when a weight changes."""
+
+    def __init__(self, runtime: Runtime, precision: Precision, device: torch.device, stored: torch.dtype) -> None:
+        self.backend, self._precision, self._device = runtime.backend, precision, device
+        is_half = precision.dtype != torch.float32 and stored != torch.float64
+        #: The type of products.
+        self.dtype = precision.dtype if is_half else stored
+        #: For heads, which run in the type of their weights, with autocast off.
+        self.exact: Stack = self if precision is Precision.FP32 else Stack(runtime, Precision.FP32, device, stored)
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, which reads only the module's weights."""
+        value = self._derived.get(key)
+        if value is None:
+            with without_autocast(self._device):
+                value = make()
+            if not self.backend.is_capturing():
+                self.backend.publish(self._device)
+                value = self._derived.setdefault(key, value)
+        return value
+
+    def narrow(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+    def normed_type(self, x: Tensor) -> torch.dtype:
+        """What stock's layers return when `x` enters them. Autocast has other rules on each device."""
+
+        def probe() -> torch.dtype:
+            total = x.new_zeros(1, 8, dtype=torch.promote_types(x.dtype, self.dtype))
+            return self.call(F.layer_norm, total, (8,)).dtype
+
+        return self.derived(x.dtype, probe)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For a part that we do not know."""
+        with self._precision.applied(self._device):
+            return function(*args)
+
+    def linear(self, x: Tensor, layer: Any, activation: Activation | nn.Module | None = None) -> Tensor:
+        if isinstance(activation, nn.Module):
+            name = activation_of(activation)
+            return self.linear(x, layer, name) if name else self.call(activation, self.linear(x, layer))
+        if isinstance(layer, Linear):  # the backend has a kernel for each layer
+            return layer._activated(x, activation)
+        if not _is(nn.Linear, layer):
+            y = self.call(layer, x)
+            return y if activation is None else getattr(F, activation)(y)
+        return self.derived((layer, activation), lambda: self._prepare([layer], activation))(self.narrow(x))
+
+    def linears(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
+        """Each layer's result, from one product where that saves launches."""
+        if not all(_is(nn.Linear, layer) and not isinstance(layer, Linear) for layer in layers):
+            return [self.linear(x, layer) for layer in layers]
+        joined = self.derived(layers, lambda: self._prepare(layers, None))(self.narrow(x))
+        return joined.split([layer.weight.shape[0] for layer in layers], -1)
+
+    def _prepare(self, layers: Sequence[Any], activation: Activation | None) -> Callable[[Tensor], Tensor]:
+        weights = [layer.weight.detach() for layer in layers]
+        biases = [
+            w.new_zeros(len(w)) if layer.bias is None else layer.bias.detach()
+            for layer, w in zip(layers, weights, strict=True)
+        ]
+        weight, bias = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (weights, biases))
+        folded = FoldedLinear(weight, bias, activation, self._precision).to(self.dtype)
+        return self.backend.prepare_linear(folded) or folded
+
+    def norm(
+        self,
+        norm: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        gates: Tensor | None = None,
+        limit: float = math.inf,
+    ) -> Tensor:
+        """`norm(x + residual)` as `dtype`, by default that of products. `SummedNorm` explains the last two."""
+        dtype = dtype or self.dtype
+        if not _is(nn.LayerNorm, norm) or norm.bias is None:
+            return self.call(norm, gated_sum(x, residual, gates, limit)).to(dtype)
+        step = SummedNorm(x, residual, norm.weight, norm.bias, norm.eps, gates, limit)
+        if (y := self.backend.fused_norm(step, dtype)) is not None:
+            return y
+        if not self.backend.has_dense_kernels():
+            return step().to(dtype)
+        if gates is not None or limit != math.inf:
+            x, residual = gated_sum(x, residual, gates, limit), None
+        return self.backend.add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps).to(dtype)

@@ -1,0 +1,75 @@
+"""DETR in inference. Any other call takes the stock forward, which reads nothing on the host either."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.common.autocast import widened
+from accel_detr.engine import wanted
+from accel_detr.engine.override import by_name
+from accel_detr.engine.stack import Stack
+from accel_detr.models.forwards.common import OwnForward
+from accel_detr.models.layers import blocks
+from accel_detr.models.layers.attention import key_padding_mask
+from accel_detr.models.layers.backbone import feature_maps
+from accel_detr.models.layers.sines import grid_of, is_plain_sine
+
+_USUAL = {"pixel_values", "pixel_mask", "return_dict", "output_attentions", "output_hidden_states"}
+
+
+class DetrForward(OwnForward):
+    summary = None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        named = {name: value for name, value in by_name(self, args, kwargs).items() if value is not None}
+        outputs = self._infer(named) if "pixel_values" in named and all([name in _USUAL for name in named]) else None  # noqa: C419
+        if outputs is None:
+            return super(OwnForward, self).forward(*args, **kwargs)
+        return outputs if named.get("return_dict", self.config.return_dict) else outputs.to_tuple()
+
+    def _infer(self: Any, named: dict[str, Any]) -> Any:
+        pixel_values, pixel_mask = named["pixel_values"], named.get("pixel_mask")
+        embedding = getattr(self.backbone, "position_embedding", None) or self.position_embedding
+        encoder = self._stack(self.encoder, pixel_values, named)
+        decoder = encoder and is_plain_sine(embedding) and self._stack(self.decoder, pixel_values, named)
+        maps = decoder and feature_maps(self.backbone, pixel_values)
+        if not maps:
+            return None
+        x = self.input_projection(maps[-1]).flatten(2).transpose(1, 2).contiguous()
+        grid = grid_of(embedding, pixel_mask, [(maps[-1].shape[2], maps[-1].shape[3])], 0, x.device, widened(x.dtype))
+        positions = encoder.narrow(grid.positions)
+        # Without a mask, a GPU may take FlashAttention.
+        mask = None if pixel_mask is None else key_padding_mask(grid.visible, encoder.dtype)
+
+        returned = encoder.normed_type(x)
+        for layer in self.encoder.layers:
+            x = blocks.encoder_layer(
+                encoder, layer, x, blocks.self_attention(encoder, layer.self_attn, x, positions, mask)
+            )
+        last, intermediate = self._decode(decoder, x, positions, mask)
+        return self._output_class(
+            last_hidden_state=last,
+            encoder_last_hidden_state=x.to(returned) if wanted.is_wanted("encoder_last_hidden_state") else None,
+            intermediate_hidden_states=intermediate,
+        )
+
+    def _decode(self: Any, stack: Stack, memory: Tensor, positions: Tensor, mask: Tensor | None) -> tuple[Tensor, Any]:
+        layers, final_norm = self.decoder.layers, self.decoder.layernorm
+        all_keys = stack.linears(memory + positions, *(layer.encoder_attn.k_proj for layer in layers))
+        all_values = stack.linears(memory, *(layer.encoder_attn.v_proj for layer in layers))
+        learned = self.query_position_embeddings.weight
+        query_positions, returned = stack.narrow(learned), stack.normed_type(learned)
+        x, intermediate = memory.new_zeros(memory.shape[0], *learned.shape), []
+        for layer, keys, values in zip(layers, all_keys, all_values, strict=True):
+
+            def cross_attention(
+                attention: Any, queries: Tensor, keys: Tensor = keys, values: Tensor = values
+            ) -> Tensor:
+                return blocks.attend(stack, attention, stack.linear(queries, attention.q_proj), keys, values, mask)
+
+            x = blocks.decoder_layer(stack, layer, x, query_positions, cross_attention)
+            if self.config.auxiliary_loss:
+                x = stack.norm(final_norm, x, dtype=returned)
+                intermediate.append(x)
+        return stack.norm(final_norm, x, dtype=returned), torch.stack(intermediate) if intermediate else None

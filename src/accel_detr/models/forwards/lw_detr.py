@@ -1,0 +1,108 @@
+"""LW-DETR and RF-DETR in eval mode. Training, with its groups of queries, takes the stock forward."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.common.autocast import widened, without_autocast
+from accel_detr.engine import wanted
+from accel_detr.engine.constants import constant
+from accel_detr.engine.stack import Stack
+from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
+from accel_detr.models.layers import blocks
+from accel_detr.models.layers.geometry import Float32Proposals, anchor_boxes, unpadded_extents, widths_and_heights
+from accel_detr.models.layers.sines import sines
+from accel_detr.reference.deformable import Shapes
+
+_TEMPERATURE = 10000  # fixed in transformers' decoder
+
+
+class LwDetrForward(OwnForward, Float32Proposals):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.training:
+            return super(OwnForward, self).forward(*args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+    def _run(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, **options: Any) -> Any:
+        stages = self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))
+        extras = {}
+        if isinstance(stages[0], Tensor):  # RF-DETR has one level, and returns it
+            stages, extras = [stages], {"backbone_features": stages[0]}
+        shapes = [(level.shape[2], level.shape[3]) for level, _ in stages]
+        memory = tokens([level for level, _ in stages])
+        visible = None if pixel_mask is None else torch.cat([mask.flatten(1) for _, mask in stages], 1)
+        anchors, unusable, ratios = self._anchors(shapes, visible, memory)
+
+        features = self.enc_output_norm[0](self.enc_output[0](memory.masked_fill(unusable, 0)))
+        scores = self.enc_out_class_embed[0](features).masked_fill(unusable, -math.inf)
+        best = torch.topk(scores.max(-1).values, self.num_queries, dim=1)[1]
+        features = select(features, best)  # before the box head, whose other results nobody would see
+        proposals = _moved(select(anchors.expand(len(best), -1, -1), best), self.enc_out_bbox_embed[0](features))
+        references = _moved(proposals.detach(), self.reference_point_embed.weight[: self.num_queries])
+        queries = self.query_feat.weight[: self.num_queries].expand(memory.shape[0], -1, -1)
+
+        if stack := self._stack(self.decoder, memory, options):
+            decoded = self._decode(stack, queries, stack.narrow(memory), visible, references, shapes, ratios)
+        else:
+            decoded = self.decoder(
+                inputs_embeds=queries,
+                reference_points=references,
+                spatial_shapes_list=shapes,
+                valid_ratios=ratios.expand(memory.shape[0], -1, -1).clone(),
+                encoder_hidden_states=memory,
+                encoder_attention_mask=visible,
+                return_dict=True,
+                **options,
+            )
+        return self._output_class(
+            init_reference_points=references,
+            enc_outputs_class=features,
+            enc_outputs_coord_logits=proposals,
+            **decoded,
+            **extras,
+        )
+
+    def _anchors(self, shapes: Shapes, visible: Tensor | None, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Boxes [B,S,4], where they are of no use [B,S,1], and the unpadded share of each level [B,L,2]."""
+        device, dtype = memory.device, widened(memory.dtype)
+
+        def make(visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            extents = unpadded_extents(visible, shapes)
+            boxes, inside = anchor_boxes(shapes, extents, device, dtype)
+            unusable = ~(inside & visible[..., None])
+            sides = torch.cat([side for extent in extents for side in extent[::-1]], 1).view(len(visible), -1, 2)
+            return boxes.masked_fill(unusable, 0), unusable, sides / widths_and_heights(self, shapes, boxes)
+
+        if visible is not None:
+            return make(visible)
+        return constant(
+            self, ("boxes", *shapes, dtype), device, lambda: make(memory.new_ones(1, memory.shape[1], dtype=torch.bool))
+        )
+
+    def _decode(
+        self: Any, stack: Stack, x: Tensor, memory: Tensor, visible: Any, boxes: Tensor, shapes: Shapes, ratios: Tensor
+    ) -> dict[str, Tensor]:
+        decoder, around = self.decoder, boxes[:, :, None] * ratios.repeat(1, 1, 2)[:, None]
+        left, top, *size = around[:, :, 0].unbind(-1)
+        angles = torch.stack([top, left, *size], -1) * (2 * math.pi)
+        positions = blocks.head(stack, decoder.ref_point_head, sines(self, angles, x.shape[-1] // 2, _TEMPERATURE))
+        positions, sample = stack.narrow(positions), blocks.sampling(stack, memory, visible, around, shapes)
+        returned, states = stack.normed_type(x), []
+        for layer in decoder.layers:
+            x = blocks.decoder_layer(stack, layer, x, positions, sample)
+            if layer is decoder.layers[-1] or wanted.is_wanted("intermediate_hidden_states"):
+                states.append(stack.norm(decoder.layernorm, x, dtype=returned))
+        return {
+            "last_hidden_state": states[-1],
+            "intermediate_hidden_states": torch.stack(states),
+            "intermediate_reference_points": boxes[None].clone(),
+        }
+
+
+def _moved(boxes: Tensor, steps: Tensor) -> Tensor:
+    """Centres move in units of a box's size, and sizes by a factor."""
+    centres, sizes = boxes[..., :2], boxes[..., 2:]
+    with without_autocast(boxes.device):
+        return torch.cat([torch.addcmul(centres, steps[..., :2], sizes), steps[..., 2:].exp() * sizes], -1)

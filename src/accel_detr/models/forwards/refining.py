@@ -1,0 +1,96 @@
+"""The decoders of the RT-DETR line in inference. Each layer samples within the boxes of the one before."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.common.autocast import widen, without_autocast
+from accel_detr.engine import wanted
+from accel_detr.engine.stack import Stack
+from accel_detr.models.forwards.common import box_logits_of
+from accel_detr.models.layers import blocks
+from accel_detr.reference.deformable import Shapes
+
+_LARGEST_FP16 = 65504
+
+
+def decode(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
+    """The outputs of a decoder that has its heads."""
+    by_distribution = hasattr(decoder, "integral")
+    return (_by_distributions if by_distribution else _by_steps)(stack, decoder, x, stack.narrow(memory), shapes, boxes)
+
+
+def _stacked(layers: list[Tensor], dim: int = 1) -> Tensor:
+    return layers[0].unsqueeze(dim) if len(layers) == 1 else torch.stack(layers, dim)
+
+
+def _by_steps(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
+    """RT-DETR moves each box by a step in logits."""
+    returned, states, all_boxes = stack.normed_type(x), [], []
+    for layer, box_head in zip(decoder.layers, decoder.bbox_embed, strict=False):
+        positions = blocks.head(stack, decoder.query_pos_head, boxes)
+        sample = blocks.sampling(stack, memory, None, boxes[:, :, None], shapes)
+        x = blocks.decoder_layer(stack, layer, x, positions, sample, returned)
+        boxes = (blocks.head(stack, box_head, x) + box_logits_of(boxes)).sigmoid()
+        states.append(x)
+        all_boxes.append(boxes)
+    first = 0 if wanted.is_wanted("intermediate_logits") else len(states) - 1
+    logits = [blocks.head(stack, decoder.class_embed[index], states[index]) for index in range(first, len(states))]
+    return {
+        "last_hidden_state": x,
+        "intermediate_hidden_states": _stacked(states[first:]),
+        "intermediate_logits": _stacked(logits),
+        "intermediate_reference_points": _stacked(all_boxes[first:]),
+    }
+
+
+def _by_distributions(
+    stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor
+) -> dict[str, Any]:
+    """D-FINE and DEIMv2 predict a first box once, and then refine a distribution of each side's distance from it."""
+    limit = _LARGEST_FP16 if type(decoder).__name__.startswith("DFine") else math.inf
+    returned, outputs = stack.normed_type(x), {}
+    states: list[Tensor] = []
+    for index, layer in enumerate(decoder.layers):
+        positions = blocks.head(stack, decoder.query_pos_head, boxes).clamp(-10, 10)
+        sample = blocks.sampling(stack, memory, None, boxes[:, :, None], shapes)
+        x = blocks.decoder_layer(stack, layer, x, positions, sample, returned, limit)
+        if index == 0:
+            first_boxes = (blocks.head(stack, decoder.pre_bbox_head, x) + box_logits_of(boxes)).sigmoid()
+            sizes, corners = first_boxes[..., 2:].repeat(1, 1, 2), blocks.head(stack, decoder.bbox_embed[0], x)
+        else:
+            corners = blocks.head(stack, decoder.bbox_embed[index], x + states[-1]) + corners
+        with without_autocast(x.device):
+            odds = widen(corners).unflatten(-1, (4, -1)).softmax(-1).flatten(-2)
+            boxes = torch.addcmul(first_boxes, odds @ stack.derived("bins", lambda: _moves_of_bins(decoder)), sizes)
+        states.append(x)
+        if index == decoder.eval_idx:
+            scores = blocks.head(stack, decoder.class_embed[index], x)
+            # Stock also keeps the first layer's plain scores and first boxes.
+            logits, all_boxes = [scores] * (index == 0), [first_boxes] * (index == 0)
+            outputs = {
+                "intermediate_logits": _stacked([*logits, decoder.lqe_layers[index](scores, corners)]),
+                "intermediate_reference_points": _stacked([*all_boxes, boxes]),
+                "intermediate_predicted_corners": corners[:, None],
+                "initial_reference_points": first_boxes[:, None],
+            }
+    is_wanted = wanted.is_wanted("intermediate_hidden_states")
+    return outputs | {"last_hidden_state": x, "intermediate_hidden_states": _stacked(states, 0) if is_wanted else None}
+
+
+def _moves_of_bins(decoder: Any) -> Tensor:
+    """[4*bins,4]: how each bin of the left, top, right and bottom side changes a box, in units of its size."""
+    scale = widen(decoder.reg_scale.detach())
+    weighting = sys.modules[decoder.__module__].weighting_function
+    outwards = weighting(decoder.max_num_bins, widen(decoder.up.detach()), scale) / scale.abs()
+    none, half = torch.zeros_like(outwards), outwards / 2
+    sides = [
+        (-half, none, outwards, none),
+        (none, -half, none, outwards),
+        (half, none, outwards, none),
+        (none, half, none, outwards),
+    ]
+    return torch.cat([torch.stack(side, -1) for side in sides])

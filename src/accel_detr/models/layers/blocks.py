@@ -1,0 +1,101 @@
+"""A transformer's blocks for inference, computed by a `Stack`. They find their parts in any family and version."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.common.autocast import without_autocast
+from accel_detr.engine.stack import Stack
+
+#: Queries, with their positions added -> what a decoder layer gets from the image.
+CrossAttention = Callable[[Any, Tensor], Tensor]
+_RECORDS = ("output_attentions", "output_hidden_states")
+
+
+def records_layers(config: Any, options: Mapping[str, Any]) -> bool:
+    """Whether the caller wants what single layers return, so that each has to be called."""
+    flags = [getattr(config, name, None) if options.get(name) is None else options[name] for name in _RECORDS]
+    return any([flag is not None and flag is not False for flag in flags])  # noqa: C419
+
+
+def _part(module: Any, *names: str) -> Any:
+    return next((part for name in names if (part := module._modules.get(name)) is not None), None)
+
+
+def attend(stack: Stack, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """From the projections [B,Q,C], [B,K,C] and [B,K,C] on."""
+    heads = (t.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for t in (query, key, value))
+    output = stack.backend.attention(*heads, mask, attention.scaling, 0.0)  # type: ignore[call-arg, arg-type]
+    return stack.linear(output.transpose(1, 2).flatten(2), _part(attention, "o_proj", "out_proj"))
+
+
+def self_attention(
+    stack: Stack, attention: Any, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+) -> Tensor:
+    """Positions are added to queries and keys, but not to values."""
+    x = stack.narrow(x)
+    if positions is None:
+        query, key, value = stack.linears(x, attention.q_proj, attention.k_proj, attention.v_proj)
+    else:
+        query, key = stack.linears(x + stack.narrow(positions), attention.q_proj, attention.k_proj)
+        value = stack.linear(x, attention.v_proj)
+    return attend(stack, attention, query, key, value, mask)
+
+
+def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
+    """A feed-forward block without its residual, a prediction head or a lone linear layer."""
+    activation: Any = _part(module, "activation_fn", "act") or "relu"
+    if "fc1" in module._modules:
+        *hidden, last = module.fc1, module.fc2
+    elif type(module).__name__.endswith(("MLP", "MLPPredictionHead")):
+        *hidden, last = module.layers
+    else:
+        return stack.linear(x, module)
+    for layer in hidden:
+        x = stack.linear(x, layer, activation)
+    return stack.linear(x, last)
+
+
+def head(stack: Stack, module: Any, x: Tensor) -> Tensor:
+    """As `Float32Head` runs it."""
+    with without_autocast(x.device):
+        return mlp(stack.exact, module, stack.exact.narrow(x))
+
+
+def end_of_layer(stack: Stack, layer: Any, x: Tensor, dtype: torch.dtype | None, limit: float = math.inf) -> Tensor:
+    hidden = mlp(stack, _part(layer, "mlp") or layer, x)
+    return stack.norm(_part(layer, "final_layer_norm", "layer_norm"), hidden, x, dtype, limit=limit)
+
+
+def encoder_layer(stack: Stack, layer: Any, x: Tensor, attended: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """What follows its attention."""
+    return end_of_layer(stack, layer, stack.norm(layer.self_attn_layer_norm, attended, x), dtype)
+
+
+def decoder_layer(
+    stack: Stack,
+    layer: Any,
+    x: Tensor,
+    positions: Tensor,
+    cross_attention: CrossAttention,
+    dtype: torch.dtype | None = None,
+    limit: float = math.inf,
+) -> Tensor:
+    positions = stack.narrow(positions)
+    x = stack.norm(layer.self_attn_layer_norm, self_attention(stack, layer.self_attn, x, positions), x)
+    attended = cross_attention(_part(layer, "encoder_attn", "cross_attn"), x + positions)
+    if gateway := _part(layer, "gateway"):
+        x = stack.norm(gateway.norm, attended, x, gates=stack.linear(torch.cat([x, attended], -1), gateway.gate))
+    else:
+        x = stack.norm(_part(layer, "encoder_attn_layer_norm", "cross_attn_layer_norm"), attended, x)
+    return end_of_layer(stack, layer, x, dtype, limit)
+
+
+def sampling(stack: Stack, memory: Tensor, visible: Tensor | None, references: Tensor, shapes: Any) -> CrossAttention:
+    """Deformable attention to `memory`."""
+    return lambda attention, queries: attention._attend(
+        queries, memory, visible, references, shapes, shapes, stack.linears, keeps_weights=False
+    )[0]

@@ -1,0 +1,68 @@
+"""Sine position embeddings in few steps, for inference: all levels and coordinates at once."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from accel_detr.common.autocast import without_autocast
+from accel_detr.engine import gate
+from accel_detr.engine.constants import constant
+from accel_detr.engine.gate import FastPath
+from accel_detr.models.layers.positions import SinePositions
+from accel_detr.reference.deformable import Shapes
+
+
+def sines(owner: Any, angles: Tensor, channels: int, temperature: float) -> Tensor:
+    """[...,N] -> [...,N*channels]: for each angle, its sine and cosine at ever longer wavelengths."""
+
+    def wavelengths() -> Tensor:
+        return temperature ** (torch.arange(channels // 2, dtype=angles.dtype, device=angles.device) * 2 / channels)
+
+    phases = angles[..., None] / constant(
+        owner, ("waves", channels, temperature, angles.dtype), angles.device, wavelengths
+    )
+    return torch.stack([phases.sin(), phases.cos()], -1).flatten(-3)
+
+
+class Grid(NamedTuple):
+    """Of all levels' pixels. Without padding, the batch is 1."""
+
+    positions: Tensor  # [B,S,C]
+    visible: Tensor  # [B,S]
+    extents: Tensor  # [B,L,2]: each level's width and height without padding
+
+
+def is_plain_sine(embedding: Any) -> bool:
+    return isinstance(embedding, SinePositions) and embedding.normalize and gate.allows(FastPath.SHORTCUT, embedding)  # type: ignore[return-value]
+
+
+def grid_of(
+    embedding: Any, pixel_mask: Tensor | None, shapes: Shapes, shift: float, device: torch.device, dtype: torch.dtype
+) -> Grid:
+    """Pixels are counted along each column and row, less `shift`, as a share of the pixels that are not padding."""
+    channels = getattr(embedding, "num_position_features", None) or embedding.embedding_dim
+
+    def make(mask: Tensor) -> Grid:
+        levels = [F.interpolate(mask, size=shape)[0] for shape in shapes]
+        counts = [torch.stack([level.cumsum(1), level.cumsum(2)], -1) for level in levels]  # [B,h,w,2] as (y, x)
+        totals = [torch.stack(torch.broadcast_tensors(c[:, -1:, :, 0], c[:, :, -1:, 1]), -1) for c in counts]
+        count, total, visible = (
+            _joined([level.flatten(1, 2) for level in parts]) for parts in (counts, totals, levels)
+        )
+        angles = (count - shift if shift else count) / (total + 1e-6) * embedding.scale
+        extents = _joined([level[:, :1, 0] for level in totals]).flip(-1)
+        return Grid(sines(embedding, angles, channels, embedding.temperature), visible.bool(), extents)
+
+    with without_autocast(device):
+        if pixel_mask is not None:
+            return make(pixel_mask[None].bool().to(dtype))
+        key = ("sines", *shapes, shift, channels, embedding.temperature, embedding.scale, dtype)
+        return Grid(
+            *constant(embedding, key, device, lambda: [*make(torch.ones(1, 1, 1, 1, dtype=dtype, device=device))])
+        )
+
+
+def _joined(levels: list[Tensor]) -> Tensor:
+    return levels[0] if len(levels) == 1 else torch.cat(levels, 1)

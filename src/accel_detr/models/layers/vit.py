@@ -1,0 +1,82 @@
+"""The vision transformers of RF-DETR and LW-DETR, in inference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel_detr.common.autocast import without_autocast
+from accel_detr.engine.constants import constant
+from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.stack import stack_of
+from accel_detr.models.layers import blocks
+from accel_detr.reference.norm import SummedNorm
+
+
+class Dinov2Layer(Override):
+    """Attends within each window, or over all of an image's windows. Its residual stream keeps its type."""
+
+    shows_stock_signature = True
+
+    @classmethod
+    def _fits(cls, module: nn.Module) -> bool:
+        return hasattr(getattr(module, "attention", None), "q_proj")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        named = by_name(self, args, kwargs)
+        x, config = named["hidden_states"], getattr(self.attention, "_model_config", None)
+        wants_weights = config is None or named.get("output_attentions", config.output_attentions)
+        stack = None if wants_weights or named.get("attention_mask") is not None else stack_of(self, self, x)
+        if stack is None:
+            return super().forward(*args, **kwargs)
+        windows, (first_norm, first_gain), (second_norm, second_gain), mlp = self._parts()
+        together = stack.norm(first_norm, x).reshape(x.shape[0] // windows, -1, x.shape[2])
+        x = _add_scaled(x, blocks.self_attention(stack, self.attention, together).view(x.shape), first_gain)
+        return _add_scaled(x, blocks.mlp(stack, mlp, stack.norm(second_norm, x)), second_gain)
+
+    def _parts(self: Any) -> tuple[Any, ...]:
+        windows = self.num_windows**2 if self.global_attention else 1
+        return windows, (self.norm1, self.layer_scale1.lambda1), (self.norm2, self.layer_scale2.lambda1), self.mlp
+
+
+class LwViTLayer(Dinov2Layer):
+    def _parts(self: Any) -> tuple[Any, ...]:
+        first, second = (self.layernorm_before, self.gamma_1), (self.layernorm_after, self.gamma_2)
+        return 1 if self.window else self.num_windows, first, second, self.intermediate
+
+
+def _add_scaled(x: Tensor, y: Tensor, gain: Tensor) -> Tensor:
+    with without_autocast(x.device):  # which would copy `y` to fp32 first
+        return torch.addcmul(x, y, gain)
+
+
+class ChannelNorm(Override):
+    """The projector's norm over a map's channels. A GPU's autocast would first copy the map to fp32."""
+
+    def forward(self: Any, features: Tensor) -> Tensor:
+        stack = stack_of(self, self, features) if self.data_format == "channels_first" else None
+        if stack is not None:
+            norm = SummedNorm(features.permute(0, 2, 3, 1), None, self.weight, self.bias, self.eps)
+            if (y := stack.backend.fused_norm(norm, stack.normed_type(features))) is not None:
+                return y.permute(0, 3, 1, 2)
+        return super().forward(features)
+
+
+class ResizedPositions(Override):
+    """Stock resizes the learned positions in every call."""
+
+    def interpolate_pos_encoding(self, embeddings: Tensor, height: int, width: int) -> Tensor:
+        resize: Any = super().interpolate_pos_encoding  # type: ignore[misc]
+        return constant(self, (height, width), embeddings.device, lambda: resize(embeddings, height, width), of=self)
+
+    def get_absolute_positions(self, learned: Tensor, *sizes: Any) -> Tensor:
+        resize: Any = super().get_absolute_positions  # type: ignore[misc]
+        return constant(self, sizes, learned.device, lambda: resize(learned, *sizes), of=self)
+
+
+class RotaryPositions(Override):
+    """DINOv3 takes its grid from a process-wide cache, which may free it while a graph still reads it."""
+
+    def forward(self, pixel_values: Tensor) -> Any:
+        key, embed = (*pixel_values.shape[2:], pixel_values.dtype), super().forward
+        return constant(self, key, pixel_values.device, lambda: embed(pixel_values), of=self)
