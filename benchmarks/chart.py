@@ -17,7 +17,7 @@ def draw(results: Sequence[dict[str, Any]]) -> Figure:
     figure = Figure(figsize=(1.5 + 3.1 * len(results), 0.9 + 0.3 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, result in zip(panels, results, strict=True):
-        times = {name: peer["median_ms"] for name, peer in result["peers"].items() if peer["agrees"]}
+        times = {name: peer["median_ms"] for name, peer in result["peers"].items() if peer["agrees"] is not False}
         colours = ["#0b6e99" if name.startswith(OURS) else "#b4bcc2" for name in times]
         bars = axes.barh([names.index(name) for name in times], list(times.values()), color=colours)
         axes.bar_label(bars, fmt="%.0f ms", padding=3, fontsize=9)

@@ -10,7 +10,7 @@ import torch
 
 import accel_detr
 from accel_detr import registry
-from accel_detr.bench.agreement import compare_as_sets
+from accel_detr.bench.agreement import compare_as_sets, compare_replay
 from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.loading import load_model
@@ -35,7 +35,7 @@ def main(
     backend = registry.select("hpu", model.device).backend
     device, lazy = backend.device_for(model.device), bridge.get().is_lazy
     inputs = random_inputs(model.config, 1, *size)
-    expected = model(**inputs)
+    expected, plain = model(**inputs), copy.deepcopy(model)
     ours = accel_detr.optimize(copy.deepcopy(model), "hpu", "bf16", graphs=lazy, compile=not lazy)
     name, theirs = upstream(model.to(device))
     inputs = {key: tensor.to(device) for key, tensor in inputs.items()}
@@ -49,7 +49,9 @@ def main(
     timings = time_side_by_side({name: partial(run, theirs), "accel_detr": partial(run, ours)}, runs, warmup=3)
     report, gap = accel_detr.explain(ours), compare_as_sets(expected, run(ours), half=True)
     assert report.replays >= runs if lazy else report.mode == "compiled", report
-    assert gap.largest <= gap.allowed, gap
+    eager = accel_detr.optimize(plain, "hpu", "bf16")
+    for difference in (gap, compare_replay(eager, ours, inputs, rounds_differently=True)):
+        assert difference.largest <= difference.allowed, difference
     print(f"{bridge.get().hpu.get_device_name()}, {'lazy' if lazy else 'eager'} mode, {size[0]}x{size[1]}, bf16")
     for peer, timing in timings.items():
         print(f"  {peer:<34}{timing.median_ms:8.2f} ms{timings[name].median_ms / timing.median_ms:7.2f}x")

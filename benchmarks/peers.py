@@ -141,9 +141,10 @@ class Peer:
             "logits_gap": logits,
             "boxes_gap": boxes,
             "precision": self.precision,
-            # Lower precisions are judged by their AP.
-            "agrees": self.precision != "fp32"
-            or (logits <= TOLERANCES["logits"][0] and boxes <= TOLERANCES["pred_boxes"][0]),
+            # On noise, a lower precision differs from stock nearly as much as another input would. Its AP is the check.
+            "agrees": (logits <= TOLERANCES["logits"][0] and boxes <= TOLERANCES["pred_boxes"][0])
+            if self.precision == "fp32"
+            else None,
         }
 
 
@@ -220,17 +221,19 @@ def describe(result: dict[str, Any]) -> str:
         limit = limits.get(peer.get("precision", "fp32"))
         share = f"{result['flops'] / limit / peer['median_ms'] * 1000:.0%}" if result["flops"] and limit else "-"
         spread = f"{min(peer['times_ms']):.0f}-{max(peer['times_ms']):.0f}"
-        verdict = f"  AP {peer['AP']:.4f}" if "AP" in peer else ""
+        verdict = f"  AP {peer['AP']:.4f}" if "AP" in peer else "  unchecked" * (peer["agrees"] is None)
         lines.append(
             f"{name:<20}{peer['median_ms']:6.0f} ms{spread:>15}{peers[STOCK]['median_ms'] / peer['median_ms']:9.2f}x"
             f"{share:>10}{peer['first_result_s']:7.1f} s{peer['peak_mb']:6.0f} MB"
-            f"  {peer['logits_gap']:.0e}, {peer['boxes_gap']:.0e}{verdict}{'' if peer['agrees'] else '  WRONG'}"
+            f"  {peer['logits_gap']:.0e}, {peer['boxes_gap']:.0e}{verdict}{'  WRONG' * (peer['agrees'] is False)}"
         )
     lines += [f"{name:<20}failed: {error}" for name, error in result["failures"].items()]
     for ours in [name for name in peers if name.startswith(OURS)]:
         precision = peers[ours].get("precision", "fp32")
         alike = {name: peer for name, peer in peers.items() if peer.get("precision", "fp32") == precision}
-        rivals = {name: peer["median_ms"] for name, peer in alike.items() if name != ours and peer["agrees"]}
+        rivals = {
+            name: peer["median_ms"] for name, peer in alike.items() if name != ours and peer["agrees"] is not False
+        }
         if fastest := min(rivals, key=rivals.__getitem__, default=None):
             title = "Against" if ours == OURS else f"In {precision}, against"
             lines.append(f"{title} the fastest peer, {fastest}: {rivals[fastest] / peers[ours]['median_ms']:.2f}x")

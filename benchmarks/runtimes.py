@@ -36,7 +36,8 @@ class Case:
         return "/" in self.model
 
     def load(self) -> nn.Module:
-        from accel_detr.models import loading, synthetic  # here, so that the exporters' memory is free of transformers
+        from accel_detr.bench import synthetic  # here, so that the exporters' memory is free of transformers
+        from accel_detr.checkpoints import loading
 
         if self.is_pretrained:
             return _LogitsAndBoxes(loading.load_model(self.model)).eval()
