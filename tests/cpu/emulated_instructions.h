@@ -7,7 +7,7 @@
 namespace emulated {
 
 using simd::Bits;
-using Integers = simd::Vector<int32_t, simd::kLanes>::Type;
+using simd::Integers;
 
 inline Integers product(Bits left, Bits right, int byte) {
   return (Integers)(left >> 8 * byte & 0xffu) * ((Integers)(right << (24 - 8 * byte)) >> 24);

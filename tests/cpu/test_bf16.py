@@ -75,3 +75,10 @@ def test_layer_norm_and_pooling():
     image = x.view(1, 7, 10, 64).permute(0, 3, 1, 2)
     image[0, 1, 2, 2] = torch.nan
     assert_close(layers.max_pool(image, 3, 2, 1), F.max_pool2d(image, 3, 2, 1), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(3, 7), (3, 3), (1, 3), (4, 2)])
+def test_a_first_layer_reads_whole_rows_of_the_image(channels, side):
+    conv = random_conv(channels, 32, (side, side), (2, 1), (side // 2, side // 2)).to(torch.bfloat16)
+    x = torch.randn(2, channels, 9, 31).bfloat16()
+    assert_rounded_once(NativeConv(conv, "bf16", torch.bfloat16)(x.float()), conv.to(torch.float64)(x.double()))

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import precisions, products, table
+from accel_detr.cpu import dense, precisions, products, table
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.cpu.linear import NativeLinear
 from accel_detr.reference.convolution import FoldedConv
@@ -50,7 +50,8 @@ def test_integers_that_need_no_rounding_give_the_integer_result_bit_for_bit(leve
     weight[:, 0] = 127 * (2 * torch.randint(2, weight[:, 0].shape) - 1)  # so that every scale is 1
     x = torch.randint(levels + 1, (batch, inputs, height, width))
     x[:, 0], x[:, 1] = 0, levels
-    x = (x - torch.randint(levels, (batch, 1, height, width))) * 2 ** torch.randint(3, (batch, 1, height, width))
+    scales = (batch, 1, height, width if kernel[1] == 1 or levels < 255 else 1)  # a line's pixels may share theirs
+    x = (x - seed % 3 // 2 * torch.randint(levels, scales)) * 2 ** torch.randint(3, scales)
     bias = torch.randint(-99, 99, (outputs,))
 
     conv = NativeConv(FoldedConv(weight.float(), bias.float(), *geometry, 1), "int8")
@@ -147,10 +148,11 @@ def test_what_stays_in_float():
             )
         return [func.name().partition("::")[2] for func, *_ in ops.named("accel_detr_cpu")]
 
-    broken = random_conv(128, 32, stride=(2, 2))
+    has_bf16, broken = not precisions.problem(Precision.BF16), random_conv(128, 32, stride=(2, 2))
     assert kernels(broken) == ["convolve_int8"]
     broken.weight[3, 3] = torch.nan
-    assert kernels(broken) == kernels(random_conv(3, 64, (7, 7))) == ["convolve"]
+    assert kernels(broken) == ["convolve"]
+    assert kernels(random_conv(3, 64, (7, 7))) == ["convolve_bf16" if has_bf16 else "convolve"]
     has_vnni = table.rows()[table.best("int8", 1)].input_bits == 8
     assert kernels(random_conv(64, 64)) == ["convolve_int8" if has_vnni else "convolve_winograd"]
 
@@ -161,3 +163,20 @@ def test_winograd_from_compact_weights():
     assert native._product._weights.nbytes == conv.weight.nbytes // 2
     conv.weight.copy_(conv.weight.bfloat16())
     assert error(native(x), in_float64(conv, x)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", products.FLOATS)
+@pytest.mark.parametrize(("tokens", "depth"), [(64, 64), (100, 45), (257, 7)])
+def test_the_centre_is_the_median_of_evenly_spaced_tokens(tokens, depth, dtype):
+    x, weight, bias = torch.randn(tokens, depth).round(decimals=1).to(dtype), torch.randn(70, depth), torch.randn(70)
+    x[:, 2] = torch.nan
+    centre, result = torch.empty(depth), torch.empty(70)
+    dense.centre_tokens(x, weight, bias, centre, result)
+    assert torch.equal(centre, x[:: tokens // 32][:32].float().median(0).values.nan_to_num())
+    assert_close(result, weight @ centre + bias)
+
+
+@pytest.mark.parametrize("geometry", [((3, 3), (1, 1), (1, 1)), ((1, 5), (2, 2), (0, 4)), ((3, 2), (1, 3), (2, 0))])
+def test_padding_is_zero_in_lines_that_have_negative_values(geometry):
+    conv, x = random_conv(64, 64, *geometry), torch.randn(2, 64, 5, 9) - 2
+    assert error(NativeConv(conv, "int8")(x), in_float64(conv, x)) < 0.03

@@ -38,7 +38,7 @@ def kernels_used(stock, optimized, size=(200, 260)):
 
 def test_every_kernel_runs_and_the_outputs_equal_stock():
     used = kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
-    linear = 2 * 6 + 2 * 2  # the encoder's, and the decoder's keys and values; it has too few queries for the rest
+    linear = 1 + 2 * 6 + 2 * 2  # the projection, the encoder, and the decoder's keys and values: it has too few queries
     assert used == {
         "convolve": 16,
         "convolve_winograd": 1,

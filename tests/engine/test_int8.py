@@ -16,6 +16,7 @@ from accel_detr.engine.dense import FloatLinear
 from tests.support import tiny
 from tests.support.checks import assert_same_outputs, assert_same_training
 from tests.support.dense import needs_dense_kernels
+from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, stock_model
 
 pytestmark = needs_dense_kernels
@@ -128,7 +129,6 @@ def test_weights_of_another_type_get_one_notice_and_their_own_result(cast_first)
 @torch.no_grad()
 def test_an_image_does_not_depend_on_the_others_in_a_large_batch(case, monkeypatch):
     monkeypatch.setattr("accel_detr.cpu.linear._FEWEST_CENTRED_TOKENS", 3)
-    monkeypatch.setattr("accel_detr.cpu.linear._SAMPLED_TOKENS", 3)
     model, pixels = accel_detr.optimize(stock_model(case), "cpu", "int8"), torch.randn(4, 3, 64, 64)
     assert torch.equal(model(pixels)[0][0], model(torch.cat([pixels[:1], 3 * pixels[1:]]))[0][0])
 
@@ -179,3 +179,15 @@ def test_detr_finds_the_same_objects_whatever_the_batch():
     assert pairs[:, 0].min() > 0.95
     quantised.batch_size = 2
     assert (quantised([255 - data.coffee(), data.coffee()])[1].boxes == actual.boxes).all()
+
+
+@torch.no_grad()
+def test_pooled_maps_stay_narrow_unless_a_hook_sees_them():
+    model, pixels, seen = accel_detr.optimize(stock_model("detr-native"), "cpu", "int8"), torch.randn(1, 3, 64, 64), []
+    with RecordedOps() as ops:
+        model(pixels)
+    assert [args[0].dtype for _, args, _ in ops.named("max_pool")] == [torch.bfloat16]
+    pool = next(module for module in model.modules() if isinstance(module, torch.nn.MaxPool2d))
+    pool.register_forward_hook(lambda _, args, output: seen.extend([args[0].dtype, output.dtype]))
+    model(pixels)
+    assert seen == [torch.float32] * 2

@@ -5,6 +5,8 @@ import torch
 
 import accel_detr
 from accel_detr.bench.agreement import run_alike
+from accel_detr.common.precision import Precision
+from accel_detr.cpu import precisions
 from tests.support.checks import assert_same_outputs
 from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model
@@ -13,6 +15,11 @@ HALVES = pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat1
 DETR_LINE = ("detr", "detr-segmentation", "table-transformer", "conditional", "dab")
 DEFORMABLE = ("deformable", "deformable-two-stage", "rt-detr", "rt-detr-v2", "d-fine", "deimv2", "grounding-dino")
 DEFORMABLE += ("mm-grounding-dino", "lw-detr", "rf-detr")
+
+
+def types_of_convolutions(ops):
+    ours = [args[4] for _, args, _ in ops.named("accel_detr_cpu::convolve")]
+    return {y.dtype for y in ours + [y for *_, y in ops.named("convolution") if not y.is_mkldnn]}
 
 
 @HALVES
@@ -39,7 +46,7 @@ def test_activations_are_half_and_boxes_are_fp32(case, precision, dtype):
     stock, optimized = model_pair(case, precision=precision)
     inputs = padded_batch(stock)
     ops = RecordedOps()
-    accel_detr.explain(optimized)  # the kernels check themselves against fp32, which would be recorded
+    precisions.problem(Precision.BF16)  # its self-check would be recorded
 
     def recorded():
         with ops:
@@ -49,9 +56,7 @@ def test_activations_are_half_and_boxes_are_fp32(case, precision, dtype):
         expected, actual = (SimpleNamespace(**outputs) for outputs in run_alike(lambda: stock(**inputs), recorded))
     sampled = {(args[0].dtype, args[2].dtype, args[3].dtype) for _, args, _ in ops.named("deformable_attention")}
     assert sampled == ({(dtype, torch.float32, torch.float32)} if case in DEFORMABLE else set())
-    convolved = [result for *_, result in ops.named("convolution") if not result.is_mkldnn]
-    convolved += [args[4] for _, args, _ in ops.named("accel_detr_cpu::convolve")]  # on a CPU with bf16
-    assert {result.dtype for result in convolved} == {dtype}
+    assert types_of_convolutions(ops) == {dtype}
     assert {args[0].dtype for _, args, _ in ops.named("scaled_dot_product")} <= {dtype}
     assert {args[0].dtype for _, args, _ in ops.named("aten::sin")} <= {torch.float32, torch.float64}
     assert actual.pred_boxes.dtype == actual.logits.dtype == torch.float32
@@ -96,9 +101,10 @@ def test_positions_of_a_half_model_are_rounded_once():
 
 def test_the_callers_autocast_is_followed_and_leaves_no_trace():
     stock, optimized = model_pair()
+    precisions.problem(Precision.BF16)  # its self-check would be recorded
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), RecordedOps() as ops:
         boxes = optimized(**padded_batch(stock)).pred_boxes
-    assert {result.dtype for *_, result in ops.named("convolution")} == {torch.bfloat16}
+    assert types_of_convolutions(ops) == {torch.bfloat16}
     assert boxes.dtype == torch.float32
     assert_same_outputs(stock, optimized)
 

@@ -20,12 +20,13 @@ def _rows_for_both(use_rows):
 
 @pytest.fixture
 def prepared(monkeypatch):
-    """The precision of each layer that the backend was asked to prepare."""
+    """The precision of each output channel that the backend has prepared."""
     seen, prepare = [], CpuBackend.prepare_linear
 
     def record(backend, linear):
-        seen.append(linear.precision)
-        return prepare(backend, linear)
+        result = prepare(backend, linear)
+        seen.extend([linear.precision] * (len(linear.weight) if result else 0))
+        return result
 
     monkeypatch.setattr(CpuBackend, "prepare_linear", record)
     return seen
@@ -40,7 +41,8 @@ def logits(model):
 def test_each_layer_is_prepared_once_but_not_in_fp32_nor_in_a_head(prepared, precision):
     model = accel_detr.optimize(stock_model("detr-native"), "cpu", precision)
     assert torch.equal(logits(model), logits(model))
-    in_the_body = sum(isinstance(layer, nn.Linear) for layer in model.model.modules())
+    in_the_body = sum(layer.out_features for layer in model.model.modules() if isinstance(layer, nn.Linear))
+    in_the_body += model.model.input_projection.out_channels
     assert prepared == (["bf16"] * in_the_body if precision == "bf16" else [])
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import buffers, dense
+from accel_detr.cpu import buffers, dense, table
 from accel_detr.cpu.dense import channels_first, channels_last
 from accel_detr.cpu.products import FLOATS, Direct, Product, Winograd
 from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
@@ -17,13 +18,20 @@ _FEW_CHANNELS = 8
 _WINOGRAD_CHANNELS = 32
 
 
-def _reads_rows(conv: FoldedConv) -> bool:
+def reads_rows(conv: FoldedConv) -> bool:
     return conv.weight.shape[1] < _FEW_CHANNELS and conv.dilation[1] == 1
+
+
+def _shares_scales(conv: FoldedConv) -> bool:
+    """With 8 bits, a scale for each line of pixels is fine enough, and a row of the kernel is then one integer sum."""
+    outputs, channels, _, width = conv.weight.shape
+    suits = conv.dilation[1] == 1 and channels % dense.INT8_BLOCK == 0 and width * channels <= dense.MAX_INT8_DEPTH
+    return suits and table.rows()[table.best("int8", outputs)].input_bits == 8
 
 
 def fits(conv: FoldedConv) -> bool:
     height, width = conv.weight.shape[2:]
-    taps = height if _reads_rows(conv) else height * width
+    taps = height if reads_rows(conv) else height * width
     plain = conv.weight.is_cpu and conv.weight.dtype == torch.float32 and conv.weight.numel() > 0
     return plain and conv.groups == 1 and taps <= dense.MAX_TAPS
 
@@ -43,17 +51,18 @@ class NativeConv:
         outputs, channels, height, width = conv.weight.shape
         self._pool, self._dtype = buffers.shared_pool(), dtype
         self._conv = replace(conv, weight=conv.weight.to("meta"), bias=conv.bias.float().contiguous())
-        self._reads_rows = number_format == "fp32" and _reads_rows(conv)
-        if self._reads_rows:
-            self._window = [height, 1, *conv.stride, conv.padding[0], 0, *conv.dilation, width * channels]
-        else:
-            self._window = [height, width, *conv.stride, *conv.padding, *conv.dilation, channels]
+        self._reads_rows = number_format != "int8" and reads_rows(conv)
+        span = width if self._reads_rows or (number_format == "int8" and _shares_scales(conv)) else 1
+        weights = channels_last(conv.weight).view(outputs, -1, span * channels)
+        if self._reads_rows and number_format == "bf16":
+            weights = F.pad(weights, (0, weights.shape[-1] % 2))  # to whole words
+        padding = (conv.padding[0], 0) if self._reads_rows else conv.padding
+        self._window = (height, width // span, *conv.stride, *padding, *conv.dilation, weights.shape[-1])
 
-        weights = channels_last(conv.weight).view(outputs, -1, self._window[-1])
         if number_format == "fp32" and suits_winograd(conv):
             self._product: Product = Winograd(weights.float(), is_compact=conv.precision is Precision.INT8)
         else:
-            self._product = Direct(weights, number_format)
+            self._product = Direct(weights, number_format, span)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         conv = self._conv
@@ -80,8 +89,9 @@ class NativeConv:
     def _padded_rows(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape
         margin = self._conv.padding[1]
-        padded = self._pool.empty(batch, height, width + 2 * margin, channels)
-        left, middle, right = padded.split([margin, width, margin], 2)
+        # One more pixel, for a row of the kernel that was padded.
+        padded = self._pool.empty(batch, height, width + 2 * margin + 1, channels, dtype=self._product.types[0])
+        left, middle, right = padded.split([margin, width, margin + 1], 2)
         left.zero_()
         right.zero_()
         for channel in range(channels):  # torch's loop is slow if the channels are innermost

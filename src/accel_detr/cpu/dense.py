@@ -1,6 +1,6 @@
 """Binds the dense kernels in csrc/. Callers have checked the tensors' types, shapes and strides.
 
-Each kernel is a private torch operator, so that profilers and dispatch modes see it.
+Each kernel is also a private torch operator, so that profilers and dispatch modes see it.
 """
 
 import ctypes
@@ -17,12 +17,22 @@ from accel_detr.cpu.problems import Attention, Convolution, Numbers
 ACTIVATION_CODES = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
 #: Mirrors csrc/convolution.h.
 MAX_TAPS = 49
+#: Mirrors csrc/int8.h.
+INT8_BLOCK = 32
+#: Sums of up to this many products fit into 32 bits.
+MAX_INT8_DEPTH = 2**31 // (255 * 127)
+
+
+_count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+_is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
 
 def _register(name: str, arguments: str, kernel: Callable[..., None]) -> Any:
     torch.library.define(f"accel_detr_cpu::{name}", f"({arguments}) -> ()")
     torch.library.impl(f"accel_detr_cpu::{name}", "cpu", kernel)
-    return getattr(torch.ops.accel_detr_cpu, name).default
+    operator = getattr(torch.ops.accel_detr_cpu, name).default
+    # Each kernel leaves the caches cold, and the dispatcher would then take up to 0.1 ms.
+    return lambda *values: (operator if _count_modes() or _is_profiling() else kernel)(*values)
 
 
 def _operator(arguments: str) -> Callable[[Callable[..., None]], Any]:
@@ -157,6 +167,12 @@ def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tens
         x.numel() // len(gain),
         len(gain),
     )
+
+
+def centre_tokens(x: Tensor, weight: Tensor, bias: Tensor | None, centre: Tensor, result: Tensor) -> None:
+    """Of contiguous tensors, with at least 32 tokens in `x`. The others are in fp32."""
+    (columns, depth), kernel = weight.shape, native.library().centre_tokens
+    _call(kernel, Numbers.of(x), x.numel() // depth, depth, weight, bias, columns, centre, result)
 
 
 @_operator("Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, Tensor(a!) output")

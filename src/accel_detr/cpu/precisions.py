@@ -1,6 +1,7 @@
 """Which layers run in int8 or bf16 on our own kernels, and whether this CPU can do that."""
 
 import ctypes
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -20,8 +21,6 @@ from accel_detr.reference.linear import FoldedLinear
 
 #: With fewer inputs or outputs, int8 costs accuracy and saves no time.
 _FEWEST_INT8_CHANNELS = 32
-#: Sums of up to this many products fit into 32 bits.
-_MOST_INT8_CHANNELS = 2**31 // (255 * 127)
 #: Without VNNI, shorter sums than this are no faster in int8, and they round the most.
 _FEWEST_7_BIT_PRODUCTS = 128
 #: Of input and output channels. With more, transforming the weights in each call costs what Winograd's method saves.
@@ -69,7 +68,7 @@ def _takes(weight: Tensor, precision: Precision) -> bool:
     outputs, inputs = weight.shape[:2]
     if precision is Precision.BF16:
         return inputs % 2 == 0
-    pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= _MOST_INT8_CHANNELS
+    pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= dense.MAX_INT8_DEPTH
     return pays and bool(weight.sum().isfinite())
 
 
@@ -88,11 +87,14 @@ def fuse(conv: FoldedConv) -> NativeConv | None:
     """For a precision that has no `problem`. None if the convolution is left to oneDNN."""
     # Between our own convolutions, bf16 halves the memory traffic, and rounds less than int8 does.
     dtype = torch.bfloat16 if conv.is_private else conv.precision.dtype
-    fits = conv.groups == 1 and conv.weight[0, 0].numel() <= dense.MAX_TAPS
+    fits = conv.groups == 1 and conv.weight[0, 0].numel() <= dense.MAX_TAPS and not convolution.reads_rows(conv)
     if fits and _takes(conv.weight, conv.precision) and not _is_better_in_float32(conv):
         return NativeConv(conv, conv.precision, dtype)
     fits = conv.weight.dtype == conv.precision.dtype and convolution.fits(conv.to(torch.float32))
-    return NativeConv(conv, "fp32", dtype) if fits else None
+    if not fits:
+        return None
+    reads_image = convolution.reads_rows(conv) and not problem(Precision.BF16)
+    return NativeConv(conv, "bf16" if reads_image else "fp32", dtype)
 
 
 def on_float32(conv: FusedConv) -> FusedConv:
@@ -107,4 +109,9 @@ def on_float32(conv: FusedConv) -> FusedConv:
 def prepare_linear(linear: FoldedLinear) -> NativeLinear | None:
     weight, bias = linear.weight, linear.bias
     is_sound = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and bias.is_cpu))
-    return NativeLinear(linear) if is_sound and _takes(weight, linear.precision) else None
+    has_bf16 = problem(Precision.BF16) is None
+    dtype = torch.bfloat16 if linear.is_private and has_bf16 else linear.precision.dtype
+    if linear.stays_float:
+        linear = replace(linear.to(torch.bfloat16), bias=bias, precision=Precision.BF16)
+        is_sound = is_sound and has_bf16
+    return NativeLinear(linear, dtype) if is_sound and _takes(linear.weight, linear.precision) else None

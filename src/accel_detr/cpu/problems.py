@@ -66,7 +66,7 @@ def _sizes(x: Sequence[int], output: Sequence[int], window: Sequence[int], activ
     x, output = (shape if len(shape) == 4 else (1, 1, math.prod(shape[:-1]), shape[-1]) for shape in (x, output))
     problem.batch, problem.height, problem.width, problem.channels = x
     _, problem.out_height, problem.out_width, problem.out_channels = output
-    problem.zeros = problem.centre = _zeros(max(problem.depth, _FEWEST_ZEROS))
+    problem.zeros = _zeros(max(problem.depth, _FEWEST_ZEROS))
     return problem
 
 

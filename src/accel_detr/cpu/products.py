@@ -24,13 +24,14 @@ class Product:
 
 
 class Direct(Product):
-    def __init__(self, weights: Tensor, number_format: str) -> None:
+    def __init__(self, weights: Tensor, number_format: str, pixels_per_tap: int = 1) -> None:
         self.types = {"fp32": FLOATS[:1], "bf16": FLOATS[1:], "int8": FLOATS}[number_format]
         self._kernel, self._row = dense.CONVOLVE[number_format], table.best(number_format, len(weights))
-        self._gains = _input_gains(weights) if number_format == "int8" else None
-        self._panels = dense.pack_taps(
-            self.readable(weights if self._gains is None else weights / self._gains), self._row
-        )
+        self._gains = None
+        if number_format == "int8":
+            self._gains = _input_gains(weights.view(len(weights), -1, weights.shape[-1] // pixels_per_tap))
+            weights = weights / self._gains.repeat(pixels_per_tap)
+        self._panels = dense.pack_taps(self.readable(weights), self._row)
 
     def __call__(self, x: Tensor, *arguments: Any, centre: Tensor | None = None) -> None:
         """In int8, `centre` is taken off each row of `x`."""

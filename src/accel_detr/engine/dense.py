@@ -39,7 +39,11 @@ class Linear(Override):
         return self._runtime.backend.prepare_linear(folded.to(precision.dtype))
 
     def _may_be_prepared(self: Any) -> bool:
-        return gate.allows(FastPath.PREPARED, self) and _has_plain_weight(self) and self.weight.dtype == torch.float32
+        return (
+            gate.allows(FastPath.PREPARED, self)
+            and is_plain_parameter(self.weight)
+            and self.weight.dtype == torch.float32
+        )
 
 
 class FloatLinear(Linear):
@@ -75,11 +79,7 @@ def _may_skip(override: type[Override], module: Any) -> bool:
 
 def is_plain_linear(layer: Any) -> bool:
     """Ours and nothing more, so that its weights may be used in place of calling it."""
-    return _may_skip(Linear, layer) and _has_plain_weight(layer)
-
-
-def _has_plain_weight(layer: Any) -> bool:
-    return is_plain_parameter(layer.weight) and layer.weight.layout == torch.strided
+    return _may_skip(Linear, layer) and is_plain_parameter(layer.weight)
 
 
 def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:

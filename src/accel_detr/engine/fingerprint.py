@@ -39,7 +39,8 @@ class Fingerprint:
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
         self._addressed = [tensor for tensor in dense if tensor.is_cpu or tensor.is_cuda]
         # On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values.
-        sampled = [tensor for tensor in dense if tensor.is_cpu] if isinstance(root, nn.Linear) else []
+        linear = {id(t) for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()}
+        sampled = [tensor for tensor in dense if tensor.is_cpu and id(tensor) in linear]
         self._samples = [_few_values(tensor.detach()) for tensor in sampled]
         self._reading = self._read()
 

@@ -16,15 +16,16 @@ from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import is_plain_parameter
 from accel_detr.engine import gate, islands
-from accel_detr.engine.dense import Linear
+from accel_detr.engine.dense import FloatLinear
 from accel_detr.engine.fusion.layers import activation_of
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.runtime import Runtime
-from accel_detr.reference.convolution import Activation
+from accel_detr.reference.convolution import ACTIVATIONS, Activation
 from accel_detr.reference.linear import FoldedLinear
 from accel_detr.reference.norm import SummedNorm, gated_sum
 
 T = TypeVar("T")
+_Step = Callable[[Tensor], Tensor]
 _STOCK = ("transformers.models.", "transformers.activations", "torch.nn.modules.")
 
 
@@ -98,33 +99,45 @@ class Stack:
         with self._precision.applied(self._device):
             return function(*args)
 
-    def linear(self, x: Tensor, layer: Any, activation: Activation | nn.Module | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, layer: Any, activation: Activation | nn.Module | None = None, is_private: bool = False
+    ) -> Tensor:
+        """`is_private` is `FoldedLinear`'s. The layer may also be a 1x1 convolution, with channels last in `x`."""
         if isinstance(activation, nn.Module):
             name = activation_of(activation)
-            return self.linear(x, layer, name) if name else self.call(activation, self.linear(x, layer))
-        if isinstance(layer, Linear):  # the backend has a kernel for each layer
-            return layer._activated(x, activation)
-        if not _is(nn.Linear, layer):
-            y = self.call(layer, x)
-            return y if activation is None else getattr(F, activation)(y)
-        return self.derived((layer, activation), lambda: self._prepare([layer], activation))(self.narrow(x))
+            return self.linear(x, layer, name, is_private) if name else self.call(activation, self.linear(x, layer))
+        key = (layer, activation, is_private)
+        return (self._derived.get(key) or self.derived(key, lambda: self._prepare([layer], activation, is_private)))(x)
 
-    def linears(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
-        """Each layer's result, from one product where that saves launches."""
-        if not all(_is(nn.Linear, layer) and not isinstance(layer, Linear) for layer in layers):
-            return [self.linear(x, layer) for layer in layers]
-        joined = self.derived(layers, lambda: self._prepare(layers, None))(self.narrow(x))
+    def linears(self, x: Tensor, *layers: Any, is_private: bool = False) -> Sequence[Tensor]:
+        """Each layer's result, from one product where that pays."""
+        if len(layers) == 1 or not self.derived(layers, lambda: self._may_join(layers)):
+            return [self.linear(x, layer, None, is_private) for layer in layers]
+        joined = self.derived((layers, is_private), lambda: self._prepare(layers, None, is_private))(x)
         return joined.split([layer.weight.shape[0] for layer in layers], -1)
 
-    def _prepare(self, layers: Sequence[Any], activation: Activation | None) -> Callable[[Tensor], Tensor]:
-        weights = [layer.weight.detach() for layer in layers]
+    def _may_join(self, layers: Sequence[Any]) -> bool:
+        """In fp32, dense kernels read the weights where they lie, and a joined copy would only cost memory."""
+        if self.backend.has_dense_kernels() and self._precision is Precision.FP32:
+            return False
+        return all(_is(nn.Linear, layer) and not isinstance(layer, FloatLinear) for layer in layers)
+
+    def _prepare(self, layers: Sequence[Any], activation: Activation | None, is_private: bool) -> _Step:
+        first, backend, dtype = layers[0], self.backend, self.dtype
+        if not (_is(nn.Linear, first) or _is(nn.Conv2d, first)):
+            activate = ACTIVATIONS[activation] if activation else lambda y: y
+            return lambda x: activate(self.call(first, x.to(dtype)))
+        weights = [layer.weight.detach().flatten(1) for layer in layers]
         biases = [
             w.new_zeros(len(w)) if layer.bias is None else layer.bias.detach()
             for layer, w in zip(layers, weights, strict=True)
         ]
-        weight, bias = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (weights, biases))
-        folded = FoldedLinear(weight, bias, activation, self._precision).to(self.dtype)
-        return self.backend.prepare_linear(folded) or folded
+        weight, bias = ((parts[0] if len(parts) == 1 else torch.cat(parts)).to(dtype) for parts in (weights, biases))
+        stays_float = self._precision is Precision.INT8 and isinstance(first, FloatLinear)
+        folded = FoldedLinear(weight, bias, activation, self._precision, is_private, stays_float)
+        if (prepared := backend.prepare_linear(folded)) is None:
+            return lambda x: backend.linear(x.to(dtype), weight, bias, activation)
+        return prepared if folded.precision is Precision.INT8 else lambda x: prepared(x.to(dtype))
 
     def norm(
         self,

@@ -18,6 +18,10 @@ class FoldedLinear:
     bias: Tensor | None
     activation: Activation | None = None
     precision: Precision = Precision.FP32
+    #: Whether only products and attention read the result, so that a backend may give it in a narrower type.
+    is_private: bool = False
+    #: In int8, a layer that is too sensitive for integers. Its product may be in any float type.
+    stays_float: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
         y = F.linear(x, self.weight, self.bias)

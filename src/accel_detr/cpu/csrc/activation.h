@@ -8,21 +8,23 @@ enum Activation : int64_t { kNone, kRelu, kSilu, kGelu };
 
 namespace simd {
 
-// e^x for x <= 0, to a relative error of 2e-7. Results below e^-60 become 0, so that products are not subnormal.
-inline Wide exp_of_negative(Wide x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const Wide shifted = x * 1.44269504f + kRound, n = shifted - kRound;
-  const Wide r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x <= 0, to a relative error of 2e-7, or of 1e-4 if `kIsRough`. Results below 2^-86 become 0.
+template <bool kIsRough = false>
+inline Wide exp2_of_negative(Wide x) {
+  constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves the result's exponent in the low bits
+  const Wide shifted = x + kRound, r = x - (shifted - kRound);
   const Wide series =
-      1.0f + r * (0.9999997f + r * (0.4999915f + r * (0.16667636f + r * (0.04189793f + r * 0.008290315f))));
-  const Wide power = (Wide)(((Words<kLanes>)shifted + 127u) << 23);
-  return x < -60.0f ? Wide{} : series * power;
+      kIsRough ? 1.0f + r * (0.6932829f + r * (0.2422110f + r * 0.05500893f))
+               : 1.0f + r * (0.6931470f + r * (0.2402224f + r * (0.05550733f + r * (0.009671513f + r * 0.001326473f))));
+  return x < -86.0f ? Wide{} : series * (Wide)((Bits)shifted << 23);
 }
 
 inline Wide magnitude(Wide x) { return (Wide)((Words<kLanes>)x & 0x7fffffffu); }
 
 inline Wide silu(Wide x) {
-  const Wide e = exp_of_negative(-magnitude(x));
+  const Wide e = exp2_of_negative(-kLog2E * magnitude(x));
   return (x < 0.0f ? x * e : x) / (1.0f + e);
 }
 
@@ -31,7 +33,7 @@ inline Wide gelu(Wide x) {
   const Wide t = 1.0f / (1.0f + 0.231641888f * magnitude(x));
   const Wide series =
       t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-  const Wide tail = series * exp_of_negative(-0.5f * x * x);
+  const Wide tail = series * exp2_of_negative(-0.5f * kLog2E * x * x);
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 

@@ -41,27 +41,21 @@ void pack_head(const Attention& a, int64_t batch, int64_t head, char* packed) {
 // Overwrites one query's products with unnormalised weights of type T, and returns the factor that normalises them.
 template <typename T>
 float softmax(const Attention& a, float* scores, const T* mask) {
-  const int64_t keys = a.keys, whole = keys / kLanes * kLanes, padded = divide_up(keys, kLanes) * kLanes;
-  const float scale = a.scale;
+  const int64_t keys = a.keys, padded = divide_up(keys, kLanes) * kLanes;
+  const bool scales_first = mask || !(a.scale > 0);  // otherwise the search for the peak need not write
+  const float first = scales_first ? a.scale : 1, last = simd::kLog2E * (scales_first ? 1 : a.scale);
+  for (int64_t i = 0; scales_first && i < padded; i += kLanes) {
+    simd::store(scores + i, simd::load(scores + i) * first + (mask ? simd::load_first(mask + i, keys - i) : Wide{}));
+  }
+  std::fill(scores + keys, scores + padded, -kInfinity);
   Wide peaks = simd::splat(-kInfinity);
-  for (int64_t i = 0; i < whole; i += kLanes) {
-    Wide score = simd::load(scores + i) * scale;
-    if (mask) score += simd::load(mask + i);
-    simd::store(scores + i, score);
-    peaks = simd::at_least(peaks, score);
-  }
-  float peak = -kInfinity;
-  for (int i = 0; i < kLanes; ++i) peak = std::max(peak, peaks[i]);
-  const Wide last_mask = mask ? simd::load_first(mask + whole, keys - whole) : Wide{};
-  for (int64_t i = whole; i < padded; ++i) {
-    scores[i] = i < keys ? scores[i] * scale + last_mask[i - whole] : -kInfinity;
-    peak = std::max(peak, scores[i]);
-  }
+  for (int64_t i = 0; i < padded; i += kLanes) peaks = simd::at_least(peaks, simd::load(scores + i));
+  float peak = simd::largest<float, kLanes>(peaks);
   if (peak == -kInfinity) peak = 0;  // as in torch, a query that sees nothing gets zeros
 
   Wide totals = {};
   for (int64_t i = 0; i < padded; i += kLanes) {
-    const Wide weight = simd::exp_of_negative(simd::load(scores + i) - peak);
+    const Wide weight = simd::exp2_of_negative<sizeof(T) == 2>((simd::load(scores + i) - peak) * last);
     simd::store(reinterpret_cast<T*>(scores) + i, weight);
     totals += weight;
   }

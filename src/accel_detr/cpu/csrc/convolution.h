@@ -13,11 +13,28 @@ constexpr int kMaxTaps = 49;                 // mirrored in cpu/dense.py
 constexpr int64_t kGroupBytes = 256 * 1024;  // of weights: half of a small L2 cache
 constexpr int64_t kTasksPerThread = 16, kTilesPerTask = 32;
 constexpr int64_t kFewRowsPerThread = 512;
+constexpr int64_t kFewestSkippable = 32, kMostSkippable = 9 * 512;  // words in a tap, and in all taps
+constexpr int64_t kDenseTiles = 15;  // after a tile with too few zeros, so many are not searched for any
+constexpr float kNoBias[4 * kLanes] = {};
 
 // Where each tap of kRows output pixels reads. Rows past the end repeat the last pixel.
 template <int kRows>
 struct Sources {
   const char* rows[kMaxTaps][kRows];
+  int64_t lefts[kRows];      // the column of each one's first tap
+  int64_t to_scales[kRows];  // in int8, from a tap's bytes to their scales
+  Needed needed[kMaxTaps];
+  uint32_t lists[kMostSkippable + kLanes];
+
+  // Returns whether there are enough zeros. With 0 words, it only forgets those of the last tile.
+  bool find_zeros(int64_t taps, int64_t words) {
+    int64_t total = 0;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      needed[tap] = words ? find_needed<kRows>(rows[tap], words, lists + total) : Needed{};
+      total += needed[tap].count;
+    }
+    return 16 * total <= 15 * taps * words;
+  }
 
   void point_at(const Convolution& c, const Pixels& pixels, int64_t first, int64_t count) {
     int64_t x = first % c.out_width, y = first / c.out_width % c.out_height, image = first / c.out_width / c.out_height;
@@ -32,9 +49,11 @@ struct Sources {
           UNROLLED for (int r = 0; r < kRows; ++r) rows[tap][r] = start + r * step;
         }
       }
+      UNROLLED for (int r = 0; r < kRows; ++r) lefts[r] = left + r * c.stride_x;
       return;
     }
     for (int r = 0; r < kRows; ++r) {
+      lefts[r] = x * c.stride_x - c.pad_x;
       for (int64_t i = 0, tap = 0; i < c.taps_y; ++i) {
         const int64_t row = y * c.stride_y - c.pad_y + i * c.dilation_y;
         for (int64_t j = 0; j < c.taps_x; ++j, ++tap) {
@@ -91,17 +110,34 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<
   if (c.residual.data && c.residual.data != c.output.data) c.residual.typed(fetch_next_tile);
 
   Row tile;
-  UNROLLED for (int v = 0; v < kVectors; ++v) {
-    const int64_t left = columns - v * kLanes;
-    const Wide bias = c.bias && left > 0 ? simd::load_first(c.bias + panel * kColumns + v * kLanes, left) : Wide{};
-    UNROLLED for (int r = 0; r < kRows; ++r) tile.sums[r][v] = bias;
+  float last_bias[kColumns];
+  const float* bias = c.bias ? c.bias + panel * kColumns : kNoBias;
+  if (columns < kColumns) {
+    for (int i = 0; i < kColumns; ++i) last_bias[i] = i < columns ? bias[i] : 0;
+    bias = last_bias;
   }
-  for (int64_t tap = 0; tap < taps; ++tap, weights += Row::panel_bytes(depth)) {
-    tile.add_product(sources.rows[tap], weights, depth, ahead);
+  alignas(64) float sums[kRows * kColumns];
+  if constexpr (Row::kPacksInput) {  // its integers take the registers, so between taps the float sums are in memory
+    for (int64_t tap = 0;; ++tap, weights += Row::panel_bytes(depth)) {
+      const char* const* inputs = sources.rows[tap];
+      const auto scales = [&](int r) ALWAYS_INLINE {
+        return inputs[r] == c.zeros ? c.zeros : inputs[r] + sources.to_scales[r];
+      };
+      const float* start = tap ? sums : bias;
+      tile.set_product(inputs, scales, weights, depth, ahead, sources.needed[tap], start, tap ? kColumns : 0);
+      if (tap + 1 == taps) break;
+      tile.store(sums, kColumns);
+    }
+  } else {
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      UNROLLED for (int r = 0; r < kRows; ++r) tile.sums[r][v] = simd::load(bias + v * kLanes);
+    }
+    for (int64_t tap = 0; tap < taps; ++tap, weights += Row::panel_bytes(depth)) {
+      tile.add_product(sources.rows[tap], weights, depth, ahead, sources.needed[tap]);
+    }
   }
 
   if (rows < kRows || columns < kColumns || c.activation > kRelu) {
-    alignas(64) float sums[kRows * kColumns];
     tile.store(sums, kColumns);
     return finish_slowly<kColumns>(c, sums, at, rows, columns);
   }
@@ -134,7 +170,8 @@ struct Division {
     panels = divide_up(c.out_channels, Row::kColumns), panel_bytes = c.taps_y * c.taps_x * Row::panel_bytes(c.depth);
     groups = divide_up(panels, std::max<int64_t>(1, kGroupBytes / panel_bytes));
     bands = std::min(tiles, std::max(divide_up(threads.count * kTasksPerThread, groups), tiles / kTilesPerTask));
-    if (Row::kPacksInput && c.taps_y * c.taps_x == 1 && tiles >= kTilesPerTask * threads.count) {
+    const bool reads_one_pixel = c.taps_y * c.taps_x == 1 && c.depth == c.channels;
+    if (Row::kPacksInput && reads_one_pixel && tiles >= kTilesPerTask * threads.count) {
       packs_bands = true;
       bands = std::max<int64_t>(4, tiles / (kTilesPerTask * threads.count)) * threads.count;
     }
@@ -142,16 +179,43 @@ struct Division {
 
   int64_t first_panel(int64_t group) const { return group * panels / groups; }
   int64_t first_tile(int64_t band) const { return band * tiles / bands; }
+  // A residual block's layers read the same large tensor in turns. Each starts at the end that is still in the cache.
+  int64_t band(const Convolution& c, int64_t turn) const { return c.residual.data ? bands - 1 - turn : turn; }
   int64_t group_bytes() const { return divide_up(panels, groups) * panel_bytes; }
   int64_t band_bytes(const Convolution& c) const {
     return divide_up(tiles, bands) * Row::kRows * Row::row_bytes(c.depth);
   }
 };
 
+// `count` pixels, of which `pixel(i)` gives each one's address, to rows side by side.
+template <typename Row, typename Address>
+__attribute__((noinline)) void pack_pixels(const Convolution& c, int64_t count, Address pixel, char* target) {
+  const float *centre = c.centre, *gains = c.gains;
+  const int64_t depth = c.depth;
+  c.input.typed([&](const auto* type) ALWAYS_INLINE {
+    for (int64_t i = 0; i < count; ++i, target += Row::row_bytes(depth)) {
+      const auto* numbers = reinterpret_cast<decltype(type)>(pixel(i));
+      char* scales = target + Row::padded(depth);
+      centre ? Row::template pack_row<true>(numbers, 1, centre, gains, depth, target, scales)
+             : Row::template pack_row<false>(numbers, 1, centre, gains, depth, target, scales);
+    }
+  });
+}
+
+// Where a tap takes in the pixels on its right, a line of the image shares its scales. It is packed with its padding,
+// and one more pixel that holds them. The channels are whole blocks.
+inline bool packs_lines(const Convolution& c) { return c.depth > c.channels; }
+inline int64_t packed_width(const Convolution& c) { return c.width + 2 * c.pad_x + 1; }
+
 template <typename Row>
-__attribute__((noinline)) void pack_pixel(const Convolution& c, const char* pixel, char* target) {
-  const Numbers source = {const_cast<char*>(pixel), c.input.is_bf16};
-  source.typed([&](const auto* numbers) ALWAYS_INLINE { Row::pack_row(numbers, c.centre, c.gains, c.depth, target); });
+void pack_line(const Convolution& c, int64_t line, char* lines) {
+  const int64_t channels = c.channels, margin = c.pad_x * channels, size = c.width * channels;
+  char* target = lines + line * packed_width(c) * channels;
+  c.input.typed([&](const auto* input) {
+    const char zero = Row::template pack_row<false>(input + line * size, c.width, nullptr, c.gains, channels,
+                                                    target + margin, target + size + 2 * margin);
+    std::memset(target, zero, margin), std::memset(target + margin + size, zero, margin);
+  });
 }
 
 // With `packed`, the task reads its band from there, and the first group puts it there.
@@ -160,6 +224,9 @@ void compute_task(const Convolution& c, const Division<Row>& d, const Pixels& pi
                   const char* weights, char* packed = nullptr) {
   constexpr int kRows = Row::kRows;
   const int64_t begin = d.first_panel(group), count = d.first_panel(group + 1) - begin, end = d.first_tile(band + 1);
+  const int64_t taps = c.taps_y * c.taps_x, words = Row::skippable_words(c.depth);
+  const bool may_skip = words >= kFewestSkippable && taps * words <= kMostSkippable;
+  int64_t next_search = 1;  // the first tile multiplies all weights, so that a NaN among them always shows
   Sources<kRows> sources;
   for (int64_t tile = d.first_tile(band); tile < end; ++tile) {
     const int64_t first = tile * kRows, rows = std::min<int64_t>(kRows, d.pixels - first);
@@ -168,14 +235,16 @@ void compute_task(const Convolution& c, const Division<Row>& d, const Pixels& pi
     int64_t span = kRows * c.stride_x * pixels.bytes;
     const char* newest = sources.rows[(c.taps_y - 1) * c.taps_x + c.taps_x / 2][0];
     if constexpr (Row::kPacksInput) {
-      for (int r = 0; packed && r < kRows; ++r) {
-        char* target = packed + r * Row::row_bytes(c.depth);
-        if (group == 0) pack_pixel<Row>(c, sources.rows[0][r], target);
-        sources.rows[0][r] = target;
+      if (packed && group == 0) pack_pixels<Row>(c, kRows, [&](int64_t r) { return sources.rows[0][r]; }, packed);
+      for (int r = 0; packed && r < kRows; ++r) sources.rows[0][r] = packed + r * Row::row_bytes(c.depth);
+      for (int r = 0; r < kRows; ++r) {
+        sources.to_scales[r] = packs_lines(c) ? (c.width - 1 - sources.lefts[r]) * c.channels : Row::padded(c.depth);
       }
       if (packed && group) newest = packed, span = kRows * Row::row_bytes(c.depth);
       if (packed && d.groups > 1) packed += kRows * Row::row_bytes(c.depth);
     }
+    const bool searches = may_skip && tile >= next_search;
+    if (!sources.find_zeros(taps, searches ? words : 0)) next_search = tile + 1 + kDenseTiles;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t fetched = i * Row::fetched_bytes(c.depth);
       compute_tile<Row>(c, sources, first, rows, begin + i, weights + i * d.panel_bytes,
@@ -200,6 +269,7 @@ void pack(const void* matrix, int64_t columns, int64_t taps, int64_t depth, char
 template <typename Row>
 int64_t workspace(const Convolution* c, const Threads* threads) {
   if constexpr (Row::kPacksInput) {
+    if (packs_lines(*c)) return c->batch * c->height * packed_width(*c) * c->channels;
     const Division<Row> d(*c, *threads);
     return d.packs_bands ? threads->count * d.band_bytes(*c)
                          : c->batch * c->height * c->width * Row::row_bytes(c->depth);
@@ -209,7 +279,7 @@ int64_t workspace(const Convolution* c, const Threads* threads) {
 
 template <typename Row>
 void run(const Convolution* problem, char* workspace, const Threads* threads) {
-  const Convolution& c = *problem;
+  Convolution c = *problem;
   const Division<Row> d(c, *threads);
   const auto weights_of = [&](int64_t group) { return c.weights + d.first_panel(group) * d.panel_bytes; };
   Pixels pixels(c);
@@ -217,20 +287,23 @@ void run(const Convolution* problem, char* workspace, const Threads* threads) {
     if (d.packs_bands) {
       return parallel_for_workers(*threads, d.bands, [&](int64_t band, int64_t worker) {
         for (int64_t group = 0; group < d.groups; ++group) {
-          compute_task(c, d, pixels, band, group, weights_of(group), workspace + worker * d.band_bytes(c));
+          compute_task(c, d, pixels, d.band(c, band), group, weights_of(group), workspace + worker * d.band_bytes(c));
         }
       });
     }
-    const int64_t count = c.batch * c.height * c.width, tasks = 4 * threads->count, bytes = Row::row_bytes(c.depth);
+    const int64_t count = c.batch * c.height * (packs_lines(c) ? 1 : c.width), tasks = 4 * threads->count;
+    const int64_t bytes = packs_lines(c) ? c.channels : Row::row_bytes(c.depth);
     parallel_for(*threads, tasks, [&](int64_t task) {
-      for (int64_t i = task * count / tasks; i < (task + 1) * count / tasks; ++i) {
-        pack_pixel<Row>(c, pixels.data + i * pixels.bytes, workspace + i * bytes);
-      }
+      const int64_t first = task * count / tasks, end = (task + 1) * count / tasks;
+      const auto pixel = [=](int64_t i) { return pixels.data + (first + i) * pixels.bytes; };
+      if (!packs_lines(c)) return pack_pixels<Row>(c, end - first, pixel, workspace + first * bytes);
+      for (int64_t line = first; line < end; ++line) pack_line<Row>(c, line, workspace);
     });
+    if (packs_lines(c)) c.width = packed_width(c), c.pad_x = 0;
     pixels.data = workspace, pixels.bytes = bytes;
   }
   parallel_for(*threads, d.bands * d.groups, [&](int64_t task) {
-    compute_task(c, d, pixels, task / d.groups, task % d.groups, weights_of(task % d.groups));
+    compute_task(c, d, pixels, d.band(c, task / d.groups), task % d.groups, weights_of(task % d.groups));
   });
 }
 

@@ -21,9 +21,11 @@ struct Floating : Tile<kRows, kVectors> {
 
   static constexpr int64_t panel_bytes(int64_t depth) { return divide_up(depth, kPerWord) * 4 * kColumns; }
   static constexpr int64_t fetched_bytes(int64_t depth) { return 16 * (depth / kPerWord); }
+  static constexpr int64_t skippable_words(int64_t depth) { return depth / kPerWord; }
 
-  INLINED void add_product(const char* const* rows, const char* panel, int64_t depth, Ahead ahead) {
+  INLINED void add_product(const char* const* rows, const char* panel, int64_t depth, Ahead ahead, Needed needed = {}) {
     const auto add = [](auto& sum, auto left, auto right) ALWAYS_INLINE { multiply_add(sum, left, right); };
+    if (needed.words) return this->template some_steps<16>(this->sums, rows, panel, needed, ahead, add);
     this->steps(this->sums, rows, panel, divide_up(depth, kPerWord), ahead, add);
   }
 

@@ -1,11 +1,12 @@
 // Products of 8-bit integers, with scales that are found while packing and so need no calibration.
 //
-// A row (one pixel or token) becomes `low + step * q`, with q from 0 to kLevels. A column of weights becomes
-// `scale * w`, with w from -127 to 127. Their product is `scale * (step * sum(q w) + low * sum(w))`, and sum(q w) is
-// exact.
+// A row (a token, a pixel or a line of pixels) becomes `low + step * q`, with q from 0 to kLevels. A column of weights
+// becomes `scale * w`, with w from -127 to 127. Their product is `scale * (step * sum(q w) + low * sum(w))`, and
+// sum(q w) is exact.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "instructions.h"
 
@@ -17,14 +18,13 @@ struct Vnni {
   static constexpr bool kSumsRuns = false;
 
   template <typename Tile, typename Totals>
-  static INLINED void multiply(Totals& totals, const char* const* rows, const char* panel, int64_t words, Ahead ahead) {
+  static INLINED void multiply(Totals& totals, const char* const* rows, const char* panel, int64_t words, Ahead ahead,
+                               Needed needed) {
+    const auto add = [](auto& sum, auto left, auto right) ALWAYS_INLINE { add_four_products(sum, left, right); };
+    if (needed.words) return Tile::template some_steps<32>(totals, rows, panel, needed, ahead, add);
     for (int64_t word = 0; word < words; word += 2) {
       ahead.fetch(32 * word);
-      UNROLLED for (int i = 0; i < 2; ++i) {
-        Tile::step(totals, rows, panel, word + i, [](simd::Bits& sum, simd::Bits left, simd::Bits right) ALWAYS_INLINE {
-          add_four_products(sum, left, right);
-        });
-      }
+      UNROLLED for (int i = 0; i < 2; ++i) Tile::step(totals, rows, panel, word + i, add);
     }
   }
 };
@@ -40,7 +40,8 @@ struct BytePairs {
   static constexpr bool kSumsRuns = true;
 
   template <typename Tile, typename Totals>
-  static INLINED void multiply(Totals& totals, const char* const* rows, const char* panel, int64_t words, Ahead ahead) {
+  static INLINED void multiply(Totals& totals, const char* const* rows, const char* panel, int64_t words, Ahead ahead,
+                               Needed) {
     const char* offsets = panel + 4 * words * Tile::kColumns;
     for (int64_t word = 0; word < words; word += kBlockWords, offsets += 4 * Tile::kColumns) {
       Totals runs;
@@ -64,7 +65,7 @@ struct BytePairs {
 #endif
 
 // A panel has three numbers for each column: its scale, its sum(w), and what takes its runs' offsets out again. Then
-// come the words, and any offsets. A row is its bytes, then `step` and `low`.
+// come the words, and any offsets. A row is its bytes, and its `step` and `low` usually follow them.
 template <typename Instructions, int kRows, int kVectors>
 struct Int8 : Tile<kRows, kVectors> {
   using Number = float;
@@ -78,25 +79,40 @@ struct Int8 : Tile<kRows, kVectors> {
   }
   static constexpr int64_t row_bytes(int64_t depth) { return padded(depth) + 2 * sizeof(float); }
   static constexpr int64_t fetched_bytes(int64_t depth) { return 8 * padded(depth); }
+  static constexpr int64_t skippable_words(int64_t depth) { return Instructions::kSumsRuns ? 0 : padded(depth) / 4; }
 
   INLINED void add_product(const char* const* rows, const char* panel, int64_t depth, Ahead ahead) {
-    using Integers = simd::Vector<int32_t, kLanes>::Type;
+    const auto scales = [&](int r) ALWAYS_INLINE { return rows[r] + padded(depth); };
+    set_product(rows, scales, panel, depth, ahead, {}, reinterpret_cast<float*>(this->sums), kColumns);
+  }
+
+  // The product plus the matrix at `start`.
+  template <typename Scales>
+  INLINED void set_product(const char* const* rows, Scales scales, const char* panel, int64_t depth, Ahead ahead,
+                           Needed needed, const float* start, int64_t stride) {
     const int64_t bytes = padded(depth);
     const float* header = reinterpret_cast<const float*>(panel);
-    simd::Bits totals[kRows][kVectors];
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const auto correction = simd::read<simd::Bits>(header + 2 * kColumns + v * kLanes);
-      UNROLLED for (int r = 0; r < kRows; ++r) totals[r][v] = correction;
-    }
-    Instructions::template multiply<Int8>(totals, rows, panel + kHeader, bytes / 4, ahead);
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      const float step = simd::read<float>(rows[r] + bytes), low = simd::read<float>(rows[r] + bytes + sizeof(float));
+    simd::Bits totals[kRows][kVectors] = {};
+    if constexpr (Instructions::kSumsRuns) {
       UNROLLED for (int v = 0; v < kVectors; ++v) {
-        const simd::Wide total = __builtin_convertvector((Integers)totals[r][v], simd::Wide);
-        const simd::Wide product = step * total + low * simd::load(header + kColumns + v * kLanes);
-        this->sums[r][v] += product * simd::load(header + v * kLanes);
+        const auto correction = simd::read<simd::Bits>(header + 2 * kColumns + v * kLanes);
+        UNROLLED for (int r = 0; r < kRows; ++r) totals[r][v] = correction;
       }
     }
+    Instructions::template multiply<Int8>(totals, rows, panel + kHeader, bytes / 4, ahead, needed);
+    const auto scale = [&](auto has_lows) ALWAYS_INLINE {
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        const float step = simd::read<float>(scales(r)), low = simd::read<float>(scales(r) + 4);
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          simd::Wide product = step * __builtin_convertvector((simd::Integers)totals[r][v], simd::Wide);
+          if constexpr (has_lows) product += low * simd::load(header + kColumns + v * kLanes);
+          this->sums[r][v] = simd::load(start + r * stride + v * kLanes) + product * simd::load(header + v * kLanes);
+        }
+      }
+    };
+    uint32_t lows = 0;  // after a ReLU there are none
+    UNROLLED for (int r = 0; r < kRows; ++r) lows |= simd::read<uint32_t>(scales(r) + 4);
+    lows << 1 ? scale(std::true_type{}) : scale(std::false_type{});
   }
 
   // The weights are finite.
@@ -107,43 +123,51 @@ struct Int8 : Tile<kRows, kVectors> {
     }
   }
 
-  // Of `(source - centre) * gains`. A NaN or an infinity makes all of the row's products NaN.
-  template <typename T>
-  static INLINED void pack_row(const T* source, const float* centre, const float* gains, int64_t depth, char* row) {
+  // Of `(source - centre) * gains`, for `count` pixels that share their scales. Returns the byte that stands for zero.
+  // A NaN or an infinity makes all of the row's products NaN.
+  template <bool kIsCentred, typename T>
+  static INLINED char pack_row(const T* source, int64_t count, const float* centre, const float* gains, int64_t depth,
+                               char* row, char* row_scales) {
     using simd::Wide;
     constexpr int kParts = kBlock / kLanes;
     const auto for_each_block = [&](auto visit) ALWAYS_INLINE {
-      Wide x[kParts];
-      int64_t at = 0;
-      for (; at + kBlock <= depth; at += kBlock) {
-        UNROLLED for (int i = 0; i < kParts; ++i) {
-          const int64_t from = at + i * kLanes;
-          x[i] = (simd::load(source + from) - simd::load(centre + from)) * simd::load(gains + from);
-        }
-        visit(at, x);
-      }
-      if (at == depth) return;
-      for (int64_t i = 0, from = at; i < kParts; ++i, from += kLanes) {
-        const auto rest = [&](auto* numbers) {
-          return from < depth ? simd::load_first(numbers + from, depth - from) : Wide{};
+      for (int64_t start = 0; start < count * depth; start += depth) {
+        const auto scaled = [&](auto load) ALWAYS_INLINE {
+          return (kIsCentred ? load(source + start) - load(centre) : load(source + start)) * load(gains);
         };
-        x[i] = (rest(source) - rest(centre)) * rest(gains);
+        Wide x[kParts];
+        int64_t at = 0;
+        for (; at + kBlock <= depth; at += kBlock) {
+          UNROLLED for (int i = 0; i < kParts; ++i) {
+            x[i] = scaled([&](auto* numbers) ALWAYS_INLINE { return simd::load(numbers + at + i * kLanes); });
+          }
+          visit(start + at, x);
+        }
+        if (at == depth) continue;
+        UNROLLED for (int i = 0; i < kParts; ++i) {
+          const int64_t from = std::min(at + i * kLanes, depth);
+          x[i] = scaled([&](auto* numbers) ALWAYS_INLINE { return simd::load_first(numbers + from, depth - from); });
+        }
+        visit(start + at, x);
       }
-      visit(at, x);
     };
 
-    Wide highs = {}, lows = {}, zero_or_nan = {};  // the range takes in 0, as padding does
-    for_each_block([&](int64_t, Wide* x) ALWAYS_INLINE {
-      Wide high = x[0], low = x[0], sum = x[0];
-      UNROLLED for (int i = 1; i < kParts; ++i) {
-        high = x[i] > high ? x[i] : high, low = x[i] < low ? x[i] : low, sum += x[i];
+    // As integers, the bits of positive floats are in order, and those of negative ones too, with NaN beyond infinity.
+    // The range takes in 0, as padding does.
+    simd::Integers highs = {};
+    simd::Bits lows = simd::Bits{} + 0x80000000u;
+    for_each_block([&](int64_t at, Wide* x) ALWAYS_INLINE {
+      for (size_t byte = 0; byte < kBlock * sizeof(T); byte += kLineBytes) Ahead(source, at).fetch(kFetchAhead + byte);
+      UNROLLED for (int i = 0; i < kParts; ++i) {
+        const simd::Integers bits = (simd::Integers)x[i];
+        highs = bits > highs ? bits : highs, lows = (simd::Bits)bits > lows ? (simd::Bits)bits : lows;
       }
-      highs = high > highs ? high : highs, lows = low < lows ? low : lows, zero_or_nan += 0.0f * sum;
     });
-    const float low = -simd::largest<kLanes>(-lows), range = simd::largest<kLanes>(highs) - low;
-    const float inverse = Instructions::kLevels / std::max(range, kTiny);
-    const float scales[] = {std::max(range, kTiny) / Instructions::kLevels + simd::sum<kLanes>(zero_or_nan), low};
-    std::memcpy(row + padded(depth), scales, sizeof(scales));
+    const uint32_t ends[] = {simd::largest<uint32_t, kLanes>(lows), uint32_t(simd::largest<int32_t, kLanes>(highs))};
+    const float low = simd::read<float>(ends), range = std::max(simd::read<float>(ends + 1) - low, kTiny);
+    const float inverse = Instructions::kLevels / range;
+    const float scales[] = {range / Instructions::kLevels + 0 * range, low};
+    std::memcpy(row_scales, scales, sizeof(scales));
 
     for_each_block([&](int64_t at, Wide* x) ALWAYS_INLINE {
       simd::Bits q[kParts];  // adding 2^23 leaves the nearest integer in the lowest byte, and zeros in the next two
@@ -152,15 +176,15 @@ struct Int8 : Tile<kRows, kVectors> {
         const simd::Bits words = (q[0] & 0xffu) | q[1] << 8 | q[2] << 16 | q[3] << 24;
         std::memcpy(row + at, &words, kBlock);
       } else {
-        UNROLLED for (int i = 0; i < kParts; ++i) {
-          const auto bytes = __builtin_convertvector(q[i], typename simd::Vector<uint8_t, kLanes>::Type);
-          std::memcpy(row + at + i * kLanes, &bytes, kLanes);
-        }
+        UNROLLED for (int i = 0; i < kParts; ++i) simd::store_bytes(row + at + i * kLanes, q[i]);
       }
     });
+    const float zero = -low * inverse + 0x1p23f;
+    return static_cast<char>(simd::read<uint32_t>(&zero));
   }
 
  private:
+  static constexpr int64_t kFetchAhead = 4096;
   static constexpr float kTiny = 1e-15f;  // products of two such scales are still normal numbers
 
   static void pack_column(const float* source, int64_t depth, char* target) {

@@ -31,7 +31,7 @@ struct Convolution {
   const char* weights;  // in panels
   const float* bias;    // or null
   const float* gains;   // [channels]. A row that packs its input takes `(input - centre) * gains`
-  const float* centre;  // [channels]
+  const float* centre;  // [channels], or null
   const char* zeros;    // read in place of padding
 };
 

@@ -97,6 +97,7 @@ inline float sum(Floats<N> vector) {
 // The widest vector.
 using Wide = Floats<kLanes>;
 using Bits = Words<kLanes>;
+using Integers = Vector<int32_t, kLanes>::Type;
 
 inline Wide load(const float* source) { return load<kLanes>(source); }
 inline Wide load(const BFloat16* source) { return load<kLanes>(source); }
@@ -120,6 +121,16 @@ inline void store(BFloat16* target, Wide vector) {
   std::memcpy(target, &halves, sizeof(halves));
 }
 
+// The lowest byte of each lane.
+inline void store_bytes(char* target, Bits vector) {
+#if defined(ACCEL_DETR_INTRINSICS) && defined(__AVX512F__)  // GCC would move each byte by itself
+  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)vector);
+#else
+  const auto bytes = __builtin_convertvector(vector, Vector<uint8_t, kLanes>::Type);
+#endif
+  std::memcpy(target, &bytes, sizeof(bytes));
+}
+
 // The first `count` lanes, which may be none or all. The others are neither read nor written.
 template <typename T>
 inline Wide load_first(const T* source, int64_t count) {
@@ -138,15 +149,16 @@ inline void store_first(T* target, Wide vector, int64_t count) {
 }
 
 // Of numbers that are not NaN.
-template <int N>
-inline float largest(Floats<N> vector) {
+template <typename T, int N>
+inline T largest(typename Vector<T, N>::Type vector) {
   if constexpr (N == 4) {
-    const Floats<4> swapped = {vector[2], vector[3], vector[0], vector[1]}, pairs = vector > swapped ? vector : swapped;
+    using Four = decltype(vector);
+    const Four swapped = {vector[2], vector[3], vector[0], vector[1]}, pairs = vector > swapped ? vector : swapped;
     return pairs[0] > pairs[1] ? pairs[0] : pairs[1];
   } else {
-    const float* lanes = reinterpret_cast<const float*>(&vector);
-    const Floats<N / 2> low = load<N / 2>(lanes), high = load<N / 2>(lanes + N / 2);
-    return largest<N / 2>(low > high ? low : high);
+    typename Vector<T, N / 2>::Type halves[2];
+    std::memcpy(halves, &vector, sizeof(vector));
+    return largest<T, N / 2>(halves[0] > halves[1] ? halves[0] : halves[1]);
   }
 }
 

@@ -4,11 +4,13 @@
 // zeros after the last column. A number format derives from Tile, and says how to pack and multiply them:
 //
 //   Number, kPacksInput   what its unpacked operands hold, and whether rows go through its pack_row first
+//   skippable_words       how many words of a depth it can leave out if they are zero
 //   panel_bytes, pack_panel, add_product
 #pragma once
 
 #include "parallel.h"
 #include "simd.h"
+#include "zeros.h"
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ALWAYS_INLINE __attribute__((always_inline))
@@ -66,5 +68,16 @@ struct Tile {
       UNROLLED for (int i = 0; i < 4; ++i) step(totals, rows, panel, word + i, multiply_add);
     }
     for (int64_t i = 0; i < words % 4; ++i) step(totals, rows, panel, word + i, multiply_add);
+  }
+
+  // Asks for `kFetched` bytes a word, also for most of those that it leaves out.
+  template <int kFetched, typename Sum, typename MultiplyAdd>
+  static INLINED void some_steps(Sum (&totals)[kRows][kVectors], const char* const* rows, const char* panel,
+                                 Needed needed, Ahead ahead, MultiplyAdd multiply_add) {
+    for (const uint32_t* next = needed.words; next < needed.words + needed.count; ++next) {
+      const int64_t word = *next;
+      ahead.fetch(kFetched * word);
+      step(totals, rows, panel, word, multiply_add);
+    }
   }
 };

@@ -121,20 +121,30 @@ void write_patch(const Convolution& c, T* output, const Patch& patch, const floa
   }
 }
 
+template <int kTileRows>
+__attribute__((noinline)) void multiply_tile(const float* inputs, int64_t patches, int64_t depth, const char* panel,
+                                             Ahead ahead, float* products, int64_t stride) {
+  const char* rows[kTileRows];
+  UNROLLED for (int r = 0; r < kTileRows; ++r) {
+    rows[r] = reinterpret_cast<const char*>(inputs + std::min<int64_t>(r, patches - 1) * depth);
+    for (int line = 0; line < kColumns; line += kLine) Ahead(products, r * stride + line).fetch();
+  }
+  Float32<kTileRows, UsualFloat32::kVectors> tile = {};
+  tile.add_product(rows, panel, depth, ahead);
+  tile.store(products, stride);
+}
+
 // One panel stays in the L1 cache for all the patches, while the next one is fetched.
-__attribute__((noinline)) void multiply_panel(const float* inputs, int64_t patches, int64_t depth, const char* panel,
-                                              float* products, int64_t stride) {
+void multiply_panel(const float* inputs, int64_t patches, int64_t depth, const char* panel, float* products,
+                    int64_t stride) {
+  const int64_t bytes = UsualFloat32::panel_bytes(depth);
   for (int64_t first = 0; first < patches; first += kRows) {
-    const char* rows[kRows];
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      rows[r] = reinterpret_cast<const char*>(inputs + std::min(first + r, patches - 1) * depth);
-    }
-    UNROLLED for (int r = 0; r < kRows; ++r) Ahead(products, (first + r) * stride).fetch();
-    UsualFloat32 tile = {};
-    const int64_t bytes = UsualFloat32::panel_bytes(depth);
-    const int64_t fetched = first / kRows * UsualFloat32::fetched_bytes(depth);
-    tile.add_product(rows, panel, depth, Ahead(panel, fetched < bytes ? bytes + fetched : 0));
-    tile.store(products + first * stride, stride);
+    const int64_t fetched = first / kRows * UsualFloat32::fetched_bytes(depth), left = patches - first;
+    const auto multiply = left <= kRows / 3       ? multiply_tile<kRows / 3>
+                          : left <= 2 * kRows / 3 ? multiply_tile<2 * kRows / 3>
+                                                  : multiply_tile<kRows>;
+    multiply(inputs + first * depth, left, depth, panel, Ahead(panel, fetched < bytes ? bytes + fetched : 0),
+             products + first * stride, stride);
   }
 }
 

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch import nn
+
+from accel_detr.engine import gate
 from accel_detr.engine.fusion import layers
 from accel_detr.engine.fusion.trace import Graph, Node
 
@@ -31,8 +34,18 @@ def fuse(graph: Graph) -> Graph:
 
 
 def is_private(graph: Graph, value: Node) -> bool:
-    """Whether one of our convolutions makes it, and only ours read it."""
-    return value.kind == "conv" and value not in graph.outputs and all(r.kind == "conv" for r in graph.readers(value))
+    """Whether one of our convolutions makes it, and only ours read it, as it is or pooled."""
+
+    def stays_inside(node: Node) -> bool:
+        readers = graph.readers(node)
+        return node not in graph.outputs and all(r.kind == "conv" or (_pools(r) and stays_inside(r)) for r in readers)
+
+    return value.kind == "conv" and stays_inside(value)
+
+
+def _pools(node: Node) -> bool:
+    kind = getattr(node.module, "_stock_class", type(node.module))
+    return kind in (nn.MaxPool2d, nn.AvgPool2d) and not gate.is_intercepted(node.module)
 
 
 def may_overwrite_residual(graph: Graph, conv: Node) -> bool:

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Region(WatchesWeights):
             _protect_gradient(output)
         return output
 
-    def _plan_for(self, x: Any) -> Plan | None:
+    def _plan_for(self, x: Any, last_only: bool = False) -> Plan | None:
         runtime = self._runtime
         if not gate.allows(FastPath.PREPARED, self):
             if torch.is_grad_enabled() and not gate.is_being_recorded():
@@ -44,11 +45,21 @@ class Region(WatchesWeights):
         if not (type(x) is Tensor and x.ndim == 4 and x.is_floating_point() and x.numel() > 0):
             return None
         precision = runtime.precision.in_effect(x.device)
-        return runtime.cache.get(self, precision, lambda: self._make_plan(x.device, precision))
+        return runtime.cache.get(self, (precision, last_only), lambda: self._make_plan(x.device, precision, last_only))
 
-    def _make_plan(self, device: torch.device, precision: Precision) -> Plan | None:
+    def _make_plan(self, device: torch.device, precision: Precision, last_only: bool) -> Plan | None:
         graph = _fused_graph(self)
+        if graph is not None and last_only:
+            graph = replace(graph, outputs=graph.outputs[-1:], container=None)
         return None if graph is None else Plan(graph, self._runtime.backend, device, precision)
+
+
+def last_output(module: nn.Module, x: Tensor) -> Tensor | None:
+    """`module(x)[-1]`, which frees the other outputs early. None if the module has to be called."""
+    plan = module._plan_for(x, True) if isinstance(module, Region) and gate.allows(FastPath.SHORTCUT, module) else None
+    with suppress(NotATensorError):
+        return plan(x) if plan else None
+    return None
 
 
 def _protect_gradient(output: Any) -> None:

@@ -3,19 +3,24 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.common.autocast import widened
 from accel_detr.engine import wanted
 from accel_detr.engine.override import by_name
-from accel_detr.engine.stack import Stack
+from accel_detr.engine.stack import Stack, stack_of
 from accel_detr.models.forwards.common import OwnForward
 from accel_detr.models.layers import blocks
 from accel_detr.models.layers.attention import key_padding_mask
-from accel_detr.models.layers.backbone import feature_maps
+from accel_detr.models.layers.backbone import last_feature_map, with_nan_of
 from accel_detr.models.layers.sines import grid_of, is_plain_sine
 
 _USUAL = {"pixel_values", "pixel_mask", "return_dict", "output_attentions", "output_hidden_states"}
+
+
+def _is_pointwise(conv: Any) -> bool:
+    geometry = type(conv) is nn.Conv2d and (conv.kernel_size, conv.stride, conv.padding, conv.groups)
+    return geometry == ((1, 1), (1, 1), (0, 0), 1)
 
 
 class DetrForward(OwnForward):
@@ -32,12 +37,14 @@ class DetrForward(OwnForward):
         pixel_values, pixel_mask = named["pixel_values"], named.get("pixel_mask")
         embedding = getattr(self.backbone, "position_embedding", None) or self.position_embedding
         encoder = self._stack(self.encoder, pixel_values, named)
-        decoder = encoder and is_plain_sine(embedding) and self._stack(self.decoder, pixel_values, named)
-        maps = decoder and feature_maps(self.backbone, pixel_values)
-        if not maps:
+        decoder = self._stack(self.decoder, pixel_values, named)
+        if not (encoder and decoder and is_plain_sine(embedding) and _is_pointwise(self.input_projection)):
             return None
-        x = self.input_projection(maps[-1]).flatten(2).transpose(1, 2).contiguous()
-        grid = grid_of(embedding, pixel_mask, [(maps[-1].shape[2], maps[-1].shape[3])], 0, x.device, widened(x.dtype))
+        projection = stack_of(self, self.input_projection, pixel_values)
+        if not projection or (features := last_feature_map(self.backbone, pixel_values)) is None:
+            return None
+        x = with_nan_of(pixel_values, projection.linear(features.flatten(2).mT, self.input_projection))
+        grid = grid_of(embedding, pixel_mask, [(features.shape[2], features.shape[3])], 0, x.device, widened(x.dtype))
         positions = encoder.narrow(grid.positions)
         # Without a mask, a GPU may take FlashAttention.
         mask = None if pixel_mask is None else key_padding_mask(grid.visible, encoder.dtype)
@@ -56,8 +63,8 @@ class DetrForward(OwnForward):
 
     def _decode(self: Any, stack: Stack, memory: Tensor, positions: Tensor, mask: Tensor | None) -> tuple[Tensor, Any]:
         layers, final_norm = self.decoder.layers, self.decoder.layernorm
-        all_keys = stack.linears(memory + positions, *(layer.encoder_attn.k_proj for layer in layers))
-        all_values = stack.linears(memory, *(layer.encoder_attn.v_proj for layer in layers))
+        all_keys = stack.linears(memory + positions, *(layer.encoder_attn.k_proj for layer in layers), is_private=True)
+        all_values = stack.linears(memory, *(layer.encoder_attn.v_proj for layer in layers), is_private=True)
         learned = self.query_position_embeddings.weight
         query_positions, returned = stack.narrow(learned), stack.normed_type(learned)
         x, intermediate = memory.new_zeros(memory.shape[0], *learned.shape), []

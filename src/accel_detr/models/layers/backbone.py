@@ -7,6 +7,7 @@ from torch import Tensor
 
 from accel_detr.common.autocast import widened
 from accel_detr.engine import gate
+from accel_detr.engine.fusion.region import last_output
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.islands import precision_now
 from accel_detr.engine.override import Override
@@ -20,21 +21,34 @@ class KeepsNaN(Override):
         if torch.is_grad_enabled():
             return stages
         features, *rest = stages[-1] if isinstance(stages[-1], tuple) else [stages[-1]]
-        features = _with_nan_of(pixel_values, features)
+        features = with_nan_of(pixel_values, features)
         return [*stages[:-1], (features, *rest) if rest else features]
 
 
-def _with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:
-    zero_or_nan = 0 * pixel_values.sum((1, 2, 3), keepdim=True, dtype=widened(pixel_values.dtype))
-    return features + zero_or_nan.to(features.dtype)
+def with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:
+    zero_or_nan = 0 * pixel_values.sum((1, 2, 3), dtype=widened(pixel_values.dtype))
+    return features + zero_or_nan.to(features.dtype).view(-1, *[1] * (features.ndim - 1))
 
 
 def feature_maps(backbone: Any, pixel_values: Tensor) -> list[Tensor] | None:
     """A `ConvEncoder`'s maps without a mask for each, in inference. None if it has to be called."""
-    encoder = getattr(backbone, "conv_encoder", backbone)
+    maps = _run_inside(backbone, pixel_values, last_only=False)
+    return maps and [*maps[:-1], with_nan_of(pixel_values, maps[-1])]
+
+
+def last_feature_map(backbone: Any, pixel_values: Tensor) -> Tensor | None:
+    """The caller sees to `with_nan_of`."""
+    maps = _run_inside(backbone, pixel_values, last_only=True)
+    return None if maps is None else maps[-1]
+
+
+def _run_inside(backbone: Any, pixel_values: Tensor, last_only: bool) -> list[Tensor] | None:
+    encoder: Any = getattr(backbone, "conv_encoder", backbone)
     if not isinstance(encoder, KeepsNaN) or not gate.allows(FastPath.SHORTCUT, backbone, encoder):
         return None
+    model: Any = encoder.model
     with precision_now(encoder._runtime, pixel_values.device).applied(pixel_values.device):  # it may be an island
-        maps = encoder.model(pixel_values)  # type: ignore[operator]
-    *earlier, last = getattr(maps, "feature_maps", maps)
-    return [*earlier, _with_nan_of(pixel_values, last)]
+        if last_only and (last := last_output(model, pixel_values)) is not None:
+            return [last]
+        maps = model(pixel_values)
+    return list(getattr(maps, "feature_maps", maps))

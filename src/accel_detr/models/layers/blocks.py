@@ -27,6 +27,9 @@ def _part(module: Any, *names: str) -> Any:
 
 def attend(stack: Stack, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """From the projections [B,Q,C], [B,K,C] and [B,K,C] on."""
+    if key.dtype != stack.dtype or query.dtype != stack.dtype or value.dtype != stack.dtype:  # int8 may narrow some
+        query, value = query.to(key.dtype), value.to(key.dtype)
+        mask = None if mask is None else mask.to(key.dtype)
     heads = (t.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for t in (query, key, value))
     output = stack.backend.attention(*heads, mask, attention.scaling, 0.0)  # type: ignore[call-arg, arg-type]
     return stack.linear(output.transpose(1, 2).flatten(2), _part(attention, "o_proj", "out_proj"))
@@ -38,10 +41,10 @@ def self_attention(
     """Positions are added to queries and keys, but not to values."""
     x = stack.narrow(x)
     if positions is None:
-        query, key, value = stack.linears(x, attention.q_proj, attention.k_proj, attention.v_proj)
+        query, key, value = stack.linears(x, attention.q_proj, attention.k_proj, attention.v_proj, is_private=True)
     else:
-        query, key = stack.linears(x + stack.narrow(positions), attention.q_proj, attention.k_proj)
-        value = stack.linear(x, attention.v_proj)
+        query, key = stack.linears(x + stack.narrow(positions), attention.q_proj, attention.k_proj, is_private=True)
+        value = stack.linear(x, attention.v_proj, is_private=True)
     return attend(stack, attention, query, key, value, mask)
 
 
@@ -55,7 +58,7 @@ def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
     else:
         return stack.linear(x, module)
     for layer in hidden:
-        x = stack.linear(x, layer, activation)
+        x = stack.linear(x, layer, activation, is_private=True)
     return stack.linear(x, last)
 
 
