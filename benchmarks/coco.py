@@ -1,4 +1,4 @@
-"""COCO photos for the peers of DETR-R50: to calibrate on, and to score at the one size that an export takes."""
+"""COCO photos for the peers: to calibrate on, to time on, and to score at the one size that an export takes."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,6 +26,12 @@ def _pixels(path: str | Path, size: Sequence[int]) -> Tensor:
 
 def calibration_photos(folder: Path, size: Sequence[int]) -> list[Tensor]:
     return [_pixels(path, size) for path in sorted((folder / "train2017").glob("*.jpg"))[:300]]
+
+
+def photo_batch(folder: Path, shape: Sequence[int], number: int) -> Tensor:
+    """To time on. Our kernels skip zeros, so their speed depends a little on the picture."""
+    paths = sorted((folder / "val2017").glob("*.jpg"))
+    return torch.cat([_pixels(paths[(number * shape[0] + i) % len(paths)], shape[2:]) for i in range(shape[0])])
 
 
 def average_precision(

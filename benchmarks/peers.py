@@ -39,7 +39,7 @@ def _enter(case: Case) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(case.threads)
     torch.set_grad_enabled(False)
-    _state["baseline"] = resident_megabytes()
+    _state.update(baseline=resident_megabytes(), coco=case.coco)
 
 
 def _export(name: str, case: Case) -> float:
@@ -58,6 +58,8 @@ def _start(name: str, case: Case) -> float:
 
 
 def _pixels(shape: Sequence[int], seed: int) -> Tensor:
+    if folder := _state.get("coco"):
+        return coco.photo_batch(folder, shape, seed)
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
@@ -141,7 +143,7 @@ class Peer:
             "logits_gap": logits,
             "boxes_gap": boxes,
             "precision": self.precision,
-            # On noise, a lower precision differs from stock nearly as much as another input would. Its AP is the check.
+            # A lower precision is checked by its AP, since its unused queries move far.
             "agrees": (logits <= TOLERANCES["logits"][0] and boxes <= TOLERANCES["pred_boxes"][0])
             if self.precision == "fp32"
             else None,
@@ -250,7 +252,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--without", nargs="+", default=[], choices=sorted(RUNTIMES.keys() - {STOCK, OURS}))
     parser.add_argument("--json", type=Path, help="also write every time to this file, for benchmarks.chart")
-    coco_help = "a COCO folder: OpenVINO's int8 is calibrated on its train2017, and DETR is scored on its val2017"
+    coco_help = "a COCO folder, to calibrate OpenVINO's int8 on its train2017, and to time and score on its val2017"
     parser.add_argument("--coco", type=Path, help=coco_help)
     options = parser.parse_args(arguments)
     if not computes_natively(torch.device("cpu"), torch.bfloat16):

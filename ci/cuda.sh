@@ -49,7 +49,7 @@ measure() { # name, then the benchmark's arguments
 checks() {
     start kernels "${pytest[@]}" tests/cuda/test_{driver,deformable,around,layers,assignment}.py
     start graphs "${pytest[@]}" tests/cuda/test_{graph,detector}.py -m "not slow"
-    start models "${pytest[@]}" tests/cuda/test_{models,convolution}.py -m "not slow"
+    start models "${pytest[@]}" tests/cuda/test_{models,convolution,backend}.py -m "not slow"
     start slow "${pytest[@]}" tests/cuda/test_{graph,models}.py -m slow
     wait_for_all
 }

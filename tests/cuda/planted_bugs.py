@@ -7,10 +7,10 @@ import sys
 
 import torch
 
-from accel_detr.cuda import assignment, deformable, driver
+from accel_detr.cuda import assignment, deformable, driver, layers
 from tests.cuda.emulator import build, runtime
 
-ATTENTION, SOLVER = "deformable_attention.cu", "linear_assignment.cu"
+ATTENTION, SOLVER, LAYERS = "deformable_attention.cu", "linear_assignment.cu", "layers.cu"
 WRONG_RESULTS = {
     "half a pixel off": (ATTENTION, "xy.x * width - 0.5f", "xy.x * width"),
     "leaves before a shuffle": (
@@ -18,10 +18,16 @@ WRONG_RESULTS = {
         "  const int team = LANES * p.slices;",
         "  if (threadIdx.x == 3) return; const int team = LANES * p.slices;",
     ),
+    "padding is sampled": (ATTENTION, "if (p.visible) {", "if (false) {"),
+    "no softmax": (ATTENTION, "largest) / total);", "largest));"),
+    "gates swapped": (LAYERS, "x[i] *= sigmoid(for_x[i])", "x[i] *= sigmoid(for_residual[i])"),
+    "no epsilon": (LAYERS, " + p.eps", ""),
+    "one bias for all": (LAYERS, "offset % p.channels", "0"),
     "stale prices": (SOLVER, "s.column_price[column] -= slack;", ""),
 }
 SILENT = {
     "overflow": (ATTENTION, "if (!place.active || point >= p.points) return {};", "if (point >= p.points) return {};"),
+    "spare-rows": (LAYERS, "if (row >= p.rows) return;", ""),
     "no-barrier": (SOLVER, "  __syncthreads();\n  if (threadIdx.x == 0) {", "  if (threadIdx.x == 0) {"),
     "no-atomic": (
         ATTENTION,
@@ -32,6 +38,7 @@ SILENT = {
 
 if __name__ == "__main__":
     source, *bug = SILENT[sys.argv[1]]
-    kernel = assignment.kernel_for(torch.float32) if source == SOLVER else deformable.kernel_for(torch.float32, 32)
+    kernels = assignment.kernel_for(torch.float32), deformable.kernel_for(torch.float32, 32), layers.KERNEL
+    (kernel,) = (kernel for kernel in kernels if kernel.variant.source == source)
     with runtime.emulated_gpu() as device:
         kernel.is_right(driver.Module(build.image_for(kernel.variant, 90, bug), 0, kernel.entry_points), device)

@@ -1,13 +1,46 @@
+"""The GPU benchmarks, as far as they run without a GPU."""
+
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, host, launches
+from benchmarks.families import CASES
 from tests.cuda import rehearsal
+from tests.support import tiny
+
+MOST_LAUNCHES = {"DETR-R50": 260, "Deformable-DETR": 380, "RT-DETR-R50": 340, "D-FINE-L": 550, "RF-DETR-M": 330}
 
 
-@pytest.mark.exhaustive
-def test_the_benchmark_runs_and_checks_every_peer(emulator, capsys):
-    gpu.main(rehearsal.Toy(), [])
-    report = capsys.readouterr().out
-    assert report.count("optimized, graphs, without the kernel") == 2
-    assert report.count("(chosen)") == report.count("stock, compiled") == 4
-    assert report.count("SciPy") == 2
+@pytest.mark.slow
+@pytest.mark.skipif(not tiny.V5, reason="4.55 has other layers")
+@pytest.mark.parametrize("name", CASES)
+def test_a_forward_stays_within_its_launches(name):
+    counts, has_graph = launches.count(CASES[name])
+    assert has_graph
+    assert 200 < counts.total() <= MOST_LAUNCHES[name]
+
+
+def test_the_host_benchmark_reaches_every_launch(monkeypatch):
+    monkeypatch.setattr(host, "_RUNS", 2)
+    before, whole = host.before_a_replay(tiny.stock_model())
+    assert min(before, whole, *host.operator()) > 0
+
+
+@pytest.mark.parametrize(
+    ("step", "row", "count"),
+    [
+        ("ours", "ours, graphs  ", 4),
+        pytest.param("operators", "ours, linked", 6, marks=pytest.mark.exhaustive),
+        pytest.param("detector", "Detector", 2, marks=pytest.mark.exhaustive),
+        pytest.param("training", "ours", 1, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_each_step_checks_and_prints_its_rows(emulator, capsys, step, row, count):
+    gpu.main(rehearsal.Toy(), [step, "--models", "RT-DETR-R50"])
+    assert capsys.readouterr().out.count(f"  {row}") == count
+
+
+def test_a_failing_row_costs_no_other(emulator, capsys):
+    bench = rehearsal.Toy()
+    bench.table("Title", {"first": lambda: list, "broken": lambda: 1 / 0, "last": lambda: list})
+    assert bench.failures == ["Title: broken"]
+    assert "  last " in capsys.readouterr().out

@@ -56,6 +56,7 @@ def test_random_problems(every_route, seed, monkeypatch):
     case.value = case.value.to(list(deformable.VALUE_TYPES)[seed % 3])
     case.locations, case.weights = case.locations[:, :9], case.weights[:, :9]
     monkeypatch.setattr(deformable, "_THREADS_THAT_FILL_A_GPU", 2 ** (seed % 13))  # so that slices vary too
+    deformable._forward_problem.cache_clear()
     for actual in every_route(case):
         assert_solved(actual, case.exact())
 
@@ -130,6 +131,27 @@ def test_an_infinite_value_does_not_reach_samples_off_the_map(every_route):
     value, locations = torch.full((1, 4, 1, 8), torch.inf), torch.full((1, 1, 1, 1, 2), 1.5)
     for results in every_route(Problem(value, [(2, 2)], locations, torch.ones(1, 1, 1, 1), [1])):
         assert not any(tensor.any() for tensor in results)
+
+
+def test_queries_without_a_gradient_add_nothing(gpu):
+    case = problem(queries=6, channels=72)
+    value, locations, weights = (t.double().requires_grad_() for t in (case.value, case.locations, case.weights))
+    output = reference(value, case.shapes, locations, weights, case.points, False)
+    upstream = torch.zeros(output.shape)
+    upstream[:, 0], upstream[:, 1, -1] = 1, -1  # one query has a gradient in its very last channel only
+    exact = torch.autograd.grad(output, (value, locations, weights), upstream.double())
+    inputs = case.value.to(gpu), [5, 4, 2, 3], case.locations.to(gpu), case.weights.to(gpu), case.points, False
+    launcher = deformable.bind(*inputs)
+    for route in ROUTES:
+        assert_close([t.cpu().double() for t in launcher.backward(upstream.to(gpu), route)], exact, rtol=0, atol=1e-4)
+
+    slots, launch = [], launcher._launch
+    launcher._launch = lambda kernel, *args, **options: (
+        slots.append(args[2]["first_links"]),
+        launch(kernel, *args, **options),
+    )
+    launcher.backward(torch.zeros_like(upstream, device=gpu), "linked")
+    assert (slots[-1] == -1).all()
 
 
 @pytest.mark.parametrize("batch", [1, 65, 97])

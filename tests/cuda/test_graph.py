@@ -1,13 +1,21 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import accel_detr
 from accel_detr.cuda.graph import CudaGraph
+from accel_detr.engine.fingerprint import Fingerprint
 from accel_detr.engine.graphs import GraphCache
+from tests.cuda.emulator import runtime
 from tests.support.graph_contract import GraphContract, assert_alike, batch, replays
 
 
 class TestCudaGraphs(GraphContract):
+    half_precision = "fp16"  # a T4 has no bf16
+
     @pytest.fixture
     def backend(self, gpu):
         return "cuda"
@@ -34,6 +42,24 @@ class TestCudaGraphs(GraphContract):
         finally:
             torch.set_float32_matmul_precision(before)
         assert replays(graphed) == 1
+
+    def test_the_graph_is_launched_before_the_weights_are_checked(self, pair, monkeypatch):
+        plain, graphed = pair()
+        events, launch, holds = [], CudaGraph.__call__, Fingerprint.holds
+        monkeypatch.setattr(CudaGraph, "__call__", lambda *args: events.append("launch") or launch(*args))
+        monkeypatch.setattr(Fingerprint, "holds", lambda self: events.append("check") or holds(self))
+        graphed(**batch(plain))
+        assert events == ["launch", "check"]
+
+    def test_a_stale_graph_reads_no_freed_weights(self, pair):
+        plain, graphed = pair()
+        (cache,) = (value for value in graphed._runtime.cache.values() if isinstance(value, GraphCache))
+        addresses = {parameter.data_ptr() for parameter in graphed.parameters()}
+        for parameter in (*plain.parameters(), *graphed.parameters()):
+            parameter.data = parameter.data * 1.1
+        (graph,) = cache._graphs.values()
+        assert addresses <= {weight.data_ptr() for weight in graph.operands[0][0]}
+        assert_alike(graphed(**batch(plain)), plain(**batch(plain)))
 
     def test_weights_are_cast_outside_the_graph(self, pair, emulator):
         _, graphed = pair(precision="fp16")
@@ -90,3 +116,42 @@ def test_the_gpu_is_usable_after_a_capture_that_cuda_invalidated(gpu, cuda):
     assert torch.rand(3, device=gpu).max() < 1
     cuda.empty_cache()
     assert CudaGraph(lambda inputs: [inputs[0] + 1], [x.clone()], None)([x])[0].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("version", ["2.11.0", "2.14.1"])
+def test_a_spoilt_capture_leaks_nothing_and_spares_the_other_graphs(emulator, monkeypatch, version):
+    def spoilt(inputs):
+        if runtime.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as other_thread:
+                assert other_thread.submit(runtime.synchronize).exception()
+        return [inputs[0] + 1]
+
+    monkeypatch.setattr(runtime._Torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr("accel_detr.cuda.graph._failed_graphs", [])
+    x = torch.ones(3)
+    first = CudaGraph(lambda inputs: [inputs[0] + 1], [x.clone()], None)
+    pool = first._graph.pool()
+    with pytest.raises(RuntimeError, match="previous error during capture"):
+        CudaGraph(spoilt, [x.clone()], first)
+    gc.collect()
+    assert pool.users == 1
+    second = CudaGraph(lambda inputs: [inputs[0] + 2], [x.clone()], first)
+    assert (first([x])[0].tolist(), second([x])[0].tolist()) == ([2] * 3, [3] * 3)
+    del first, second
+    gc.collect()
+    assert pool.users == 0
+
+
+@pytest.mark.slow
+def test_spoilt_captures_give_their_memory_back(gpu):
+    if gpu.type == "cpu":
+        pytest.skip("needs torch's allocator")
+    x, reserved = torch.ones(64 << 20, device=gpu), []
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="captur"):
+            CudaGraph(lambda inputs: [inputs[0] + 1, torch.cuda.synchronize()], [x], None)
+        gc.collect()
+        torch.empty(8, pin_memory=True)
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < x.nbytes

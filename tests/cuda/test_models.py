@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import accel_detr
-from accel_detr.bench.agreement import run_alike
-from accel_detr.cuda import convolution
-from accel_detr.reference.convolution import FoldedConv
+from accel_detr.bench.agreement import compare_outputs, run_alike
+from accel_detr.bench.result import Difference
+from accel_detr.cuda import CudaBackend
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_outputs, with_current_loss
 from tests.support.host import host_traffic
@@ -17,6 +17,8 @@ from tests.support.tiny import cases, padded_batch, stock_model
 
 
 def setup(case, device, **options):
+    if options.get("precision") == "bf16" and not CudaBackend().supports(torch.bfloat16, device):
+        pytest.skip("this GPU has no bf16")
     stock = stock_model(case, shallow=True).to(device)
     optimized = accel_detr.optimize(stock_model(case, shallow=True), "cuda", **options)
     assert optimized.device == device
@@ -28,7 +30,8 @@ def labels_on(device):
 
 
 @cases(
-    "detr", "conditional", "dab", "deformable-two-stage", "rt-detr", "rt-detr-v2-discrete", "d-fine", "grounding-dino"
+    *("detr", "conditional", "dab", "deformable-two-stage", "rt-detr", "rt-detr-v2-discrete", "d-fine"),
+    *("deimv2", "lw-detr", "rf-detr", "grounding-dino", "mask2former"),
 )
 def test_outputs(gpu, case):
     stock, optimized, inputs = setup(case, gpu)
@@ -38,18 +41,46 @@ def test_outputs(gpu, case):
     report = accel_detr.explain(optimized)
     assert ops.count("accel_detr::deformable_attention") == report.replaced.get("deformable attention layers", 0)
     assert report.convolutions.prepared == report.convolutions.fused > 0
-    assert case not in ("detr", "rt-detr") or ops.count("cudnn_convolution_add_relu")
+    assert case not in ("detr", "rt-detr") or ops.count("cudnn_convolution_add_relu") + ops.count("finish_convolution")
 
 
-@cases("detr", "deformable", "rt-detr")
+@cases("detr", "deformable-two-stage", "rt-detr", "d-fine", "lw-detr", "rf-detr")
+@pytest.mark.skipif(not tiny.V5, reason="4.55 has other layers")
+def test_inference_takes_the_fused_kernels(gpu, case):
+    _, optimized, inputs = setup(case, gpu, precision="fp16")
+    with torch.no_grad(), RecordedOps() as ops:
+        optimized(**inputs)
+    layers = accel_detr.explain(optimized).replaced.get("deformable attention layers", 0)
+    assert ops.count("deformable_attention_around") == layers
+    assert ops.count("accel_detr_cuda::layer_norm") >= 5
+
+
+@cases("detr", "rt-detr")
+def test_torchs_default_of_tf32_convolutions(gpu, case, monkeypatch):
+    stock, optimized, inputs = setup(case, gpu)
+
+    def with_tf32():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.backends.cudnn, "allow_tf32", True)
+            return optimized(**inputs)
+
+    with torch.no_grad():
+        gaps = compare_outputs(lambda: stock(**inputs), with_tf32, half=True)
+    assert max(gap.largest for gap in gaps.values()) < 0.02
+
+
+@cases("detr", "deformable", "rt-detr", "d-fine", "rf-detr")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision(gpu, case, precision):
     stock, optimized, inputs = setup(case, gpu, precision=precision)
     with torch.no_grad():
         expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
     assert accel_detr.explain(optimized).precision == precision
-    assert actual["pred_boxes"].dtype == torch.float32
-    assert 0 < (actual["pred_boxes"] - expected["pred_boxes"]).abs().mean() < {"bf16": 0.03, "fp16": 0.004}[precision]
+    assert actual["pred_boxes"].dtype == actual["logits"].dtype == torch.float32
+    for name in ("logits", "pred_boxes"):
+        assert (
+            0 < Difference.by_spread(expected[name], actual[name], 0).largest < {"bf16": 0.1, "fp16": 0.015}[precision]
+        )
 
 
 @cases("detr", "deformable", "rt-detr", "d-fine")
@@ -114,29 +145,3 @@ def test_compile_uses_the_kernels(gpu):
         model.train()(**inputs, labels=labels_on(gpu)).loss.backward()
     assert_same_gradients(stock, optimized, tolerance=1e-2)
     assert all(f"accel_detr.{op}" in "".join(graphs) for op in ("deformable_attention", "linear_assignment"))
-
-
-@pytest.mark.parametrize("activation", [None, "relu", "silu", "gelu"])
-@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (16, 1), (16, 2)])
-def test_convolutions(gpu, activation, channels, groups):
-    weight, bias, x = (torch.randn(s, device=gpu) for s in ((8, channels // groups, 3, 2), 8, (2, channels, 9, 11)))
-    conv = FoldedConv(weight, bias, (2, 1), (1, 2), (1, 2), groups, activation)
-    fused = convolution.fuse(conv)
-    for residual in (None, torch.randn_like(conv(x)), torch.randn(1, 8, 1, 1, device=gpu)):
-        before = None if residual is None else residual.clone()
-        torch.testing.assert_close(fused(x, residual), conv(x, residual), rtol=1e-3, atol=1e-3)
-        torch.testing.assert_close(residual, before)
-    assert fused._in_cudnn == ((activation, channels, groups) == ("relu", 16, 1))
-
-
-def test_a_shape_that_cudnn_refuses_and_diverged_weights(gpu, monkeypatch):
-    x = torch.randn(1, 8, 4, 4, device=gpu)
-    conv = FoldedConv(
-        torch.randn(8, 8, 1, 1, device=gpu), torch.randn(8, device=gpu), (1, 1), (0, 0), (1, 1), 1, "relu"
-    )
-    fused = convolution.fuse(conv)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "cudnn_convolution_relu", lambda *_: torch.ones(2) @ torch.ones(3))
-        torch.testing.assert_close(fused(x), conv(x))
-    conv.weight[0] = torch.nan
-    assert convolution.fuse(conv)(x).isnan().any()

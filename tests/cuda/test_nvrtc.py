@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from accel_detr.cuda import assignment, deformable, nvrtc
+from accel_detr.cuda import assignment, deformable, layers, nvrtc
 from accel_detr.errors import KernelError
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -15,6 +15,7 @@ KERNELS = {
     for kernel in (
         *(deformable.kernel_for(dtype, channels) for dtype in deformable.VALUE_TYPES for channels in range(300)),
         *(assignment.kernel_for(dtype) for dtype in (torch.float16, torch.float32, torch.float64)),
+        layers.KERNEL,
     )
 }
 SOLVER = assignment.kernel_for(torch.float32).variant
@@ -49,8 +50,13 @@ def test_loads_are_16_bytes_and_atomics_are_vectors_from_sm_90():
     assert not re.search(vector_atomic, ptx(HALF, 80))
 
 
-@pytest.mark.parametrize(("variant", "struct"), [(HALF, deformable.Problem), (SOLVER, assignment.Problems)], ids=str)
-def test_python_lays_the_argument_out_as_nvrtc_does(variant, struct, tmp_path, monkeypatch):
+STRUCTS = {deformable.Problem: HALF, assignment.Problems: SOLVER}
+STRUCTS |= dict.fromkeys([layers.Epilogue, layers.Norm], layers.KERNEL.variant)
+
+
+@pytest.mark.parametrize("struct", STRUCTS)
+def test_python_lays_the_argument_out_as_nvrtc_does(struct, tmp_path, monkeypatch):
+    variant = STRUCTS[struct]
     for file in nvrtc.SOURCES.glob("*.cu*"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
     name = struct.__name__
@@ -70,8 +76,17 @@ def test_a_gpu_that_is_too_new_gets_ptx_and_one_too_old_an_error():
     image = nvrtc.image_for(SOLVER, 990)
     assert b".entry solve" in image
     assert image.endswith(b"\0")
-    with pytest.raises(KernelError, match="sm_70, and the kernels need sm_75"):
-        nvrtc.image_for(SOLVER, 70)
+    with pytest.raises(KernelError, match=r"sm_61, and the kernels need sm_7[05] or newer$"):
+        nvrtc.image_for(SOLVER, 61)
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_v100_needs_a_compiler_of_cuda_12():
+    if nvrtc._call("nvrtcVersion")[0] < 13:
+        assert nvrtc.image_for(HALF, 70).startswith(b"\x7fELF")
+    else:
+        with pytest.raises(KernelError, match="sm_70, and the kernels need sm_75 or newer; a torch built for CUDA 12"):
+            nvrtc.image_for(HALF, 70)
 
 
 def test_the_cache_is_used_and_repaired(cache, monkeypatch):

@@ -183,7 +183,7 @@ def test_detr_finds_the_same_objects_whatever_the_batch():
 
 @torch.no_grad()
 def test_pooled_maps_stay_narrow_unless_a_hook_sees_them():
-    model, pixels, seen = accel_detr.optimize(stock_model("detr-native"), "cpu", "int8"), torch.randn(1, 3, 64, 64), []
+    model, pixels, seen = accel_detr.optimize(stock_model("detr"), "cpu", "int8"), torch.randn(1, 3, 64, 64), []
     with RecordedOps() as ops:
         model(pixels)
     assert [args[0].dtype for _, args, _ in ops.named("max_pool")] == [torch.bfloat16]

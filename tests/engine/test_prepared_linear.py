@@ -42,7 +42,6 @@ def test_each_layer_is_prepared_once_but_not_in_fp32_nor_in_a_head(prepared, pre
     model = accel_detr.optimize(stock_model("detr-native"), "cpu", precision)
     assert torch.equal(logits(model), logits(model))
     in_the_body = sum(layer.out_features for layer in model.model.modules() if isinstance(layer, nn.Linear))
-    in_the_body += model.model.input_projection.out_channels
     assert prepared == (["bf16"] * in_the_body if precision == "bf16" else [])
 
 

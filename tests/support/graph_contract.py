@@ -2,10 +2,13 @@
 
 import copy
 import threading
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import accel_detr
 from accel_detr.engine import graphs
@@ -25,7 +28,8 @@ def batch(model, seed=0, height=64, width=96):
     """Other pixels and another mask for each seed."""
     inputs = padded_batch(model, height, width)
     inputs["pixel_values"] = inputs["pixel_values"].roll(seed, -1)
-    inputs["pixel_mask"][0, :, width - 32 * (seed % 2) :] = 0
+    if "pixel_mask" in inputs:
+        inputs["pixel_mask"][0, :, width - 32 * (seed % 2) :] = 0
     return {name: tensor.to(model.device) for name, tensor in inputs.items()}
 
 
@@ -39,6 +43,8 @@ def assert_alike(actual, expected):
 
 
 class GraphContract:
+    half_precision = "bf16"
+
     @pytest.fixture(autouse=True)
     def _no_gradients(self):
         with torch.no_grad():
@@ -68,6 +74,11 @@ class GraphContract:
         "rt-detr-v2-discrete",
         "d-fine",
         "grounding-dino",
+        "deimv2",
+        "deimv2-dinov3",
+        "lw-detr",
+        "rf-detr",
+        "mask2former",
     )
     def test_a_replay_sees_new_pixels_and_masks(self, pair, case):
         plain, graphed = pair(case)
@@ -127,6 +138,28 @@ class GraphContract:
             assert_alike(without, plain(**batch(plain)))
         assert not torch.allclose(graphed(**batch(plain)).logits, without.logits)
 
+    def test_a_merged_adapter_is_seen(self, pair):
+        peft = pytest.importorskip("peft")
+        config, models = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), pair()
+        before = models[1](**batch(models[1])).logits
+        for model in models:
+            torch.manual_seed(1)
+            peft.get_peft_model(model, config).merge_and_unload().eval()
+        assert_alike(*(model(**batch(model)) for model in models))
+        assert not torch.allclose(models[1](**batch(models[1])).logits, before)
+
+    @cases("deformable", "rt-detr", "deimv2-dinov3", "rf-detr")
+    def test_a_graph_keeps_the_constants_that_it_reads(self, pair, case):
+        plain, graphed = pair(case)
+        constants = graphed._runtime.cache.by_shape
+        tensors = [weakref.ref(leaf) for leaf in tree_leaves(list(constants._values.values())) if torch.is_tensor(leaf)]
+        constants.clear()
+        (cache,) = (value for value in graphed._runtime.cache.values() if isinstance(value, graphs.GraphCache))
+        held = {id(leaf) for graph in cache._graphs.values() for leaf in tree_leaves(list(graph.operands[1].values()))}
+        assert tensors
+        assert all(id(tensor()) in held for tensor in tensors if tensor() is not None)
+        assert_alike(graphed(**batch(plain, 1)), plain(**batch(plain, 1)))
+
     def test_each_form_of_call_gets_its_own_graph(self, pair):
         plain, graphed = pair()
         inputs = batch(plain)
@@ -161,7 +194,7 @@ class GraphContract:
         assert replays(graphed) == 4
 
     def test_half_precision_outlives_autocasts_cache(self, pair):
-        plain, graphed = pair(precision="bf16")
+        plain, graphed = pair(precision=self.half_precision)
         actual = graphed(**batch(plain, 1))
         assert actual.logits.dtype == torch.float32
         assert_close(actual, plain(**batch(plain, 1)), rtol=0.02, atol=0.02)
@@ -212,6 +245,27 @@ class GraphContract:
         assert through in accel_detr.explain(graphed).declined["graphs"]
         pair()  # and other models can still be captured
 
+    @pytest.mark.parametrize("failures", [1, 2])
+    def test_a_failed_capture_is_tried_again_and_costs_that_shape_only(self, pair, monkeypatch, failures):
+        plain, graphed = pair()
+        kind, errors = type(graphed._runtime.backend), [torch.OutOfMemoryError("out of memory")] * failures
+        original = kind.capture
+
+        def capture(*arguments):
+            if errors:
+                raise errors.pop()
+            return original(*arguments)
+
+        monkeypatch.setattr(kind, "capture", capture)
+        with pytest.warns(accel_detr.Notice, match="out of memory.*2x3x64x128") if failures == 2 else nullcontext():
+            for _ in range(4):
+                assert_alike(graphed(**batch(plain, width=128)), plain(**batch(plain, width=128)))
+        report = accel_detr.explain(graphed)
+        assert (report.graphs, "out of memory" in str(report.no_graph)) == (3 - failures, failures == 2)
+        for width in (96, 64, 64):
+            graphed(**batch(plain, width=width))
+        assert replays(graphed) == report.replays + 2
+
     def test_bad_input_raises_its_own_error_and_leaves_graphs_on(self, pair):
         _, graphed = pair()
         for _ in range(3):
@@ -248,6 +302,8 @@ class GraphContract:
     def test_a_family_with_host_traffic_is_declined(self, backend):
         with pytest.warns(accel_detr.Notice, match="graphs is off: OmDet-Turbo's forward exchanges data"):
             accel_detr.optimize(stock_model("omdet-turbo"), backend, graphs=True)
+        by_default = accel_detr.optimize(stock_model("omdet-turbo"), backend, graphs=None)
+        assert "OmDet-Turbo's forward exchanges data" in str(accel_detr.explain(by_default))
 
     def test_a_bad_limit_is_refused(self, backend, monkeypatch):
         monkeypatch.setenv(graphs.LIMIT_VARIABLE, "many")

@@ -87,6 +87,12 @@ def d_fine(**settings):
     return rt_detr(backbone, decoder_n_points=[3, 6, 3], depth_mult=0.34, **settings)
 
 
+def deimv2_dinov3():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 24}
+    backbone = native_backbone("dinov3_vit", **sizes, out_indices=[1, 2, 3], pos_embed_rescale=None)
+    return rt_detr(backbone, spatial_tuning_adapter_inplanes=4, depth_mult=0.34) | {"encoder_in_channels": [32] * 3}
+
+
 def swin(stages=(2, 3, 4)):
     sizes = {"embed_dim": 8, "depths": [2, 1, 1, 1], "num_heads": [1, 2, 2, 4], "window_size": 5}
     return native_backbone("swin", **sizes, drop_path_rate=0.0, out_indices=list(stages))
@@ -181,6 +187,7 @@ CASES = {
     "rt-detr-v2-discrete": ("rt_detr_v2", lambda: rt_detr(decoder_method="discrete")),
     "d-fine": ("d_fine", d_fine),
     "deimv2": ("deimv2", d_fine),
+    "deimv2-dinov3": ("deimv2", deimv2_dinov3),
     "grounding-dino": ("grounding-dino", grounding_dino),
     "mm-grounding-dino": ("mm-grounding-dino", grounding_dino),
     "lw-detr": ("lw_detr", lambda: vit_detector("lw_detr_vit", 8, projector_scale_factors=[2.0, 0.5])),

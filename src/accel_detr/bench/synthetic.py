@@ -74,7 +74,7 @@ def _randomise(module: Any) -> None:
         module.bias.normal_(std=0.1)
     for name, parameter in module.named_parameters(recurse=False):
         # Mask2Former leaves its level embedding uninitialised; layer scales and bias tables start near zero.
-        if name == "level_embed" or parameter.abs().max() < 1e-3:
+        if name == "level_embed" or (parameter.abs() < 1e-3).all():
             parameter.normal_(std=0.3)
 
 

@@ -17,7 +17,9 @@ _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", 
 def _few_values(tensor: Tensor) -> Tensor:
     """A view."""
     line = tensor.diagonal() if tensor.ndim == 2 else tensor.flatten()
-    return line[:: len(line) // 4 + 1]
+    sample: Any = line[:: len(line) // 4 + 1]
+    sample.is_fingerprint = True  # reading it on the host freezes nothing in a graph
+    return sample
 
 
 class Fingerprint:

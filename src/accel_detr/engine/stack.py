@@ -85,14 +85,14 @@ class Stack:
     def narrow(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
 
-    def normed_type(self, x: Tensor) -> torch.dtype:
-        """What stock's layers return when `x` enters them. Autocast has other rules on each device."""
+    def normed_type(self, x: Tensor, norm: Any = None) -> torch.dtype:
+        """What stock's layers return when `x` enters them. Autocast's rules differ by device and kind of norm."""
 
         def probe() -> torch.dtype:
-            total = x.new_zeros(1, 8, dtype=torch.promote_types(x.dtype, self.dtype))
-            return self.call(F.layer_norm, total, (8,)).dtype
+            total = x.new_zeros(1, x.shape[-1], dtype=torch.promote_types(x.dtype, self.dtype))
+            return (self.call(F.layer_norm, total, x.shape[-1:]) if norm is None else self.call(norm, total)).dtype
 
-        return self.derived(x.dtype, probe)
+        return self.derived((x.dtype, norm), probe)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """For a part that we do not know."""

@@ -52,7 +52,7 @@ def _by_distributions(
 ) -> dict[str, Any]:
     """D-FINE and DEIMv2 predict a first box once, and then refine a distribution of each side's distance from it."""
     limit = _LARGEST_FP16 if type(decoder).__name__.startswith("DFine") else math.inf
-    returned, outputs = stack.normed_type(x), {}
+    returned, outputs = stack.normed_type(x, decoder.layers[0].final_layer_norm), {}
     states: list[Tensor] = []
     for index, layer in enumerate(decoder.layers):
         positions = blocks.head(stack, decoder.query_pos_head, boxes).clamp(-10, 10)

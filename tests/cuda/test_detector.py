@@ -1,0 +1,86 @@
+"""`Detector` on the CUDA backend: what it uploads, runs and copies back."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import accel_detr
+from accel_detr.cuda import CudaBackend
+from accel_detr.engine.graphs import GraphCache
+from tests.support.photos import photo
+
+
+@pytest.fixture
+def detector(gpu, checkpoint):
+    return accel_detr.Detector.from_pretrained(checkpoint, backend="cuda", threshold=0, batch_size=4)
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """Records the shape of each upload of pixels and of each download, and each wait for one."""
+    events, upload, download = [], CudaBackend.upload_stacked, CudaBackend.download
+
+    def upload_stacked(self, tensors, device):
+        if tensors[0].ndim == 3:
+            assert tensors[0].dtype == torch.uint8
+            events.append(f"up {len(tensors)}")
+        return upload(self, tensors, device)
+
+    def recorded_download(self, tensor):
+        assert tensor.shape[-1] == 6  # box, score and label
+        wait = download(self, tensor)
+        return lambda: events.append("wait") or wait()
+
+    monkeypatch.setattr(CudaBackend, "upload_stacked", upload_stacked)
+    monkeypatch.setattr(CudaBackend, "download", recorded_download)
+    return events
+
+
+def photos(count):
+    return [photo(96, 64, seed=seed) for seed in range(count)]
+
+
+def test_the_next_batch_starts_before_the_last_is_read_and_results_stay_in_order(detector, checkpoint, transfers):
+    results = detector(photos(14))
+    assert transfers == ["up 4", "up 4", "wait", "up 4", "wait", "up 2", "wait", "wait"]
+    plain = accel_detr.Detector.from_pretrained(checkpoint, backend="reference", threshold=0, buckets=True)
+    for actual, expected in zip(results, plain(photos(14)), strict=True):
+        assert_close((actual.scores, actual.boxes / 96), (expected.scores, expected.boxes / 96), rtol=0, atol=1e-4)
+
+
+def test_a_short_batch_is_filled_to_a_power_of_two(detector, transfers):
+    assert [len(detector(photos(count))) for count in (1, 2, 3)] == [1, 2, 3]
+    assert transfers[::2] == ["up 1", "up 2", "up 4"]
+
+
+def test_after_a_warm_up_every_call_is_a_replay(detector):
+    detector.warm_up([*photos(2), photo(64, 96)])
+    before = accel_detr.explain(detector.model)
+    for images in (photos(1)[0], photos(2), photos(3), [photo(64, 96)] * 4):
+        detector(images)
+    after = accel_detr.explain(detector.model)
+    assert (before.graphs, after.graphs, after.replays - before.replays, after.no_graph) == (6, 6, 4, None)
+
+
+def test_its_graphs_keep_only_what_it_reads_and_the_model_still_returns_everything(detector, gpu):
+    detector.warm_up(photos(1))
+    (cache,) = (value for value in detector.model._runtime.cache.values() if isinstance(value, GraphCache))
+    assert {tuple(graph.outputs) for graph in cache._graphs.values()} == {("logits", "pred_boxes")}
+    with torch.no_grad():
+        assert detector.model(torch.randn(1, 3, 64, 96, device=gpu)).encoder_last_hidden_state is not None
+
+
+def test_a_hook_on_the_model_sees_every_output(detector):
+    seen = []
+    detector.model.register_forward_hook(lambda model, args, outputs: seen.append(outputs.last_hidden_state))
+    detector(photos(1))
+    assert len(seen) == 1
+
+
+def test_explain_says_why_a_call_had_no_graph(detector):
+    detector(photos(1))
+    assert "captured at its second call" in str(accel_detr.explain(detector.model))
+    detector.model.bbox_predictor.register_forward_hook(lambda *_: None)
+    with pytest.warns(accel_detr.Notice, match="paused"):
+        detector(photos(1))
+    assert accel_detr.explain(detector.model).no_graph.startswith("bbox_predictor has a hook")
