@@ -24,8 +24,8 @@ def _pixels(path: str | Path, size: Sequence[int]) -> Tensor:
     return ((levels / 255 - _MEAN) / _DEVIATION).permute(2, 0, 1)[None].contiguous()
 
 
-def calibration_photos(folder: Path, size: Sequence[int]) -> list[Tensor]:
-    return [_pixels(path, size) for path in sorted((folder / "train2017").glob("*.jpg"))[:300]]
+def calibration_photos(folder: Path, size: Sequence[int], count: int) -> list[Tensor]:
+    return [_pixels(path, size) for path in sorted((folder / "train2017").glob("*.jpg"))[:count]]
 
 
 def photo_batch(folder: Path, shape: Sequence[int], number: int) -> Tensor:

@@ -55,6 +55,7 @@ def before_a_replay(model: Any) -> tuple[float, float]:
     answers = {"unavailable_reasons": lambda _: [], "supports": lambda *_: True, "build_kernels": lambda *_: None}
     with (
         mock.patch.multiple(CudaBackend, device_type="cpu", device_for=lambda _, d: d, capture=capture, **answers),  # type: ignore[call-overload]
+        mock.patch("accel_detr.engine.fingerprint._samples_of", lambda _: []),  # weights on a GPU are not sampled
         mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, current_stream=lambda _: None),
     ):
         accel_detr.optimize(model, "cuda", "fp16", graphs=True)
@@ -94,6 +95,8 @@ def operator() -> tuple[float, float]:
 
 def main() -> None:
     print(f"{cpu_name()}, torch {torch.__version__}; medians of {_RUNS} calls")
+    one = torch.ones(1)
+    print(f"For scale, torch.add of one number: {_median_us(partial(_seconds, partial(torch.add, one, one))):.1f} us")
     print("Deformable attention: {:.1f} us, and {:.1f} us with the dispatcher".format(*operator()), flush=True)
     for name, case in CASES.items():
         before, whole = before_a_replay(case.uninitialised("cpu"))

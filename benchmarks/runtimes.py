@@ -97,7 +97,8 @@ def export_openvino_int8(model: nn.Module, case: Case) -> None:
 
     if not (case.folder / "model.xml").exists():
         export_openvino(model, case)
-    photos = coco.calibration_photos(case.coco, case.size) if case.coco else [case.example()[:1] for _ in range(4)]
+    count = 300 if case.is_pretrained else 4  # more photos change its accuracy, and not its speed
+    photos = coco.calibration_photos(case.coco, case.size, count) if case.coco else [case.example()[:1]] * 4
     samples = nncf.Dataset(photos, lambda pixels: pixels.repeat(case.batch, 1, 1, 1).numpy())
     converted = openvino.Core().read_model(case.folder / "model.xml")
     quantised = nncf.quantize(converted, samples, subset_size=len(photos), model_type=nncf.ModelType.TRANSFORMER)

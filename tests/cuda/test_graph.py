@@ -51,6 +51,16 @@ class TestCudaGraphs(GraphContract):
         graphed(**batch(plain))
         assert events == ["launch", "check"]
 
+    def test_a_wrong_guess_is_thrown_away_and_not_made_again(self, pair, gpu, monkeypatch):
+        plain, graphed = pair()
+        launches, launch = [], CudaGraph.__call__
+        monkeypatch.setattr(CudaGraph, "__call__", lambda *args: launches.append(1) or launch(*args))
+        for seed in range(8):
+            with torch.autocast(gpu.type, torch.float16, enabled=seed % 2 == 0):
+                actual, expected = (model(**batch(plain, seed)).logits for model in (graphed, plain))
+            torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 if gpu.type == "cuda" else 1e-5)
+        assert (replays(graphed), len(launches)) == (1 + 7, 7 + 1)
+
     def test_a_stale_graph_reads_no_freed_weights(self, pair):
         plain, graphed = pair()
         (cache,) = (value for value in graphed._runtime.cache.values() if isinstance(value, GraphCache))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import accel_detr
+from accel_detr.engine.fingerprint import Fingerprint
 from tests.support.checks import assert_same_outputs
 from tests.support.ops import RecordedOps, needs_onednn
 from tests.support.tiny import model_pair, padded_batch, random_labels, stock_model
@@ -197,3 +198,9 @@ def test_deleting_the_model_frees_its_weights_at_once():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_nan_weights_do_not_look_like_a_change():
+    layer = torch.nn.Linear(4, 4)
+    layer.weight.data.fill_(torch.nan)
+    assert Fingerprint(layer).holds()

@@ -115,7 +115,7 @@ def _forward(
     locations, weights = driver.aligned(locations, torch.float32), driver.aligned(weights, torch.float32)
     shape, queries = value.shape, weights.shape[1]
     settings, blocks = _forward_problem(value.dtype, shape, queries, sizes, points, discrete)
-    problem, output = Problem.from_buffer_copy(settings), value.new_empty((shape[0], queries, shape[2] * shape[3]))
+    problem, output = Problem.from_buffer_copy(settings), value.new_empty(shape[0], queries, shape[2] * shape[3])
     problem.value, problem.output = value.data_ptr(), output.data_ptr()
     problem.locations, problem.weights = locations.data_ptr(), weights.data_ptr()
     module.launch("forward", blocks, _THREADS, problem)

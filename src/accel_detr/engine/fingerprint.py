@@ -10,16 +10,23 @@ from torch import Tensor, nn
 _TRAINING, _EPS = itemgetter("training"), itemgetter("eps")
 _GEOMETRY = itemgetter("stride", "padding", "dilation", "groups", "padding_mode")
 _VERSION = attrgetter("_version")
+_INTEGERS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 # PEFT's layers turn adapters on and off without touching a tensor.
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
 
 
 def _few_values(tensor: Tensor) -> Tensor:
-    """A view."""
+    """A view of their bits, in which NaN equals itself."""
     line = tensor.diagonal() if tensor.ndim == 2 else tensor.flatten()
-    sample: Any = line[:: len(line) // 4 + 1]
+    sample: Any = line[:: len(line) // 4 + 1].view(_INTEGERS.get(tensor.dtype, tensor.dtype))
     sample.is_fingerprint = True  # reading it on the host freezes nothing in a graph
     return sample
+
+
+def _samples_of(modules: list[nn.Module]) -> list[Tensor]:
+    """On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values."""
+    tensors = [t for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()]
+    return [_few_values(t.detach()) for t in tensors if t is not None and t.is_cpu and t.layout is torch.strided]
 
 
 class Fingerprint:
@@ -31,8 +38,14 @@ class Fingerprint:
         self._convolutions = [module.__dict__ for module in modules if isinstance(module, nn.Conv2d)]
         self._norms = [state for state in self._states if "eps" in state]
         self._adapters = [state for state in self._states if "_disable_adapters" in state]
-        self._hooks = [state[name] for state in self._states for name in ("_forward_hooks", "_forward_pre_hooks")]
-        self._tables = [state[name] for state in self._states for name in ("_modules", "_parameters", "_buffers")]
+        hooks, children, tensor_tables = (
+            [state[name] for state in self._states for name in names]
+            for names in (("_forward_hooks", "_forward_pre_hooks"), ("_modules",), ("_parameters", "_buffers"))
+        )
+        # Most are empty, and `any` is the quickest way to see that they still are.
+        self._empty = [table for table in (*hooks, *children, *tensor_tables) if not table]
+        self._hooks = list(filter(None, hooks))
+        self._views = [table.values() for table in (*children, *tensor_tables) if table]
         self._members = self._current_members()
 
         tensors = [member for member in self._members if isinstance(member, Tensor)]
@@ -40,19 +53,16 @@ class Fingerprint:
         self.tensor_ids = set(map(id, tensors))
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
         self._addressed = [tensor for tensor in dense if tensor.is_cpu or tensor.is_cuda]
-        # On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values.
-        linear = {id(t) for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()}
-        sampled = [tensor for tensor in dense if tensor.is_cpu and id(tensor) in linear]
-        self._samples = [_few_values(tensor.detach()) for tensor in sampled]
+        self._samples = _samples_of(modules)
         self._reading = self._read()
 
     def holds(self) -> bool:
         members = self._current_members()
         same_members = len(members) == len(self._members) and all(map(is_, members, self._members))
-        return same_members and self._read() == self._reading
+        return same_members and not any(self._empty) and self._read() == self._reading
 
     def _current_members(self) -> list[Any]:
-        return list(chain.from_iterable([table.values() for table in self._tables if table]))
+        return list(chain.from_iterable(self._views))
 
     def _read(self) -> list[Any]:
         return [

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,14 @@ class _Graph:
     last_used: int = 0
 
 
+class HeadStart(NamedTuple):
+    """A replay whose result counts only if the call's checks lead to the same graph."""
+
+    form: Hashable
+    graph: _Graph | None
+    outputs: Any
+
+
 @dataclass
 class _Shape:
     """One that has run, but has no graph."""
@@ -69,6 +77,7 @@ class GraphCache:
         self._backend, self._operands, self._compiled, self._on_failure = backend, operands, compiled, on_failure
         self._limit = graph_limit()
         self._graphs: dict[Hashable, _Graph] = {}
+        self._guesses: dict[Hashable, _Graph | None] = {}
         self._seen: OrderedDict[Hashable, _Shape] = OrderedDict()
         self._cast_weights: dict[Hashable, Tensor] = {}
         self._lock = threading.Lock()
@@ -80,24 +89,44 @@ class GraphCache:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def replay(self, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
-        """The result of the call's graph, or None if it has none yet."""
-        key, tensors = self._key(arguments, device, settings)
+    def start(self, call: Any) -> HeadStart | None:
+        """Launches the graph that the last call of this form had, before anything else about the call is known."""
+        tensors: list[Tensor] = []
+        form = _signature(call, tensors)
+        if form is None:
+            return None
         with self._lock:
-            graph = self._graphs.get(key)
-            return None if graph is None else self._replay(graph, tensors)
+            graph = self._guesses.get(form)
+            if graph is None:
+                return HeadStart(form, None, None)
+            self._guesses[form] = None  # a guess that is not confirmed is not made again
+            return HeadStart(form, graph, self._replay(graph, tensors))
 
-    def __call__(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
+    def __call__(
+        self,
+        forward: Forward,
+        arguments: dict[str, Any],
+        device: torch.device,
+        settings: Hashable,
+        head_start: HeadStart | None = None,
+    ) -> Any:
         """`forward(**arguments)`, in tensors of the caller's own. `settings` is whatever else changes the result."""
         key, tensors = self._key(arguments, device, settings)
         if key is None:
             self.obstacle = "an argument is no tensor, number or text, or a graph of the caller's is being captured"
             return forward(**arguments)
+        if head_start is not None and head_start.graph is not None:
+            with self._lock:
+                if self._graphs.get(key) is head_start.graph:
+                    self._guesses[head_start.form] = self._used(head_start.graph)
+                    return head_start.outputs
         with _replayable_state(device):
             with self._lock:
                 obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
                 if obstacle is None:
-                    return self._replay(self._graphs[key], tensors)
+                    if head_start is not None:
+                        self._guesses.setdefault(head_start.form, self._graphs[key])
+                    return self._replay(self._used(self._graphs[key]), tensors)
                 self._calls += 1
                 self.obstacle = obstacle
             outputs = forward(**arguments)
@@ -114,10 +143,13 @@ class GraphCache:
             return None, tensors
         return (signature, settings, numerics, _autocast_type(device)), tensors
 
-    def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
+    def _used(self, graph: _Graph) -> _Graph:
         self._calls += 1
         self.replays += 1
         graph.last_used, self.obstacle = self._calls, None
+        return graph
+
+    def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
         copies = [output.clone() for output in graph.replay(tensors)]
         self._backend.mark_step()  # lazy copies must be made before the next replay
         return _with_tensors(graph.outputs, copies)
@@ -151,6 +183,7 @@ class GraphCache:
     def _add(self, key: Hashable, graph: _Graph) -> None:
         if len(self._graphs) >= self._limit:
             del self._graphs[min(self._graphs, key=lambda other: self._graphs[other].last_used)]
+            self._guesses.clear()
         self._graphs[key] = graph
 
     def _capture(
@@ -216,7 +249,7 @@ def _signature(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
         names, items = tuple(value.keys()), value.values()
     else:
         return None
-    parts = tuple(_signature(item, tensors) for item in items)
+    parts = tuple([_signature(item, tensors) for item in items])
     return None if None in parts else (type(value), names, parts)
 
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from accel_detr.backend import Forward
 from accel_detr.engine import gate, wanted
-from accel_detr.engine.graphs import GraphCache
+from accel_detr.engine.gate import FastPath
+from accel_detr.engine.graphs import GraphCache, HeadStart
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import Notice
 
@@ -16,7 +17,20 @@ from accel_detr.errors import Notice
 _NOT_REPLAYED = ("labels", "encoder_outputs", "inputs_embeds")
 
 
-def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], device: torch.device) -> Any:
+def start_early(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeadStart | None:
+    """Checking the weights and settings takes up to a millisecond, so the device starts first."""
+    runtime: Runtime = model._runtime
+    if not (runtime.graphs and runtime.backend.runs_ahead and gate.allows(FastPath.KERNEL)):
+        return None
+    known = runtime.cache.unchecked(model, ("graphs", runtime.compile))
+    if not isinstance(known, GraphCache) or runtime.backend.is_capturing():
+        return None
+    return known.start((args, kwargs, wanted.names_now()))
+
+
+def run_through_graphs(
+    model: Any, forward: Forward, arguments: dict[str, Any], device: torch.device, head_start: HeadStart | None = None
+) -> Any:
     runtime: Runtime = model._runtime
     for name in _NOT_REPLAYED:
         if arguments.get(name) is not None:
@@ -24,17 +38,11 @@ def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], 
             return forward(**arguments)
     # Forwards read their config on every call: what to return, and how many queries to select.
     settings = [item for item in vars(model.config).items() if type(item[1]) in (bool, int, float)]
-    key, variant = (tuple(settings), wanted.names_now()), ("graphs", runtime.compile)
-
-    # Checking the weights takes up to a millisecond, so the device starts first. A stale result is thrown away.
-    known = runtime.cache.unchecked(model, variant) if runtime.backend.runs_ahead else None
-    outputs = known.replay(arguments, device, key) if isinstance(known, GraphCache) else None
-    graphs = runtime.cache.get(model, variant, lambda: _new_graphs(model, runtime))
+    graphs = runtime.cache.get(model, ("graphs", runtime.compile), lambda: _new_graphs(model, runtime))
     if isinstance(graphs, str):
         runtime.graph_obstacle = graphs
         return forward(**arguments)
-    if outputs is None or graphs is not known:
-        outputs = graphs(forward, arguments, device, key)
+    outputs = graphs(forward, arguments, device, (tuple(settings), wanted.names_now()), head_start)
     runtime.graph_obstacle = graphs.obstacle
     return outputs
 

@@ -10,8 +10,9 @@ from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import first_parameter, map_tensors
 from accel_detr.engine import gate, islands, wanted
 from accel_detr.engine.gate import FastPath
+from accel_detr.engine.graphs import HeadStart
 from accel_detr.engine.override import WatchesWeights, by_name
-from accel_detr.engine.replay import run_through_graphs
+from accel_detr.engine.replay import run_through_graphs, start_early
 from accel_detr.errors import one_line
 
 
@@ -19,12 +20,15 @@ class RootForward(WatchesWeights):
     shows_stock_signature = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        head_start = start_early(self, args, kwargs)
         runtime, weight = self._runtime, first_parameter(self)
         if weight is None:  # a DataParallel replica, whose inputs are already in place
             device = next(self.buffers()).device
         else:
             device = weight.device
             args, kwargs = map_tensors(lambda tensor: runtime.backend.upload(tensor, device), (args, kwargs))
+            if head_start is not None and head_start.graph is None:  # the inputs may have come from the host
+                head_start = start_early(self, args, kwargs)
         if runtime.precision is Precision.INT8 and weight is not None and not gate.is_being_recorded():
             runtime.check_int8(weight.dtype, device)
         with runtime.precision.applied(device):
@@ -32,9 +36,16 @@ class RootForward(WatchesWeights):
             with islands.in_precision(runtime, precision) if runtime.backend.autocasts_arithmetic else nullcontext():
                 if gate.is_being_recorded():
                     return self._inner_forward(*args, **kwargs)
-                return self._dispatch(args, kwargs, device, precision)
+                return self._dispatch(args, kwargs, device, precision, head_start)
 
-    def _dispatch(self, args: Any, kwargs: dict[str, Any], device: torch.device, precision: Precision) -> Any:
+    def _dispatch(
+        self,
+        args: Any,
+        kwargs: dict[str, Any],
+        device: torch.device,
+        precision: Precision,
+        head_start: HeadStart | None,
+    ) -> Any:
         runtime, training = self._runtime, torch.is_grad_enabled()
         runtime.backend.mark_step(training)  # what came before differs from call to call, and would compile anew
         obstacle = runtime.obstacle = gate.obstacle(FastPath.PREPARED, self)
@@ -43,7 +54,7 @@ class RootForward(WatchesWeights):
         if training:
             runtime.cache.drop()
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
-            outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device)
+            outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device, head_start)
         else:
             if runtime.graphs:
                 runtime.graph_obstacle = obstacle
