@@ -1,10 +1,13 @@
 """DETR-R50 in bf16 on a Gaudi, beside optimum-habana's path, in the mode of this process. ci/gaudi.sh runs this."""
 
+import argparse
 import copy
 import importlib.util
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,10 +17,38 @@ from accel_detr.bench.agreement import compare_as_sets, compare_replay
 from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.loading import load_model
+from accel_detr.engine import fingerprint
+from accel_detr.engine.graphs import GraphCache
 from accel_detr.hpu import bridge
 
-#: What optimum-habana's own test allows for this model with HPU graphs on Gaudi 2. Published, not measured here.
-THRESHOLD_MS = 7.0
+#: What optimum-habana's own test allows for this model with HPU graphs. Published, not measured here.
+THRESHOLDS_MS = {"GAUDI": 14.5, "GAUDI2": 7.0}
+
+
+def threshold_ms() -> float:
+    return THRESHOLDS_MS.get(bridge.get().device_name, THRESHOLDS_MS["GAUDI2"])
+
+
+@torch.no_grad()
+def python_in_a_replay(model: Any, runs: int = 500) -> float:
+    """Milliseconds. The graph and the bridge do nothing here, so it also runs on the stand-in."""
+    device = registry.select("hpu", model.device).backend.device_for(model.device)
+    inputs = {name: tensor.to(device) for name, tensor in random_inputs(model.config, 1, 64, 64).items()}
+    # Of weights on a card, neither values nor addresses are read. The stand-in's would be.
+    with mock.patch.multiple(fingerprint, _samples_of=lambda _: [], _with_addresses=lambda _: []):
+        accel_detr.optimize(model.to(device), "hpu", "bf16", graphs=True)
+        for _ in range(2):
+            model(**inputs)
+    (cache,) = (value for value in model._runtime.cache.values() if isinstance(value, GraphCache))
+    (graph,) = cache._graphs.values()
+    with torch.autocast(device.type, torch.bfloat16):  # which is part of the bridge's key
+        results = graph.replay(list(inputs.values()))
+    graph.replay._holder = lambda *_: results  # type: ignore[attr-defined]
+    idle = replace(bridge.get(), mark_step=lambda: None)
+    with mock.patch.object(bridge, "_load", lambda: idle):  # noqa: PT008
+        (timing,) = time_side_by_side({"": partial(model, **inputs)}, runs, warmup=3).values()
+    assert cache.replays > runs
+    return timing.median_ms
 
 
 def upstream_model(model: Any) -> tuple[str, Any]:
@@ -55,8 +86,18 @@ def main(
     print(f"{bridge.get().hpu.get_device_name()}, {'lazy' if lazy else 'eager'} mode, {size[0]}x{size[1]}, bf16")
     for peer, timing in timings.items():
         print(f"  {peer:<34}{timing.median_ms:8.2f} ms{timings[name].median_ms / timing.median_ms:7.2f}x")
-    print(f"  optimum-habana's threshold for Gaudi 2 is {THRESHOLD_MS} ms")
+    print(f"  optimum-habana's threshold is {threshold_ms()} ms")
+    if lazy:
+        print(f"  Our Python in a replayed call: {python_in_a_replay(plain, 10 * runs):.2f} ms")
 
 
 if __name__ == "__main__":
-    main(load_model("facebook/detr-resnet-50"), (800, 1066), runs=50)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gaudi", description=__doc__)
+    parser.add_argument("--python-only", action="store_true", help="time only our own Python in a replayed call")
+    python_only = parser.parse_args().python_only
+    bridge.get()  # first, so that the model's modules get its hooks
+    detr = load_model("facebook/detr-resnet-50")
+    if python_only:
+        print(f"{python_in_a_replay(detr):.2f} ms")
+    else:
+        main(detr, (800, 1066), runs=50)

@@ -10,7 +10,7 @@ export PYTHONPATH="$PWD/src:$PWD${PYTHONPATH:+:$PYTHONPATH}" GAUDI2_CI=1 RUN_SLO
 failed=()
 for mode in 1 0; do
     echo "== PT_HPU_LAZY_MODE=$mode"
-    PT_HPU_LAZY_MODE=$mode "$python" -m pytest tests/hpu/test_hardware.py -k "not stand" || failed+=("tests($mode)")
+    PT_HPU_LAZY_MODE=$mode ACCEL_DETR_TEST_ON_THE_CARD=1 "$python" -m pytest tests/hpu/test_hardware.py || failed+=("tests($mode)")
     PT_HPU_LAZY_MODE=$mode "$python" -m benchmarks.gaudi || failed+=("benchmark($mode)")
 done
 echo "Failed: ${failed[*]:-nothing}."

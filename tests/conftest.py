@@ -1,3 +1,5 @@
+from tests.hpu import hardware  # isort: skip (before torch)
+
 import functools
 import os
 from pathlib import Path
@@ -9,7 +11,6 @@ import transformers
 from accel_detr.backend import Backend
 from accel_detr.cli.main import main
 from accel_detr.cpu import native, table
-from tests.hpu import hardware
 from tests.support.photos import save_checkpoint
 from tests.support.rows import emulated_library
 
@@ -43,9 +44,7 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _clean_start(monkeypatch, request):
-    if request.path.parent.name != "hpu":  # on a Gaudi, `auto` would take the CPU's tests there
-        monkeypatch.setattr("accel_detr.hpu.bridge.problem", lambda: "it is hidden from this test")
+def _clean_start(monkeypatch):
     monkeypatch.delenv("ACCEL_DETR_BACKEND", raising=False)
     torch.manual_seed(0)
 

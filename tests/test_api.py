@@ -1,6 +1,7 @@
 """An optimized model is still the user's model."""
 
 import copy
+import functools
 import inspect
 import pickle
 import subprocess
@@ -34,6 +35,7 @@ def test_import_loads_no_torch_and_writes_nothing(tmp_path):
     script = "import sys, accel_detr; assert 'torch' not in sys.modules; accel_detr.optimize; import torch; "
     script += "assert not torch.cuda.is_initialized()"
     environment = {"HOME": str(tmp_path), "ACCEL_DETR_CACHE": str(tmp_path / "kernels")}
+    environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a Gaudi's bridge keeps logs in the home folder
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
     assert not list(tmp_path.iterdir())
 
@@ -293,3 +295,13 @@ def test_an_unsupported_model_gets_the_list_of_supported_ones(make):
 def test_not_exactly_one_model(make, message):
     with pytest.raises(accel_detr.UnsupportedModelError, match=message):
         accel_detr.optimize(make())
+
+
+@torch.no_grad()
+def test_a_forward_that_was_replaced_before_optimize_gets_a_notice(half_hardware):
+    model = stock_model()
+    model.forward = functools.partial(model.forward, return_dict=True)
+    with pytest.warns(accel_detr.Notice, match="model.forward was replaced before optimize"):
+        accel_detr.optimize(model, precision="bf16")
+    assert model(torch.ones(1, 3, 64, 64)).last_hidden_state.dtype == torch.float32
+    assert accel_detr.explain(model).precision == "fp32"

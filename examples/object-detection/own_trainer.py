@@ -38,7 +38,12 @@ accel_detr.optimize(model)  # accel_detr
 trainer = Trainer(
     model,
     TrainingArguments(
-        args.output, num_train_epochs=1, per_device_train_batch_size=2, remove_unused_columns=False, report_to=[]
+        args.output,
+        num_train_epochs=1,
+        per_device_train_batch_size=2,
+        remove_unused_columns=False,
+        report_to=[],
+        optim="adamw_torch",  # the default is fused, which a Gaudi may lack
     ),
     train_dataset=Photos(),
     data_collator=accel_detr.Collator(model),  # accel_detr

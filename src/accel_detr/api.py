@@ -1,5 +1,6 @@
 """`optimize`, `restore` and `explain`."""
 
+import warnings
 from typing import TypeVar
 
 import torch
@@ -12,11 +13,20 @@ from accel_detr.engine.graphs import graph_limit
 from accel_detr.engine.override import remove_all
 from accel_detr.engine.report import Explanation
 from accel_detr.engine.runtime import Runtime
+from accel_detr.errors import Notice
 from accel_detr.models.description import describe
 from accel_detr.models.families import Family
 from accel_detr.models.rewrite import check_rewritable, find_detector, rewrite
+from accel_detr.models.root import Root
 
 Model = TypeVar("Model", bound=nn.Module)
+_UNWRAPPED = (
+    "accel_detr: the model was wrapped in a graph that would go on running the stock forward. "
+    "That wrapper is gone, and graphs=True takes its place."
+)
+_SHADOWED = (
+    "model.forward was replaced before optimize, so precision, graphs and compile have no effect. Call optimize first"
+)
 
 
 def optimize(
@@ -33,7 +43,8 @@ def optimize(
         backend: "auto" for the best that can run, or a name from `accel-detr doctor`. The model moves to its device.
         precision: "fp32", "bf16", "fp16", "auto" for the fastest of these that the device has, or "int8" for inference
             on a CPU. Weights keep their type; coordinates, boxes and losses stay in fp32.
-        graphs: Record the inference forward once per input shape and replay it. None: wherever that works.
+        graphs: Record the inference forward once per input shape and replay it. None: wherever that works. A Gaudi
+            in eager mode compiles instead.
         compile: Run the forward through `torch.compile`.
 
     An option that the backend or hardware lacks is left off, with one `Notice`.
@@ -46,6 +57,13 @@ def optimize(
     device = selection.backend.device_for(current)
 
     runtime = Runtime(selection.backend, selection.reason)
+    # An instance's own `forward` hides the one that its new class has.
+    if sum(map(runtime.backend.release_forward, _around(detector, model))):
+        graphs = True
+        warnings.warn(_UNWRAPPED, Notice, stacklevel=2)
+    if "forward" in vars(detector) and not isinstance(detector, Root):
+        wanted, graphs, compile = Precision.FP32, False, False
+        runtime.decline("the outermost forward", _SHADOWED)
     if family.deformable:
         runtime.kernel_problem = selection.require_kernels(device)
     elif selection.backend.has_dense_kernels():
@@ -60,6 +78,12 @@ def optimize(
     return model
 
 
+def _around(detector: nn.Module, model: nn.Module) -> list[nn.Module]:
+    """The detector, and the modules that hold it."""
+    path = next(name for name, module in model.named_modules() if module is detector).split(".")
+    return [model.get_submodule(".".join(path[:length])) for length in range(len(path) + 1)]
+
+
 def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile: bool) -> None:
     problems = runtime.backend.unsupported_options()
     if {"no_reads", "no_uploads"} & set(family.lacks):
@@ -69,10 +93,11 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
     runtime.graph_obstacle = problems.get(
         "graphs", "optimize was called without graphs=True" if graphs is False else None
     )
-    graphs = "graphs" not in problems if graphs is None else graphs
-    if graphs and "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs:
-        problems["graphs"] += ", so torch.compile is used instead"
+    may_compile = "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs
+    if may_compile and (graphs or (graphs is None and "one_graph" not in family.lacks)):
+        problems["graphs"] = runtime.graph_obstacle = f"{problems['graphs']}, so torch.compile is used instead"
         compile = True
+    graphs = "graphs" not in problems if graphs is None else graphs
     for option, wanted in (("graphs", graphs), ("compile", compile)):
         if wanted and option in problems:
             runtime.decline(option, problems[option], stacklevel=3)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -69,6 +70,8 @@ class Backend:
     compiles_each_shape: ClassVar[bool] = False
     #: Whether the device works while Python goes on, so that a replay or a batch should start as early as it can.
     runs_ahead: ClassVar[bool] = False
+    #: Whether torch's fused optimizers run on the device.
+    fuses_optimizers: ClassVar[bool] = True
     #: Set by the registry if the backend was asked for by name. A missing kernel is then an error.
     strict = False
 
@@ -178,6 +181,18 @@ class Backend:
 
     def is_capturing(self) -> bool:
         """Whether this thread's work is being recorded as a graph, and not run."""
+        return False
+
+    def is_in_callers_graph(self) -> bool:
+        """Whether the caller is recording a graph that must read the weights themselves, and no copy of ours."""
+        return False
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Held around each call of a model, for a device on which threads must take turns. It may be nested."""
+        return nullcontext()
+
+    def release_forward(self, module: torch.nn.Module) -> bool:
+        """Take off a graph wrapper that the device's own library has put around the forward. Returns if it did."""
         return False
 
     def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:

@@ -1,14 +1,15 @@
 import copy
-import importlib.util
 import sys
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 import transformers
 
 from accel_detr.hpu import bridge, steps
 from accel_detr.hpu.backend import HpuBackend
+from tests.hpu import hardware
 from tests.support import tiny
 
 STANDIN = Path(__file__).parent / "standin"
@@ -19,9 +20,12 @@ BEHAVIOURS = {"lazy": ("1.22", "1"), "old eager": ("1.19", "0"), "new eager": ("
 @pytest.fixture
 def standin(monkeypatch):
     """A function that installs the stand-in bridge, and returns its `habana_frameworks.torch`."""
-    if importlib.util.find_spec("habana_frameworks"):
-        pytest.skip("the real bridge is installed")
-    assert not transformers.utils.is_torch_hpu_available()  # remembered; else transformers would patch torch
+    if hardware.ON_THE_CARD:
+        pytest.skip("the real bridge is loaded")
+    # Both remember the answer. Otherwise transformers would patch torch for good.
+    assert not transformers.utils.is_torch_hpu_available()
+    assert not accelerate.utils.is_hpu_available()
+    monkeypatch.delitem(sys.modules, "habana_frameworks", raising=False)
 
     def install(behaviour="lazy", release=None, mode=None):
         release, mode = (release, mode) if release else BEHAVIOURS[behaviour]
@@ -30,19 +34,20 @@ def standin(monkeypatch):
         monkeypatch.syspath_prepend(STANDIN)
         monkeypatch.setattr(HpuBackend, "device_type", "cpu")
         monkeypatch.setattr("accel_detr.ops._backends", {})
+        monkeypatch.setattr("accel_detr.engine.fingerprint._samples_of", lambda _: [])  # only a CPU's weights have them
         bridge._load.cache_clear()
         bridge.problem()
         torch.compiler.reset()
 
         def hooked_copy(model):  # tiny models are built once, perhaps before the bridge was there
             model = copy.deepcopy(model)
-            for module in list(model.modules())[1:]:
-                sys.modules["habana_frameworks.torch.core"].add_bridge_hooks(module)
+            for parent in list(model.modules()):
+                for name, child in list(parent._modules.items()):
+                    parent.add_module(name, child)
             return model
 
         def built_without_the_bridge(*args, build=tiny.random_model, **kwargs):
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("habana_frameworks.torch.core.add_bridge_hooks", lambda _: None)
+            with sys.modules["habana_frameworks.torch.core"].suspended():
                 return build(*args, **kwargs)
 
         monkeypatch.setattr(tiny, "deepcopy", hooked_copy)
@@ -52,6 +57,7 @@ def standin(monkeypatch):
     yield install
     if core := sys.modules.get("habana_frameworks.torch.core"):
         core._uninstall()
+    vars(torch).pop("hpu", None)
     for name in [name for name in sys.modules if name.startswith("habana_frameworks")]:
         del sys.modules[name]
     bridge._load.cache_clear()

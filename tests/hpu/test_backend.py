@@ -47,6 +47,12 @@ def test_the_first_gaudi_has_no_fp16(standin, monkeypatch):
         accel_detr.optimize(stock_model(), precision="fp16")
 
 
+def test_the_first_gaudi_has_no_fused_attention(standin, monkeypatch):
+    monkeypatch.setenv("STANDIN_DEVICE", "GAUDI")
+    standin()
+    assert_same_outputs(*model_pair(backend="hpu"))
+
+
 def test_the_standin_fails_as_the_bridge_does_in_old_eager(standin):
     with pytest.raises(AttributeError, match="wrap_in_hpu_graph"):
         standin("old eager").hpu.wrap_in_hpu_graph  # noqa: B018
@@ -79,6 +85,12 @@ def test_in_eager_mode_graphs_become_compilation(standin, behaviour):
         actual, expected = (model(**padded_batch(stock)).logits for model in (optimized, stock))
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
     assert (accel_detr.explain(optimized).mode, len(compiled_graphs)) == ("compiled", 1)
+
+
+def test_a_detector_compiles_in_eager_mode_unless_graphs_are_refused(standin, checkpoint):
+    standin("new eager")
+    detectors = (accel_detr.Detector.from_pretrained(checkpoint, graphs=graphs) for graphs in (None, False))
+    assert [accel_detr.explain(detector.model).mode for detector in detectors] == ["compiled", "eager"]
 
 
 @pytest.mark.exhaustive
@@ -142,10 +154,10 @@ class TestHpuGraphs(GraphContract):
 
 
 def test_an_error_inside_a_capture_does_not_leave_the_bridge_capturing(standin):
-    graphs = standin().hpu.graphs
+    native = standin()._hpu_C
 
     def fails_when_recorded(inputs):
-        if graphs.capturing:
+        if native.capturing:
             raise ValueError("the cause")
         return inputs
 

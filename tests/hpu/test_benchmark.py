@@ -10,4 +10,5 @@ def test_the_benchmark_runs(standin, capsys):
         "stock",
         "accel_detr",
         "optimum-habana's",
+        "Our",
     ]

@@ -1,4 +1,4 @@
-"""The example in a new process, where the mode is still open."""
+"""The example and the command line in a new process, where the mode is still open."""
 
 import re
 
@@ -10,11 +10,11 @@ from PIL import Image
 from tests.hpu.process import run_python
 from tests.support import tiny
 from tests.support.example import EXAMPLE, detections
+from tests.support.photos import photo
 
 PREFER_LAZY = (
     "from accel_detr.hpu.mode import prefer_lazy; import os; {}print(prefer_lazy(), os.getenv('PT_HPU_LAZY_MODE'))"
 )
-pytestmark = pytest.mark.usefixtures("standin")  # for its skip
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,32 @@ def test_the_example_gives_stocks_detections(tmp_path, backbone, release, mode, 
     torch.testing.assert_close(
         torch.tensor([box for *_, box in detections(output)]), expected["boxes"], atol=0.03, rtol=0
     )
+
+
+DETECT = """
+import sys
+import accel_detr
+from accel_detr.cli import detector_options, main
+
+load, loaded = detector_options.load, []
+detector_options.load = lambda *args, **kwargs: loaded.append(load(*args, **kwargs)) or loaded[0]
+assert main.main(sys.argv[1:]) == 0
+report = accel_detr.explain(loaded[0].model)
+print(report.backend, report.mode, report.replays)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fork", "flags", "expected"),
+    [
+        (True, [], "hpu graphs 2"),
+        pytest.param(True, ["--compile"], "hpu compiled 0", marks=pytest.mark.exhaustive),
+        (False, [], "hpu compiled 0"),
+    ],
+)
+def test_detect_takes_the_fast_way_by_default(tmp_path, checkpoint, fork, flags, expected):
+    for seed in range(3):
+        photo(96, 64, seed=seed).save(tmp_path / f"{seed}.png")
+    arguments = ["detect", tmp_path / "*.png", "--model", checkpoint, "--batch-size", 1, *flags]
+    assert run_python(tmp_path, ["-c", DETECT, *arguments], torch_fork=fork).splitlines()[-1] == expected

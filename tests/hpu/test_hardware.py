@@ -1,21 +1,28 @@
-"""DETR-R50 on a real Gaudi, in the mode of this process: GAUDI2_CI=1 pytest, with RUN_SLOW=1 for the long tests.
+"""DETR-R50 on a real Gaudi: GAUDI2_CI=1 pytest, with RUN_SLOW=1 for the long tests.
 
-Each test is also rehearsed with a tiny model on the stand-in.
+The first test runs the others in a process that sees the card. Any other process rehearses them with a tiny model on
+the stand-in.
 """
 
 import copy
 import importlib
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
 
 import accel_detr
 from accel_detr import registry
+from accel_detr.bench.synthetic import random_inputs
 from accel_detr.checkpoints.loading import load_model, load_processor
 from accel_detr.hpu import bridge
+from benchmarks.gaudi import threshold_ms
 from tests.hpu import hardware
 from tests.support.checks import assert_same_gradients
 from tests.support.deformable import problem
+from tests.support.shapes import distance, save_model, weights, write_dataset
 from tests.support.tiny import padded_batch, random_labels, stock_model
 
 MODEL = "facebook/detr-resnet-50"
@@ -56,13 +63,25 @@ class Setup:
             pytest.skip("RUN_SLOW=1 selects it")
 
 
-@pytest.fixture(params=["gaudi", "stand-in"])
-def gaudi(request):
-    if request.param == "stand-in":
-        request.getfixturevalue("standin")()
-    elif reason := hardware.why_skipped():
+def test_on_the_card():
+    if reason := hardware.why_skipped() or (hardware.ON_THE_CARD and "this is its process"):
         pytest.skip(f"Gaudi hardware: {reason}")
-    return Setup(request.param == "gaudi")
+    environment = hardware.with_the_bridge() | {"ACCEL_DETR_TEST_ON_THE_CARD": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not test_on_the_card"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    print(result.stdout)
+    if " passed" not in result.stdout:
+        pytest.skip(next(line for line in result.stdout.splitlines() if line.startswith("SKIPPED")))
+
+
+@pytest.fixture
+def gaudi(request):
+    if not hardware.ON_THE_CARD:
+        request.getfixturevalue("standin")()
+    elif reason := bridge.problem():
+        pytest.skip(f"Gaudi hardware: {reason}")
+    return Setup(real=not hasattr(sys.modules["habana_frameworks"], "lazy_by_environment"))
 
 
 def counted(name, work):
@@ -92,6 +111,31 @@ def test_graphs_or_compilation_with_changing_masks(gaudi):
         gaudi.check(outputs, inputs, 2e-2)
     report = accel_detr.explain(model)
     assert (report.mode, report.replays) == (("graphs", 3) if bridge.get().is_lazy else ("compiled", 0))
+
+
+@torch.no_grad()
+def test_latency_is_within_optimum_habanas_limit(gaudi):
+    if not bridge.get().is_lazy:
+        pytest.skip("the limit is for HPU graphs, which need lazy mode")
+    model, seconds = gaudi.optimized(graphs=True, precision="bf16"), []
+    inputs = random_inputs(model.config, 1, *((800, 1066) if gaudi.real else (64, 64)))
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    for _ in range(3 + 10):
+        start = time.perf_counter()
+        model(**inputs)
+        bridge.get().hpu.synchronize()
+        seconds.append(time.perf_counter() - start)
+    assert accel_detr.explain(model).replays == 12
+    if gaudi.real:
+        assert 1000 * sum(seconds[3:]) / 10 <= 1.05 * threshold_ms()
+
+
+def test_the_train_job(gaudi, tmp_path):
+    gaudi.only_if_slow()
+    model, data = save_model(tmp_path / "model"), write_dataset(tmp_path / "data", train=4)
+    accel_detr.train(model, data, tmp_path / "run", backend="hpu", epochs=1, batch_size=2, progress=False)
+    before, after = ({k: v for k, v in weights(f).items() if "class" not in k} for f in (model, tmp_path / "run/last"))
+    assert 0 < distance(before, after) < 1
 
 
 def test_a_training_step(gaudi):

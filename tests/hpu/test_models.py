@@ -137,7 +137,7 @@ def test_gradient_checkpointing_recomputes_in_the_same_types(standin, from_outsi
 
 @torch.no_grad()
 def test_a_call_in_another_thread_keeps_its_own_precision(standin):
-    standin()
+    standin("new eager")
     stock, optimized = model_pair("deformable", "hpu")
 
     def meanwhile(*_):

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import accel_detr
+from accel_detr.hpu.backend import HpuBackend
+from accel_detr.hpu.training import gaudi_trainer_kit
 from tests.hpu.process import run_python
 from tests.support.checks import assert_same_outputs
 from tests.support.shapes import distance, save_model, weights, write_dataset
@@ -22,7 +24,6 @@ needs_optimum = pytest.mark.skipif(
 
 
 @needs_optimum
-@pytest.mark.usefixtures("standin")
 def test_models_optimized_before_and_after_the_patches_are_right_and_gaudi_trainer_trains(tmp_path):
     lines = run_python(tmp_path, ["-m", "tests.hpu.test_optimum", tmp_path], mode="1").splitlines()
     assert lines[-len(CASES) - 1 :] == [*CASES, "GaudiTrainer"]
@@ -62,6 +63,7 @@ def train_and_resume(folder):
             raise KeyboardInterrupt
 
     core.listeners.append(note_caller)
+    HpuBackend.trainer_kit = lambda _: gaudi_trainer_kit()
     options = {"epochs": 2, "batch_size": 2, "precision": "bf16", "save_every": 3, "progress": False}
     options["keep_dropout"] = True
     accel_detr.train(model, data, folder / "whole", **options)

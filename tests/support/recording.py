@@ -62,9 +62,9 @@ class Recording(TorchDispatchMode):
                 for tensor in step.results.values():
                     tensor.untyped_storage().fill_(255)
 
-    def replay(self):
+    def replay(self, length=None):
         with _disable_current_modes(), torch.autocast("cpu", enabled=False), torch.no_grad():
-            for step in self.steps:
+            for step in self.steps[:length]:
                 args, kwargs = tree_map_only(_Address, _Address.read, step.arguments)
                 results = tree_leaves(step.func(*args, **kwargs))
                 for index, target in step.results.items():

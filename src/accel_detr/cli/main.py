@@ -11,6 +11,7 @@ import accel_detr
 from accel_detr.cli import bench, detect, doctor, evaluate, train
 from accel_detr.cli.text import printable
 from accel_detr.errors import AccelDetrError
+from accel_detr.hpu.mode import prefer_lazy
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (detect, evaluate, train, bench, doctor):
         command.register(commands)
     arguments = parser.parse_args(argv)
+    if not getattr(arguments, "compile", False):  # which needs a Gaudi's eager mode
+        prefer_lazy()
     return run_plainly(lambda: arguments.run(arguments))
 
 

@@ -1,6 +1,8 @@
-"""Asks about autocast, and steps out of it."""
+"""Asks about autocast, and steps in and out of it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,8 +20,21 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if is_autocasting(device) and stored != torch.float64 else stored
 
 
+def autocast(device_type: str, dtype: torch.dtype | None, caches: bool | None = None) -> AbstractContextManager[Any]:
+    """`torch.autocast`, or with no `dtype` none. Without a GPU, torch 2.7 searches the disk each time it makes one."""
+    if torch.compiler.is_compiling():
+        return torch.autocast(device_type, dtype, dtype is not None, caches)
+    caches = torch.is_autocast_cache_enabled() if caches is None else caches
+    return copy(_unused(device_type, dtype or torch.get_autocast_dtype(device_type), dtype is not None, caches))
+
+
+@cache
+def _unused(*settings: Any) -> torch.autocast:
+    return torch.autocast(*settings)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
+    return autocast(device.type, None) if is_autocasting(device) else nullcontext()
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from accel_detr.common.autocast import is_autocasting
+from accel_detr.common.autocast import autocast, is_autocasting
 from accel_detr.errors import InputError
 
 
@@ -38,7 +38,7 @@ class Precision(str, Enum):
 
     def applied(self, device: torch.device) -> AbstractContextManager[Any]:
         """Half precision is autocast. The others leave the caller's own autocast on."""
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype)
+        return nullcontext() if self.dtype == torch.float32 else autocast(device.type, self.dtype)
 
     def in_effect(self, device: torch.device) -> "Precision":
         """What a layer of a model in this precision runs in right now. Heads turn autocast off, and callers on."""

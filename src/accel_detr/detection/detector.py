@@ -178,11 +178,14 @@ class Detector:
             return self.batch_size
         return min(1 << (count - 1).bit_length(), self.batch_size)
 
-    @torch.no_grad()
     def _start(self, batch: list[Prepared], query: _Query) -> Callable[[], list[Detections]]:
         """Sends the batch to the device. The result waits for it."""
         if batch[0].canvas is None:
             return lambda: [item.result for item in batch]
+        with self.model._runtime.backend.turn(), torch.no_grad():
+            return self._send(batch, query)
+
+    def _send(self, batch: list[Prepared], query: _Query) -> Callable[[], list[Detections]]:
         start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
         filled = batch + batch[-1:] * (self._filled(len(batch)) - len(batch))
         pixels, sizes = backend.upload_stacked([item.canvas for item in filled], device), None

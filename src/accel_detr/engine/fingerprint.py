@@ -1,15 +1,20 @@
 """Notices changes to a module tree. It is asked before every graph replay, so it works on flat lists."""
 
+from contextlib import nullcontext
 from itertools import chain, repeat
-from operator import attrgetter, contains, is_, itemgetter
+from operator import contains, is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from accel_detr.common.tensors import is_plain_parameter
+
 _TRAINING, _EPS = itemgetter("training"), itemgetter("eps")
 _GEOMETRY = itemgetter("stride", "padding", "dilation", "groups", "padding_mode")
-_VERSION = attrgetter("_version")
+# Gaudi's parameters have Python hooks on every attribute and function, which would take most of a replay's time.
+_VERSION = getattr(Tensor, "_version", property()).__get__
+_past_hooks = getattr(torch._C, "DisableTorchFunction", nullcontext)
 _INTEGERS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 # PEFT's layers turn adapters on and off without touching a tensor.
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
@@ -18,15 +23,17 @@ _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", 
 def _few_values(tensor: Tensor) -> Tensor:
     """A view of their bits, in which NaN equals itself."""
     line = tensor.diagonal() if tensor.ndim == 2 else tensor.flatten()
-    sample: Any = line[:: len(line) // 4 + 1].view(_INTEGERS.get(tensor.dtype, tensor.dtype))
-    sample.is_fingerprint = True  # reading it on the host freezes nothing in a graph
-    return sample
+    return line[:: len(line) // 4 + 1].view(_INTEGERS.get(tensor.dtype, tensor.dtype))
 
 
 def _samples_of(modules: list[nn.Module]) -> list[Tensor]:
     """On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values."""
     tensors = [t for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()]
-    return [_few_values(t.detach()) for t in tensors if t is not None and t.is_cpu and t.layout is torch.strided]
+    return [_few_values(t.detach()) for t in tensors if is_plain_parameter(t) and t.is_cpu]
+
+
+def _with_addresses(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)]
 
 
 class Fingerprint:
@@ -49,10 +56,9 @@ class Fingerprint:
         self._members = self._current_members()
 
         tensors = [member for member in self._members if isinstance(member, Tensor)]
-        dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
         self.tensor_ids = set(map(id, tensors))
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
-        self._addressed = [tensor for tensor in dense if tensor.is_cpu or tensor.is_cuda]
+        self._addressed = _with_addresses(tensors)
         self._samples = _samples_of(modules)
         self._reading = self._read()
 
@@ -65,14 +71,15 @@ class Fingerprint:
         return list(chain.from_iterable(self._views))
 
     def _read(self) -> list[Any]:
-        return [
-            *map(_TRAINING, self._states),
-            *map(contains, self._states, repeat("forward")),
-            *map(len, self._hooks),
-            *map(_GEOMETRY, self._convolutions),
-            *map(_EPS, self._norms),
-            *map(_VERSION, self._versioned),
-            *map(Tensor.data_ptr, self._addressed),
-            *map(Tensor.tolist, self._samples),
-            *(repr(list(map(state.get, _ADAPTER_SWITCHES))) for state in self._adapters),
-        ]
+        with _past_hooks():
+            return [
+                *map(_TRAINING, self._states),
+                *map(contains, self._states, repeat("forward")),
+                *map(len, self._hooks),
+                *map(_GEOMETRY, self._convolutions),
+                *map(_EPS, self._norms),
+                *map(_VERSION, self._versioned),
+                *map(Tensor.data_ptr, self._addressed),
+                *map(Tensor.tolist, self._samples),
+                *(repr(list(map(state.get, _ADAPTER_SWITCHES))) for state in self._adapters),
+            ]

@@ -56,7 +56,8 @@ def obstacle(path: FastPath, *modules: nn.Module, float32_on: torch.device | Non
         return "the model is in training mode; call model.eval()"
     if any(vars(module).get("_is_replica") for module in modules):
         return "DataParallel copies the model for every call"
-    return None
+    runtime = vars(modules[0]).get("_runtime") if modules else None
+    return None if runtime is None else runtime.callers_graph()
 
 
 def obstacle_inside(module: nn.Module, harmless: tuple[str, ...] = (), assume_eval: bool = False) -> str | None:

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.backend import Backend, Forward, TensorFunction
+from accel_detr.common.autocast import autocast
 from accel_detr.common.tensors import map_tensors
 from accel_detr.engine import constants
 from accel_detr.engine.recording import CaptureError, Recording
@@ -85,6 +86,8 @@ class GraphCache:
         self.replays = 0
         #: Why the latest call was not replayed.
         self.obstacle: str | None = None
+        #: For the owner: the values of the model's config, and the settings that it made of them.
+        self.config_reading: tuple[list[Any], Hashable] = [], None
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -115,18 +118,18 @@ class GraphCache:
         if key is None:
             self.obstacle = "an argument is no tensor, number or text, or a graph of the caller's is being captured"
             return forward(**arguments)
-        if head_start is not None and head_start.graph is not None:
-            with self._lock:
-                if self._graphs.get(key) is head_start.graph:
-                    self._guesses[head_start.form] = self._used(head_start.graph)
+        with self._lock:
+            if (graph := self._graphs.get(key)) is not None:
+                if head_start is not None and head_start.graph is graph:
+                    self._guesses[head_start.form] = self._used(graph)
                     return head_start.outputs
+                if not torch.is_inference_mode_enabled():
+                    return self._replay_and_expect(graph, tensors, head_start)
         with _replayable_state(device):
             with self._lock:
                 obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
                 if obstacle is None:
-                    if head_start is not None:
-                        self._guesses.setdefault(head_start.form, self._graphs[key])
-                    return self._replay(self._used(self._graphs[key]), tensors)
+                    return self._replay_and_expect(self._graphs[key], tensors, head_start)
                 self._calls += 1
                 self.obstacle = obstacle
             outputs = forward(**arguments)
@@ -148,6 +151,11 @@ class GraphCache:
         self.replays += 1
         graph.last_used, self.obstacle = self._calls, None
         return graph
+
+    def _replay_and_expect(self, graph: _Graph, tensors: list[Tensor], head_start: HeadStart | None) -> Any:
+        if head_start is not None:
+            self._guesses.setdefault(head_start.form, graph)
+        return self._replay(self._used(graph), tensors)
 
     def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
         copies = [output.clone() for output in graph.replay(tensors)]
@@ -228,11 +236,8 @@ def _autocast_type(device: torch.device) -> torch.dtype | None:
 @contextmanager
 def _replayable_state(device: torch.device) -> Iterator[None]:
     """Buffers made in inference mode cannot be written outside it, and autocast frees its cached casts on exit."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if (autocast := _autocast_type(device)) is not None:
-            stack.enter_context(torch.autocast(device.type, autocast, cache_enabled=False))
+    dtype = _autocast_type(device)
+    with torch.inference_mode(False), torch.no_grad(), autocast(device.type, dtype, False) if dtype else nullcontext():
         yield
 
 

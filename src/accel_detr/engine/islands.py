@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from accel_detr.common.autocast import autocast
 from accel_detr.common.precision import Precision
 from accel_detr.engine.override import Override
 from accel_detr.engine.runtime import Runtime
@@ -42,5 +43,5 @@ class Island(Override):
             precision = self._runtime.training_precision
         if precision is None or precision.dtype == torch.float32:
             return super().__call__(*args, **kwargs)
-        with torch.autocast(self._runtime.backend.device_type or "cpu", precision.dtype, cache_enabled=False):
+        with autocast(self._runtime.backend.device_type or "cpu", precision.dtype, caches=False):
             return super().__call__(*args, **kwargs)

@@ -46,7 +46,7 @@ class Recording(TorchFunctionMode):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in indices)
         reads = name in _HOST_READS or (name == "where" and len(args) + len(kwargs) == 1)
-        return reads and args[0].device == self._device and not hasattr(args[0], "is_fingerprint")
+        return reads and args[0].device == self._device
 
     def _cast_once(self, operand: Any) -> Any:
         if not is_plain_parameter(operand) or operand.dtype != torch.float32:

@@ -1,6 +1,8 @@
 """Sends a model's inference call through its graphs."""
 
 import warnings
+from collections.abc import Hashable
+from operator import is_
 from typing import Any
 
 import torch
@@ -36,15 +38,22 @@ def run_through_graphs(
         if arguments.get(name) is not None:
             runtime.graph_obstacle = f"the call has {name}"
             return forward(**arguments)
-    # Forwards read their config on every call: what to return, and how many queries to select.
-    settings = [item for item in vars(model.config).items() if type(item[1]) in (bool, int, float)]
     graphs = runtime.cache.get(model, ("graphs", runtime.compile), lambda: _new_graphs(model, runtime))
     if isinstance(graphs, str):
         runtime.graph_obstacle = graphs
         return forward(**arguments)
-    outputs = graphs(forward, arguments, device, (tuple(settings), wanted.names_now()), head_start)
+    outputs = graphs(forward, arguments, device, (_settings_of(model.config, graphs), wanted.names_now()), head_start)
     runtime.graph_obstacle = graphs.obstacle
     return outputs
+
+
+def _settings_of(config: Any, graphs: GraphCache) -> Hashable:
+    """Forwards read their config on every call: what to return, and how many queries to select."""
+    (values, settings), now = graphs.config_reading, vars(config)
+    if len(values) != len(now) or not all(map(is_, values, now.values())):
+        settings = frozenset(item for item in now.items() if type(item[1]) in (bool, int, float))
+        graphs.config_reading = list(now.values()), settings
+    return settings
 
 
 def _new_graphs(model: nn.Module, runtime: Runtime) -> GraphCache | str:

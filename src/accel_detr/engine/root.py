@@ -21,6 +21,10 @@ class RootForward(WatchesWeights):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         head_start = start_early(self, args, kwargs)
+        with self._runtime.backend.turn():
+            return self._on_the_device(args, kwargs, head_start)
+
+    def _on_the_device(self, args: Any, kwargs: dict[str, Any], head_start: HeadStart | None) -> Any:
         runtime, weight = self._runtime, first_parameter(self)
         if weight is None:  # a DataParallel replica, whose inputs are already in place
             device = next(self.buffers()).device

@@ -50,6 +50,15 @@ class Runtime:
         else:
             self.decline("graphs", reason)
 
+    def callers_graph(self) -> str | None:
+        """An obstacle, if the call is inside one. The first time, that gives a notice."""
+        if not self.backend.is_in_callers_graph():
+            return None
+        reason = "a graph of your own would not see when folded weights change"
+        if "fusion" not in self.declined:
+            self.decline("fusion", f"{reason}. For full speed, leave the model unwrapped and pass graphs=True")
+        return reason
+
     def check_int8(self, dtype: torch.dtype, device: torch.device, stacklevel: int = 2) -> None:
         """Before each call too, since a model may have been cast, or unpickled on another machine."""
         problem = self.backend.int8_problem(device)

@@ -1,21 +1,28 @@
 """Binds Gaudi's bridge to the backend interface."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_detr.backend import Backend, Forward, TensorFunction, TrainerKit
-from accel_detr.hpu import bridge, steps
+from accel_detr.errors import InputError
+from accel_detr.hpu import bridge, graph, steps, turns
 from accel_detr.hpu.deformable import bilinear_with_gathered_gradient
-from accel_detr.hpu.graph import HpuGraph
-from accel_detr.hpu.training import gaudi_trainer_kit
+from accel_detr.hpu.training import plain_trainer_kit
 from accel_detr.reference import deformable
 from accel_detr.reference.deformable import Shapes
 
 _HIDDEN = -1e9  # what the bridge tests FusedSDPA with
+
+
+@torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
+def _is_first_gaudi() -> bool:
+    """It has neither fp16 nor FusedSDPA."""
+    return bridge.get().device_name == "GAUDI"
 
 
 class HpuBackend(Backend):
@@ -25,12 +32,13 @@ class HpuBackend(Backend):
     autocasts_arithmetic = True
     compiles_in_place_of_graphs = True
     compiles_each_shape = True
+    fuses_optimizers = False
 
     _fused_sdpa: Any
     _sampler: deformable.Sampler
 
     def __init__(self) -> None:
-        self._fused_sdpa = None
+        self._fused_sdpa, self._is_lazy = None, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _connected, (type(self),)
@@ -39,7 +47,7 @@ class HpuBackend(Backend):
         if problem := bridge.problem():
             return [problem]
         # Kept here, because torch.compile cannot look into the bridge's cache.
-        self._fused_sdpa = bridge.get().fused_sdpa
+        self._fused_sdpa, self._is_lazy = bridge.get().fused_sdpa, bridge.get().is_lazy
         native = bridge.get().differentiates_grid_sample
         self._sampler = deformable.bilinear if native else bilinear_with_gathered_gradient
         return []
@@ -54,12 +62,12 @@ class HpuBackend(Backend):
         return current if current.type == self.device_type else torch.device(self.device_type)
 
     def supports(self, dtype: torch.dtype, device: torch.device) -> bool:
-        return dtype == torch.bfloat16 or bridge.get().hpu.get_device_name().upper() != "GAUDI"  # fp16 from Gaudi 2
+        return dtype == torch.bfloat16 or not _is_first_gaudi()
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
     ) -> Tensor:
-        if query.device.type != self.device_type or (mask is not None and mask.requires_grad):
+        if query.device.type != self.device_type or (mask is not None and mask.requires_grad) or _is_first_gaudi():
             return super().attention(query, key, value, mask, scale, dropout)
         if mask is not None:
             mask = mask.clamp(min=max(_HIDDEN, torch.finfo(mask.dtype).min / 2))
@@ -79,7 +87,24 @@ class HpuBackend(Backend):
         return deformable.deformable_attention(value, shapes, locations, weights, points, discrete, self._sampler)
 
     def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:
-        return HpuGraph(function, inputs)
+        return graph.HpuGraph(function, inputs)
+
+    def is_in_callers_graph(self) -> bool:
+        return self._is_lazy and graph.is_in_callers_graph()
+
+    def release_forward(self, module: nn.Module) -> bool:
+        return graph.unwrap(module)
+
+    def turn(self) -> AbstractContextManager[Any]:
+        return turns.turn() if self._is_lazy and not torch.compiler.is_compiling() else nullcontext()
+
+    def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
+        if tensor.device.type != device.type and self.is_in_callers_graph():
+            raise InputError(
+                f"An input is on {tensor.device}, and a graph of your own would replay its first values for ever. "
+                'Move inputs with .to("hpu"), or leave the model unwrapped and pass graphs=True to optimize.'
+            )
+        return tensor.to(device)
 
     def compile(self, forward: Forward) -> Forward:
         return torch.compile(forward, backend="hpu_backend", dynamic=False)
@@ -88,13 +113,15 @@ class HpuBackend(Backend):
         if bridge.get().is_lazy:
             if training:
                 steps.mark_optimizer_steps(self)
-            bridge.get().mark_step()
+            with turns.turn():
+                bridge.get().mark_step()
 
     def trainer_kit(self) -> TrainerKit:
-        return gaudi_trainer_kit()
+        return plain_trainer_kit(self)
 
     def synchronize(self, device: torch.device) -> None:
-        bridge.get().hpu.synchronize()
+        with self.turn():
+            bridge.get().hpu.synchronize()
 
 
 def _connected(kind: type[HpuBackend]) -> HpuBackend:

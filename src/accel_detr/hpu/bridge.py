@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ class Bridge:
     fused_sdpa: Any
     #: Up to at least 1.19, the gradient of `grid_sample` runs on the CPU.
     differentiates_grid_sample: bool
+
+    @cached_property  # asking takes hold of the card, so it waits until a model needs it
+    def device_name(self) -> str:
+        return self.hpu.get_device_name().upper()
 
 
 @cache

@@ -1,12 +1,14 @@
 """Records one call as an HPU graph, and replays it."""
 
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accel_detr.backend import TensorFunction
-from accel_detr.hpu import bridge
+from accel_detr.hpu import bridge, turns
 
 
 class _Holder(nn.Module):
@@ -30,22 +32,38 @@ class _Holder(nn.Module):
 
 class HpuGraph:
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor]) -> None:
-        inputs = _plain_copies(inputs)
-        function(inputs)
-        bridge.get().mark_step()  # or the pending work would become part of the graph
-        self._holder = bridge.get().hpu.wrap_in_hpu_graph(_Holder(function), max_graphs=1)
-        self._holder(*inputs)
-        if self._holder.error is not None:
-            self._holder.clear_cache()
-            raise self._holder.error
+        with turns.turn():
+            inputs = _plain_copies(inputs)
+            function(inputs)
+            bridge.get().mark_step()  # or the pending work would become part of the graph
+            self._holder = bridge.get().hpu.wrap_in_hpu_graph(_Holder(function), max_graphs=1)
+            # Destroying any graph ends the capture in progress. This also keeps it from the garbage collector.
+            weakref.finalize(self, turns.outside_captures, self._holder.clear_cache).atexit = False
+            self._holder(*inputs)
+        error, self._holder.error = self._holder.error, None
+        if error is not None:
+            raise error
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._holder(*_plain_copies(inputs))
 
-    def __del__(self) -> None:
-        # The wrapper refers to itself, so the device's memory would otherwise wait for the garbage collector.
-        if hasattr(self, "_holder"):
-            self._holder.clear_cache()
+
+def is_in_callers_graph() -> bool:
+    return turns.graph_wrapper_caller() not in (None, __name__)
+
+
+def unwrap(module: nn.Module) -> bool:
+    """Undoes `wrap_in_hpu_graph`, for which the bridge has no way."""
+    forward: Any = vars(module).get("forward")
+    is_wrapped = getattr(forward, "__globals__", {}).get("__name__") == turns.BRIDGE_GRAPHS
+    if not (is_wrapped and hasattr(forward, "__wrapped__")):
+        return False
+    turns.outside_captures(vars(module).get("clear_cache", lambda: None))
+    module.forward = inner = forward.__wrapped__
+    if getattr(inner, "__self__", None) is module and inner.__name__ == "forward":
+        del module.forward
+    unwrap(module)  # it may have been wrapped twice
+    return True
 
 
 def _plain_copies(tensors: Sequence[Tensor]) -> list[Tensor]:

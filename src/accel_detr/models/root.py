@@ -60,6 +60,8 @@ class Root(RootForward):
         """
         if self._overrides_forward:  # it may read the labels itself. The criterion then pads them
             return None
+        if not args and "labels" not in kwargs:
+            return None
         named = by_name(self, args, kwargs)
         labels = named.get("labels")
         if labels is not None and self._criterion() is not None:

@@ -77,9 +77,10 @@ def make_optimizer(model: Any, settings: Settings, head_lr: float = NEW_HEAD_LR)
         if parameter.requires_grad:
             groups.setdefault((rate, _WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != settings.lr)  # Trainer logs the first one's rate
+    may_fuse = not hasattr(model, "_runtime") or model._runtime.backend.fuses_optimizers
     return torch.optim.AdamW(
         [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in ordered],
-        fused=model.device.type in ("cpu", "cuda"),
+        fused=may_fuse and model.device.type in ("cpu", "cuda"),
     )
 
 

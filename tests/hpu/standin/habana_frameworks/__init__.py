@@ -15,3 +15,9 @@ def autoload():
     """torch calls this while it is being imported."""
     if not lazy_by_environment():
         import habana_frameworks.torch.utils.internal  # noqa: F401
+
+
+if "STANDIN_BRIDGE" in os.environ:
+    from tests.hpu import real_bridge
+
+    real_bridge.install(os.environ["STANDIN_BRIDGE"])

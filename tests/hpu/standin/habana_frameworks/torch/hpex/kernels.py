@@ -1,5 +1,7 @@
 import torch
 
+from habana_frameworks.torch import hpu
+
 
 class FusedSDPA(torch.autograd.Function):
     """Accepts only what the bridge's own tests cover, and like the real one gives the mask no gradient."""
@@ -19,6 +21,7 @@ class FusedSDPA(torch.autograd.Function):
     ):
         if recompute_mode is None:
             torch._dynamo.graph_break()
+        assert hpu.get_device_name() != "GAUDI", "the first Gaudi has no such kernel"
         ctx.scale = scale or q.shape[-1] ** -0.5
         assert q.ndim == 4
         assert q.dtype == k.dtype == v.dtype

@@ -1,51 +1,51 @@
+import functools
+
 import torch
 from torch.utils._pytree import tree_flatten
 
-from habana_frameworks.torch.utils.internal import is_lazy
-from tests.hpu.native_ops import falls_back
-from tests.support.host import PythonReads
-from tests.support.recording import Recording
-
-capturing = False
+from habana_frameworks.torch import _hpu_C
 
 
-def _capture(forward, args, kwargs):
-    global capturing
-    if not is_lazy():
-        raise RuntimeError("HPUGraph is supported only in lazy mode")
-    if capturing:
-        raise RuntimeError("Stream capture is already in progress")
-    capturing, reads = True, []
-    with PythonReads(reads), Recording() as recording:
-        outputs = forward(*args, **kwargs)
-    capturing = False  # not in a `finally`, as in the bridge
-    if reads:
-        raise RuntimeError(f"a graph would freeze {reads}")
-    for step in recording.steps:
-        if falls_back(step.func):
-            raise RuntimeError(f"cpu fallback is not supported during hpu graph capturing: {step.func}")
-    return recording, outputs
+class HPUGraph:
+    def __init__(self):
+        self.native = _hpu_C.HPUGraph()
+
+    def __del__(self):
+        _hpu_C.destroy(self)
 
 
-def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None):
+def _replaying(plain, cache, max_graphs):
     """The first call's inputs become the graph's buffers, and every replay returns the same outputs."""
-    cache, plain = {}, module.forward
 
     def forward(*args, **kwargs):
         leaves, structure = tree_flatten((args, kwargs))
-        described = [(leaf.shape, leaf._is_view()) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        key = (str(structure), *described, torch.is_autocast_enabled("cpu"))
+        described = [(leaf.shape, _hpu_C.get_view_hash(leaf)) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        key = (str(structure), *described, _hpu_C.is_autocast_hpu_enabled())
         if key not in cache:
             if len(cache) == max_graphs:
                 return plain(*args, **kwargs)
-            cache[key] = (leaves, *_capture(plain, args, kwargs))
-            return cache[key][2]
-        buffers, recording, outputs = cache[key]
+            graph = HPUGraph()
+            _hpu_C.capture_begin(graph.native, False)
+            outputs = plain(*args, **kwargs)
+            _hpu_C.capture_end(graph.native)  # not in a `finally`, as in the bridge
+            cache[key] = leaves, graph, outputs
+            return outputs
+        buffers, graph, outputs = cache[key]
         for buffer, leaf in zip(buffers, leaves, strict=True):
             if torch.is_tensor(leaf):
                 buffer.copy_(leaf)
-        recording.replay()
+        _hpu_C.replay(graph.native, False)
         return outputs
 
-    module.forward, module.clear_cache = forward, cache.clear
+    return forward
+
+
+def wrap_in_hpu_graph_func(func, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None):
+    return _replaying(func, {}, max_graphs)
+
+
+def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None):
+    cache = {}
+    module.forward = functools.wraps(module.forward)(_replaying(module.forward, cache, max_graphs))
+    module.clear_cache = cache.clear
     return module
