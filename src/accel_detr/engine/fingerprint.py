@@ -28,7 +28,7 @@ def _few_values(tensor: Tensor) -> Tensor:
 
 def _samples_of(modules: list[nn.Module]) -> list[Tensor]:
     """On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values."""
-    tensors = [t for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()]
+    tensors: Any = [t for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()]
     return [_few_values(t.detach()) for t in tensors if is_plain_parameter(t) and t.is_cpu]
 
 
