@@ -10,7 +10,7 @@ from accel_detr import registry
 from accel_detr.backend import precision_problem
 from accel_detr.common.precision import Precision
 from accel_detr.engine.graphs import graph_limit
-from accel_detr.engine.override import remove_all
+from accel_detr.engine.override import Override, remove_all
 from accel_detr.engine.report import Explanation
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import Notice
@@ -124,6 +124,10 @@ def _choose_precision(runtime: Runtime, wanted: Precision | None, dtype: torch.d
 
 def restore(model: Model) -> Model:
     """Undo `optimize`, in place, and return the model. It stays on its device."""
+    if sum(part._runtime.backend.release_forward(part) for part in model.modules() if isinstance(part, Override)):
+        warnings.warn(
+            "accel_detr: restore took off a graph wrapper around the optimized forward.", Notice, stacklevel=2
+        )
     remove_all(model)
     return model
 

@@ -9,6 +9,7 @@ import accel_detr
 from accel_detr.cuda.graph import CudaGraph
 from accel_detr.engine.fingerprint import Fingerprint
 from accel_detr.engine.graphs import GraphCache
+from accel_detr.engine.replay import start_early
 from tests.cuda.emulator import runtime
 from tests.support.graph_contract import GraphContract, assert_alike, batch, replays
 
@@ -51,7 +52,7 @@ class TestCudaGraphs(GraphContract):
         graphed(**batch(plain))
         assert events == ["launch", "check"]
 
-    def test_a_wrong_guess_is_thrown_away_and_not_made_again(self, pair, gpu, monkeypatch):
+    def test_a_wrong_guess_is_thrown_away_and_not_made_again_until_calls_settle(self, pair, gpu, monkeypatch):
         plain, graphed = pair()
         launches, launch = [], CudaGraph.__call__
         monkeypatch.setattr(CudaGraph, "__call__", lambda *args: launches.append(1) or launch(*args))
@@ -60,6 +61,9 @@ class TestCudaGraphs(GraphContract):
                 actual, expected = (model(**batch(plain, seed)).logits for model in (graphed, plain))
             torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 if gpu.type == "cuda" else 1e-5)
         assert (replays(graphed), len(launches)) == (1 + 7, 7 + 1)
+        for _ in range(8):
+            graphed(**batch(plain))
+        assert start_early(graphed, (), batch(plain)).graph is not None
 
     def test_a_stale_graph_reads_no_freed_weights(self, pair):
         plain, graphed = pair()

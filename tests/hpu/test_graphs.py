@@ -1,6 +1,7 @@
 """The bridge's graphs beside ours: wrappers of the user's, other threads, and hooked parameters."""
 
 import copy
+import gc
 import sys
 import threading
 
@@ -18,6 +19,7 @@ LOSES_FUSION = "fusion is off: a graph of your own.*graphs=True"
 
 @pytest.fixture
 def bridge(standin):
+    gc.collect()  # destroying an earlier test's graph would end this one's capture
     with torch.no_grad():
         yield standin()
 
@@ -76,6 +78,22 @@ def test_wrappers_that_the_model_cannot_see(bridge, wrapped):
     for parameter in (*stock.parameters(), *model.parameters()):
         parameter.mul_(1.1)
     assert_right(call, stock, seed=1)
+
+
+def test_a_wrapped_layer_does_not_overwrite_a_constant(bridge):
+    stock, model = pair("rt-detr")
+    bridge.hpu.wrap_in_hpu_graph(next(m for m in model.modules() if type(m).__name__ == "RTDetrEncoderLayer"))
+    with pytest.warns(accel_detr.Notice, match=LOSES_FUSION):
+        model(**batch(stock, 0, 96, 128))
+    for size in ((128, 96), (96, 128)):
+        torch.testing.assert_close(*(m(**batch(stock, 0, *size)).logits for m in (model, stock)), rtol=0, atol=1e-3)
+
+
+def test_restore_takes_off_a_wrapper_around_our_forward(bridge):
+    stock, model = pair()
+    bridge.hpu.wrap_in_hpu_graph(model.model)
+    with pytest.warns(accel_detr.Notice, match="restore took off"):
+        assert_right(accel_detr.restore(model), stock)
 
 
 def test_an_upload_inside_a_wrapper_is_refused(bridge):

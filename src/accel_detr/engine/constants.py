@@ -22,7 +22,8 @@ def constant(
 
     `module` is any optimized module of the model.
     """
-    if not gate.allows(FastPath.PREPARED, module):
+    # A graph of the caller's keeps its first inputs as buffers, and would overwrite a constant among them.
+    if not gate.allows(FastPath.PREPARED, module) or module._runtime.has_met_callers_graph:
         return make()
     runtime = module._runtime
     weights = None if of is None else runtime.cache.get(of, "identity", object)

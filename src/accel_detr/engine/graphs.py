@@ -26,6 +26,8 @@ IDLE_CALLS = 256
 _REMEMBERED_SHAPES = 1024
 #: Another thread can spoil a capture, and so can a passing lack of memory.
 _ATTEMPTS = 2
+#: A wrong guess costs a whole replay, so callers that alternate between settings get none.
+_CALLS_TO_GUESS_AGAIN = 8
 
 _one_capture_at_a_time = threading.Lock()
 
@@ -79,6 +81,7 @@ class GraphCache:
         self._limit = graph_limit()
         self._graphs: dict[Hashable, _Graph] = {}
         self._guesses: dict[Hashable, _Graph | None] = {}
+        self._streaks: dict[Hashable, tuple[_Graph, int]] = {}
         self._seen: OrderedDict[Hashable, _Shape] = OrderedDict()
         self._cast_weights: dict[Hashable, Tensor] = {}
         self._lock = threading.Lock()
@@ -102,7 +105,7 @@ class GraphCache:
             graph = self._guesses.get(form)
             if graph is None:
                 return HeadStart(form, None, None)
-            self._guesses[form] = None  # a guess that is not confirmed is not made again
+            self._guesses[form] = None  # unless the call confirms it
             return HeadStart(form, graph, self._replay(graph, tensors))
 
     def __call__(
@@ -154,7 +157,13 @@ class GraphCache:
 
     def _replay_and_expect(self, graph: _Graph, tensors: list[Tensor], head_start: HeadStart | None) -> Any:
         if head_start is not None:
-            self._guesses.setdefault(head_start.form, graph)
+            form = head_start.form
+            last, streak = self._streaks.pop(form, (graph, 0))
+            streak = streak + 1 if last is graph else 1
+            if form not in self._guesses or streak >= _CALLS_TO_GUESS_AGAIN:
+                self._guesses[form] = graph
+            else:
+                self._streaks[form] = graph, streak
         return self._replay(self._used(graph), tensors)
 
     def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
@@ -192,6 +201,7 @@ class GraphCache:
         if len(self._graphs) >= self._limit:
             del self._graphs[min(self._graphs, key=lambda other: self._graphs[other].last_used)]
             self._guesses.clear()
+            self._streaks.clear()
         self._graphs[key] = graph
 
     def _capture(

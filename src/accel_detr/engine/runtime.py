@@ -34,6 +34,7 @@ class Runtime:
     #: Of the latest call with gradients, for islands that its backward runs again.
     training_precision: Precision = Precision.FP32
     has_noticed_float_call: bool = False
+    has_met_callers_graph: bool = False
 
     def __post_init__(self) -> None:
         self.precision = Precision(self.precision)
@@ -55,7 +56,8 @@ class Runtime:
         if not self.backend.is_in_callers_graph():
             return None
         reason = "a graph of your own would not see when folded weights change"
-        if "fusion" not in self.declined:
+        if not self.has_met_callers_graph:
+            self.has_met_callers_graph = True
             self.decline("fusion", f"{reason}. For full speed, leave the model unwrapped and pass graphs=True")
         return reason
 

@@ -100,11 +100,11 @@ class Stack:
             return function(*args)
 
     def linear(
-        self, x: Tensor, layer: Any, activation: Activation | nn.Module | None = None, is_private: bool = False
+        self, x: Tensor, layer: Any, activation: Activation | _Step | None = None, is_private: bool = False
     ) -> Tensor:
         """`is_private` is `FoldedLinear`'s. The layer may also be a 1x1 convolution, with channels last in `x`."""
-        if isinstance(activation, nn.Module):
-            name = activation_of(activation)
+        if callable(activation):
+            name = activation_of(activation) if isinstance(activation, nn.Module) else None
             return self.linear(x, layer, name, is_private) if name else self.call(activation, self.linear(x, layer))
         key = (layer, activation, is_private)
         return (self._derived.get(key) or self.derived(key, lambda: self._prepare([layer], activation, is_private)))(x)

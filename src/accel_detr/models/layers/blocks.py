@@ -50,7 +50,9 @@ def self_attention(
 
 def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
     """A feed-forward block without its residual, a prediction head or a lone linear layer."""
-    activation: Any = _part(module, "activation_fn", "act") or "relu"
+    if not type(module).__module__.startswith("transformers."):  # such as a Sequential of the user's
+        return stack.linear(x, module)
+    activation: Any = getattr(module, "activation_fn", None) or getattr(module, "act", None) or "relu"
     if "fc1" in module._modules:
         *hidden, last = module.fc1, module.fc2
     elif type(module).__name__.endswith(("MLP", "MLPPredictionHead")):
