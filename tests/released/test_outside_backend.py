@@ -2,6 +2,7 @@
 
 from collections import Counter
 from importlib.metadata import EntryPoint
+from unittest import mock
 
 import pytest
 import torch
@@ -81,6 +82,8 @@ def test_auto_takes_it_and_calls_each_method():
 def test_its_linear_layers_run_on_it_in_half_precision_too():
     model = model_pair("detr-native", "xpu", precision="bf16")[1]
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
-    with torch.no_grad():
+    backend = model._runtime.backend
+    with torch.no_grad(), mock.patch.object(backend, "linear", wraps=backend.linear) as linear:
         model(**padded_batch(model))
-    assert model._runtime.backend.calls["linear"] >= len(layers)
+    # Layers that read the same input may come as one.
+    assert sum(len(call.args[1]) for call in linear.call_args_list) >= sum(layer.out_features for layer in layers)

@@ -31,8 +31,12 @@ def _register(name: str, arguments: str, kernel: Callable[..., None]) -> Any:
     torch.library.define(f"accel_detr_cpu::{name}", f"({arguments}) -> ()")
     torch.library.impl(f"accel_detr_cpu::{name}", "cpu", kernel)
     operator = getattr(torch.ops.accel_detr_cpu, name).default
-    # Each kernel leaves the caches cold, and the dispatcher would then take up to 0.1 ms.
-    return lambda *values: (operator if _count_modes() or _is_profiling() else kernel)(*values)
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        # Each kernel leaves the caches cold, and the dispatcher would then take up to 0.1 ms.
+        (operator if kwargs or _count_modes() or _is_profiling() else kernel)(*args, **kwargs)
+
+    return call
 
 
 def _operator(arguments: str) -> Callable[[Callable[..., None]], Any]:
