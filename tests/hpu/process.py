@@ -20,9 +20,11 @@ def install(folder, release, torch_fork=True):
     shutil.copytree(ROOT / "tests/hpu/standin", folder)
     (folder / "habana_frameworks/torch/lib").mkdir()
     (folder / "habana_frameworks/torch/lib/libhabana_pytorch_plugin.so").touch()
-    versions = {"habana_torch_plugin": f"{release}.0"}
-    if torch_fork:
-        versions["torch"] = importlib.metadata.version("torch").partition("+")[0] + f"+hpu_{release}.0"
+    build = f"+hpu_{release}.0" if torch_fork else "+cpu"
+    versions = {
+        "habana_torch_plugin": f"{release}.0",
+        "torch": importlib.metadata.version("torch").split("+")[0] + build,
+    }
     for name, version in versions.items():
         (folder / f"{name}-{version}.dist-info").mkdir()
         metadata = f"Metadata-Version: 2.1\nName: {name.replace('_', '-')}\nVersion: {version}\n"

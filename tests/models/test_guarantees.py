@@ -99,7 +99,7 @@ def test_nothing_comes_from_the_host_on_another_device(case):
             model(**inputs)
     assert ops.calls
     for func, args, _ in ops.calls:
-        takes_scalars = torch.Tag.pointwise in func.tags or "lift_fresh" in func.name()
+        takes_scalars = torch.Tag.pointwise in func.tags or func.name() in ("aten::lift_fresh", "aten::detach")
         tensors = [t for t in tree_leaves(args) if torch.is_tensor(t) and not (takes_scalars and t.ndim == 0)]
         assert all(t.is_meta for t in tensors), func
 

@@ -28,10 +28,13 @@ class DetrForward(OwnForward):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         named = {name: value for name, value in by_name(self, args, kwargs).items() if value is not None}
-        outputs = self._infer(named) if "pixel_values" in named and all([name in _USUAL for name in named]) else None  # noqa: C419
+        as_dict = named.get("return_dict", self.config.return_dict)
+        is_usual = "pixel_values" in named and all([name in _USUAL for name in named])  # noqa: C419
+        # In a tuple, the place of the intermediate states differs between versions.
+        outputs = self._infer(named) if is_usual and (as_dict or not self.config.auxiliary_loss) else None
         if outputs is None:
             return super(OwnForward, self).forward(*args, **kwargs)
-        return outputs if named.get("return_dict", self.config.return_dict) else outputs.to_tuple()
+        return outputs if as_dict else outputs.to_tuple()
 
     def _infer(self: Any, named: dict[str, Any]) -> Any:
         pixel_values, pixel_mask = named["pixel_values"], named.get("pixel_mask")
