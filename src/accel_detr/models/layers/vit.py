@@ -1,5 +1,6 @@
 """The vision transformers of RF-DETR and LW-DETR, in inference."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,18 @@ from accel_detr.models.layers import blocks
 from accel_detr.reference.norm import SummedNorm
 
 
+def _attention_of(layer: nn.Module) -> Any:
+    """In the form that it has now. Releases such as 5.17 spread it over two modules, under other names."""
+    outer: Any = getattr(layer, "attention", None)
+    inner, output = getattr(outer, "attention", None), getattr(outer, "output", None)
+    if torch.compiler.is_compiling() or inner is None or not (hasattr(inner, "query") and hasattr(output, "dense")):
+        return outer
+    projections = {"q_proj": inner.query, "k_proj": inner.key, "v_proj": inner.value, "o_proj": outer.output.dense}
+    settings = {"head_dim": inner.attention_head_size, "scaling": inner.scaling}
+    config = getattr(inner, "_model_config", None)
+    return SimpleNamespace(**projections, **settings, _modules=projections, _model_config=config)
+
+
 class Dinov2Layer(Override):
     """Attends within each window, or over all of an image's windows. Its residual stream keeps its type."""
 
@@ -20,18 +33,19 @@ class Dinov2Layer(Override):
 
     @classmethod
     def _fits(cls, module: nn.Module) -> bool:
-        return hasattr(getattr(module, "attention", None), "q_proj")
+        return hasattr(_attention_of(module), "q_proj")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         named = by_name(self, args, kwargs)
-        x, config = named["hidden_states"], getattr(self.attention, "_model_config", None)
+        x, attention = named["hidden_states"], _attention_of(self)
+        config = getattr(attention, "_model_config", None)
         wants_weights = config is None or named.get("output_attentions", config.output_attentions)
         stack = None if wants_weights or named.get("attention_mask") is not None else stack_of(self, self, x)
         if stack is None:
             return super().forward(*args, **kwargs)
         windows, (first_norm, first_gain), (second_norm, second_gain), mlp = self._parts()
         together = stack.norm(first_norm, x).reshape(x.shape[0] // windows, -1, x.shape[2])
-        x = _add_scaled(x, blocks.self_attention(stack, self.attention, together).view(x.shape), first_gain)
+        x = _add_scaled(x, blocks.self_attention(stack, attention, together).view(x.shape), first_gain)
         return _add_scaled(x, blocks.mlp(stack, mlp, stack.norm(second_norm, x)), second_gain)
 
     def _parts(self: Any) -> tuple[Any, ...]:
