@@ -13,6 +13,7 @@ from accel_detr.engine.stack import Stack
 #: Queries, with their positions added -> what a decoder layer gets from the image.
 CrossAttention = Callable[[Any, Tensor], Tensor]
 _RECORDS = ("output_attentions", "output_hidden_states")
+_ACTIVATIONS = ("activation_fn", "act", "activation")
 
 
 def records_layers(config: Any, options: Mapping[str, Any]) -> bool:
@@ -52,11 +53,11 @@ def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
     """A feed-forward block without its residual, a prediction head or a lone linear layer."""
     if not type(module).__module__.startswith("transformers."):  # such as a Sequential of the user's
         return stack.linear(x, module)
-    activation: Any = getattr(module, "activation_fn", None) or getattr(module, "act", None) or "relu"
-    if "fc1" in module._modules:
+    activation: Any = next((getattr(module, name) for name in _ACTIVATIONS if hasattr(module, name)), None)
+    if "fc1" in module._modules and activation is not None:
         *hidden, last = module.fc1, module.fc2
-    elif type(module).__name__.endswith(("MLP", "MLPPredictionHead")):
-        *hidden, last = module.layers
+    elif "layers" in module._modules and type(module).__name__.endswith(("MLP", "MLPPredictionHead")):
+        (*hidden, last), activation = module.layers, activation or "relu"
     else:
         return stack.linear(x, module)
     for layer in hidden:
