@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 ci/setup.sh test
 export CXX=g++ ACCEL_DETR_CACHE="$PWD/.kernel_cache"
-export ACCEL_DETR_CXXFLAGS="-O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+export ACCEL_DETR_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 export ASAN_OPTIONS=detect_leaks=0 # Python never frees everything
 runtime="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
 

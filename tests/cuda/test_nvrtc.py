@@ -30,7 +30,9 @@ def cache(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", KERNELS, ids=str)
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+@pytest.mark.parametrize(
+    "architecture", [75, 90, *(pytest.param(sm, marks=pytest.mark.exhaustive) for sm in (80, 120))]
+)
 def test_every_variant_compiles_without_spills(variant, architecture):
     image, log = nvrtc.compile_variant(variant, f"sm_{architecture}", "--ptxas-options=-v", "--no-cache")
     assert image.startswith(b"\x7fELF")
