@@ -151,3 +151,11 @@ def test_the_kernels_at_other_vector_widths(monkeypatch, flags, lanes):
         assert_solved(case.solve(kernel), case.exact())
         for check in dense.CHECKS:
             dense.run_check(check, seed)
+
+
+def test_a_cache_that_fills_during_the_build_gives_way_to_the_temporary_folder(workshop):
+    compiler = workshop / "compiler"
+    on_a_full_disk = 'case "$PWD" in "$ACCEL_DETR_CACHE"*) exec c++ -E *.cpp -o /dev/full ;; esac\nexec c++'
+    compiler.write_text(compiler.read_text().replace("exec c++", on_a_full_disk))
+    assert build.load_library().answer() == 42
+    assert (builds(workshop), list(workshop.rglob("*.so"))) == (2, [])

@@ -10,7 +10,12 @@ from accel_detr.bench.agreement import compare_outputs, run_alike
 from accel_detr.bench.result import Difference
 from accel_detr.cuda import CudaBackend
 from tests.support import tiny
-from tests.support.checks import assert_same_gradients, assert_same_outputs, with_current_loss
+from tests.support.checks import (
+    assert_same_gradients,
+    assert_same_outputs,
+    assert_survives_diverged_predictions,
+    with_current_loss,
+)
 from tests.support.host import host_traffic
 from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, padded_batch, stock_model
@@ -145,3 +150,9 @@ def test_compile_uses_the_kernels(gpu):
         model.train()(**inputs, labels=labels_on(gpu)).loss.backward()
     assert_same_gradients(stock, optimized, tolerance=1e-2)
     assert all(f"accel_detr.{op}" in "".join(graphs) for op in ("deformable_attention", "linear_assignment"))
+
+
+@cases("detr", exhaustive=["deformable-two-stage", "rt-detr", "d-fine"])
+def test_diverged_predictions(gpu, case):
+    _, model, inputs = setup(case, gpu)
+    assert_survives_diverged_predictions(model, inputs, labels_on(gpu))

@@ -1,4 +1,6 @@
+import glob
 import io
+import itertools
 import os
 
 import pytest
@@ -28,7 +30,7 @@ def test_folders_globs_and_repeats():
         find_images(["photos/*.gif"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_lists_as_people_save_them(tmp_path, encoding):
     lines = ["# holiday", '"a [1].JPG" ', "", "photos/no extension", "sub\\猫 b.png", "gone.jpg"]
     (tmp_path / "photos/list.TXT").write_bytes("\r\n".join(lines).encode(encoding))
@@ -38,3 +40,36 @@ def test_lists_as_people_save_them(tmp_path, encoding):
 def test_a_list_on_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(FOUND).encode())))
     assert find_images(["-"]) == FOUND
+
+
+@pytest.mark.parametrize("pattern", ["**/*.png", "photos/**/*.png", "*/**/sub/**/*.png", "{here}/**/*.png"])
+def test_a_glob_goes_round_no_loop(tmp_path, pattern):
+    for name in ("self", "again"):
+        os.symlink(".", f"photos/sub/{name}")
+    assert list(map(os.path.relpath, find_images([pattern.format(here=tmp_path)]))) == FOUND[2:]
+
+
+def test_a_glob_finds_what_pythons_own_finds(tmp_path):
+    os.unlink("photos/sub/loop")
+    os.makedirs("far/a [2]")
+    photo().save("far/a [2]/c.png")
+    os.symlink("../far", "photos/linked")
+    for pattern in ("photos/**/*.png", "**/c.png", "./**/*.png", "*/**/**/*b.png", "photos/**/a*/*"):
+        assert find_images([pattern]) == sorted(set(glob.glob(pattern, recursive=True)))
+    assert sorted(find_images(["photos/**"])) == sorted([*FOUND, "photos/linked/a [2]/c.png"])
+
+
+def test_folders_that_all_link_to_each_other():
+    for first, second in itertools.permutations(range(12), 2):
+        os.makedirs(f"photos/{first}", exist_ok=True)
+        os.symlink(f"../{second}", f"photos/{first}/{second}")
+    assert find_images(["photos"]) == FOUND
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", None])
+def test_a_list_names_files_in_the_encoding_of_an_editor_or_of_the_disk(tmp_path, encoding):
+    names = ["café.png"] if encoding else ["猫.png", "café.png", os.fsdecode(b"cr\xe8me.png")]
+    for name in names:
+        photo().save(name)
+    (tmp_path / "list.txt").write_bytes("\n".join(names).encode(encoding or "utf-8", "surrogateescape"))
+    assert find_images(["list.txt"]) == names

@@ -1,6 +1,7 @@
 import io
 import itertools
 import json
+import pickle
 import weakref
 
 import numpy as np
@@ -13,6 +14,7 @@ import accel_detr
 from accel_detr import Detector
 from accel_detr.bench.agreement import QuerySelection
 from accel_detr.detection.preparing import prepare
+from accel_detr.errors import AccelDetrError
 from tests.support import tiny
 from tests.support.example import CATS
 from tests.support.host import host_traffic
@@ -317,3 +319,11 @@ def test_models_without_boxes_are_refused():
     for model in (tiny.stock_model().model, tiny.stock_model("mask2former")):
         with pytest.raises(accel_detr.UnsupportedModelError, match="does not detect boxes"):
             Detector(model, transformers.DetrImageProcessor())
+
+
+def test_results_need_not_hold_their_frames(checkpoint):
+    kept, dropped = (Detector.from_pretrained(checkpoint, keep_images=keep)(photo(640, 480)) for keep in (True, False))
+    assert len(pickle.dumps(dropped)) < 5000 < len(pickle.dumps(kept))
+    assert dropped.to_dict() == kept.to_dict()
+    with pytest.raises(AccelDetrError, match="no picture to draw on"):
+        dropped.draw()

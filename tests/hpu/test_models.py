@@ -15,7 +15,12 @@ from accel_detr.common.tensors import map_tensors
 from tests.hpu.native_ops import falls_back
 from tests.support import lazy as lazy_device
 from tests.support import tiny
-from tests.support.checks import assert_same_gradients, assert_same_outputs, assert_same_training
+from tests.support.checks import (
+    assert_same_gradients,
+    assert_same_outputs,
+    assert_same_training,
+    assert_survives_diverged_predictions,
+)
 from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model
 
@@ -187,3 +192,10 @@ def test_nothing_compiles_after_warm_up_on_a_lazy_device(standin, case, monkeypa
     assert compilations(40) == compilations(20) == 0
     assert compilations(64, (3, 1)) + compilations(64, (3, 1)) > 0
     assert compilations(40, (7, 0)) == compilations(20, (0, 0)) == 0
+
+
+@cases("detr", "rt-detr")
+def test_diverged_predictions(standin, case):
+    standin()
+    model = accel_detr.optimize(stock_model(case, shallow=True), "hpu")
+    assert_survives_diverged_predictions(model, padded_batch(model), random_labels())

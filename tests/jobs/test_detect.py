@@ -1,8 +1,6 @@
 import csv
-import json
 import os
 import random
-import resource
 import signal
 import subprocess
 import time
@@ -12,19 +10,8 @@ from PIL import Image
 
 from accel_detr import Detector
 from accel_detr.jobs.journal import Journal
-from tests.support.commands import ACCEL_DETR, torchrun
-from tests.support.photos import photo, save_checkpoint, save_photos
-
-
-@pytest.fixture
-def detect(cli, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_photos(tmp_path / "photos", 7)
-    return lambda *arguments: cli("detect", *arguments, "--model", checkpoint, "--threshold", 0)
-
-
-def records(path):
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+from tests.support.commands import ACCEL_DETR, files_limited_to, torchrun
+from tests.support.photos import contents, photo, records, save_checkpoint, save_photos
 
 
 def test_one_line_for_each_image_and_a_bad_file_does_not_stop_the_run(detect, checkpoint, tmp_path):
@@ -61,13 +48,8 @@ def test_a_run_cut_off_at_any_byte_is_completed(detect, tmp_path):
 
 def test_a_full_disk_gives_one_line_and_loses_nothing(detect, tmp_path):
     detect("photos", "-o", "whole.jsonl")
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
-    try:
+    with files_limited_to(3000):
         code, _, messages = detect("photos", "-o", "out.jsonl")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
     assert code == 1
     assert "error: Cannot write out.jsonl" in messages
     assert "2 of them earlier" in detect("photos", "-o", "out.jsonl", "--resume")[2]
@@ -119,14 +101,11 @@ def test_nothing_is_overwritten_unasked_and_no_input_ever(detect, tmp_path, argu
         (tmp_path / name).write_text("my notes")
     os.link("photos/001.png", "link.json")
 
-    def contents():
-        return {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*") if path.is_file()}
-
-    before = contents()
+    before = contents(tmp_path)
     code, _, messages = detect("photos", *arguments)
     assert code == 1
     assert message in messages
-    assert contents() == before
+    assert contents(tmp_path) == before
 
 
 def test_resuming_keeps_an_edited_export_and_refuses_a_model_that_was_saved_over(detect, cli, tmp_path):

@@ -11,6 +11,7 @@ import accel_detr
 from accel_detr import Detector
 from tests.support.commands import torchrun
 from tests.support.photos import save_checkpoint, save_photos, write_json
+from tests.support.shapes import save_model
 
 #: The model's label id -> the set's id and name.
 CATEGORIES = {0: (7, "Cat"), 1: (2, "sofa"), 3: (40, "potted_plant"), 4: (41, "kitten")}
@@ -105,3 +106,22 @@ def test_precisions_side_by_side_get_what_each_gets_alone(cli, labelled):
     assert lines[2].startswith(f"bf16 (as fp32)  {together['fp32']['AP']:8.4f}")
     assert "+0.0000" in lines[2]
     assert "no such class" in lines[-1]
+
+
+def test_a_cap_on_the_score_is_named_and_can_be_raised(cli, tmp_path):
+    """The labels are a model's own 150 best boxes, of which its processor takes 100."""
+    model = save_model(tmp_path / "model", "deformable", names=("cat",), num_queries=150)
+    detector = Detector.from_pretrained(model, threshold=0, clip=False)
+    detector.least_candidates = 150
+    (result,) = detector(save_photos(tmp_path / "images", 1))
+    document = {"images": [{"id": 1, "file_name": "000.png"}], "categories": [{"id": 0, "name": "cat"}]}
+    flags = ["eval", "--model", model, "--data", tmp_path, "--json", "--quiet"]
+    write_json(tmp_path / "result.json", document | {"annotations": result.to_coco(1)})
+    _, output, messages = cli(*flags)
+    assert json.loads(output)["AR100"] == pytest.approx(100 / 150, abs=0.01)
+    assert "caps the score" in messages
+    assert "--max-detections 150" in messages
+    _, output, messages = cli(*flags, "--max-detections", 150)
+    assert (json.loads(output)["AR150"], messages) == (pytest.approx(1, abs=0.01), "")
+    write_json(tmp_path / "result.json", document | {"annotations": result.to_coco(1) * 2})
+    assert "more boxes than the model's 150 queries" in cli(*flags, "--max-detections", 300)[2]

@@ -17,7 +17,7 @@ from accel_detr.common.tensors import map_tensors
 from accel_detr.data.images import load_image
 from tests.support import lazy as lazy_device
 from tests.support import tiny
-from tests.support.checks import with_current_loss
+from tests.support.checks import assert_survives_diverged_predictions, with_current_loss
 from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model, with_denoising
 
@@ -255,3 +255,10 @@ def test_the_loss_of_the_cats(real_data):
     with torch.no_grad():
         loss = accel_detr.optimize(load_model("facebook/detr-resnet-50"))(**inputs).loss
     assert loss.item() == pytest.approx(0.362, abs=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@tiny.cases("detr", "deformable-two-stage", "rt-detr", "d-fine")
+def test_diverged_predictions(case, backend):
+    model = accel_detr.optimize(tiny.stock_model(case, shallow=True), backend)
+    assert_survives_diverged_predictions(model, tiny.padded_batch(model), tiny.random_labels())

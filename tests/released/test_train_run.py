@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 import accel_detr
 from accel_detr.training.recipe import Recipe
 from tests.released.make_train_run import FOLDER, OPTIONS, write_data
+from tests.support.photos import write_json
 from tests.support.shapes import distance, script_validation, weights
 
 
@@ -40,3 +42,20 @@ def test_it_kept_no_start_so_its_output_is_the_best_epoch(cli, run, monkeypatch)
     assert "did not improve" in output
     assert f"{run} holds epoch 2." in output
     assert distance(weights(run), weights(run / "last")) == 0
+
+
+@pytest.mark.parametrize("change", [{"ignore": 1}, {"attributes": {"rotation": 30}}])
+def test_it_resumes_with_labels_that_the_release_misread_but_not_with_others(run, change):
+    data = write_data()
+    file = next(Path(data).glob("train/*.json"))
+    document = json.loads(file.read_text())
+    note = next(note for note in document["annotations"] if note["category_id"] == 10)
+    note["bbox"][0] += 1
+    write_json(file, document)
+    with pytest.raises(ValueError, match="begun with labels"):
+        accel_detr.train("model", data, run, resume=True, **OPTIONS)
+    note["bbox"][0] -= 1
+    note |= change
+    write_json(file, document)
+    with pytest.warns(UserWarning, match="not read as when an earlier release began"):
+        assert len(accel_detr.train("./model/", data, run, resume=True, **OPTIONS).ap_by_epoch) == 3

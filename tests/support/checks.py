@@ -1,5 +1,9 @@
 """Assertions that hold an optimized model to a stock one."""
 
+import contextlib
+import itertools
+from unittest import mock
+
 import torch
 
 from accel_detr.backend import Backend
@@ -56,3 +60,37 @@ def assert_same_training(stock, optimized):
         losses[-1]["loss"].backward()
     torch.testing.assert_close(losses[1], losses[0], rtol=1e-3, atol=1e-4)
     assert_same_gradients(stock, optimized)
+
+
+def assert_survives_diverged_predictions(model, inputs, labels):
+    """With NaN or infinity in some logits or boxes, a step ends, and matches each label to a query of its own."""
+    backend, matchings = model._runtime.backend, []
+    solve = type(backend).linear_assignment
+
+    def recorded(*arguments):
+        matchings.append(solve(*arguments))
+        return matchings[-1]
+
+    heads = ("class_labels_classifier", "class_embed", "bbox_predictor", "bbox_embed")
+    for head, junk in itertools.product(heads, (torch.nan, torch.inf)):
+        layers = [m for name, m in model.named_modules() if head in name and isinstance(m, torch.nn.Linear)]
+        if not layers:
+            continue
+
+        def spoil(layer, inputs, output, junk=junk):
+            return output + torch.where(torch.rand_like(output) < 0.3, junk, 0)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(type(backend), "linear_assignment", recorded))
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(spoil))
+            loss = model.train()(**inputs, labels=labels).loss
+        model.zero_grad()
+        loss.backward()
+        # `train` stops at a loss that is not finite.
+        assert not loss.isfinite() or all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
+    assert len(matchings) == 4
+    counts = [len(label["boxes"]) for label in labels]
+    for matching in matchings:
+        for row, count in zip(matching.tolist(), itertools.cycle(counts)):
+            assert len(set(row[:count]) & set(range(model.config.num_queries))) == count

@@ -1,5 +1,10 @@
-"""Runs the command line in new processes."""
+"""Runs the command line in new processes, and under the limits that users meet."""
 
+import contextlib
+import ctypes
+import os
+import resource
+import signal
 import subprocess
 import sys
 
@@ -12,3 +17,30 @@ def torchrun(*arguments, module="accel_detr"):
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout
+
+
+@contextlib.contextmanager
+def without_privileges():
+    """Permissions hold for root too, on this thread and those that it starts."""
+    if os.geteuid():
+        yield
+        return
+    libc, header, held = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, held) == 0
+    assert libc.capset(header, (ctypes.c_uint32 * 6)(held[0] & ~0b110, *held[1:])) == 0  # the two that override modes
+    try:
+        yield
+    finally:
+        libc.capset(header, held)
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """As on a disk that fills."""
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)

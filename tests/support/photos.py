@@ -1,6 +1,7 @@
 """Small pictures, checkpoints and labelled sets, made on the spot."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import transformers
@@ -42,3 +43,12 @@ def save_photos(folder, count):
 def write_json(path, document):
     path.write_text(json.dumps(document))
     return path
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
+
+
+def contents(folder):
+    """Of all files but the hidden ones."""
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}

@@ -58,7 +58,7 @@ def script_validation(monkeypatch, *scores, observe=lambda detector: None):
     """Makes `train`'s validations give these APs. Returns a list of what `observe` makes of the detector at each."""
     remaining, seen = iter(scores), []
 
-    def evaluate(detector, dataset):
+    def evaluate(detector, dataset, **_):
         seen.append(observe(detector))
         return Evaluation({"AP": next(remaining), "AP50": 0}, {}, 0, {}, {})
 

@@ -1,8 +1,10 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
-from accel_detr.data.labels.layouts import find_splits
+from accel_detr.data.labels.coco import read_coco
+from accel_detr.data.labels.layouts import find_split, find_splits
 from accel_detr.errors import InputError
 from accel_detr.training.labels import check_data
 from tests.support.photos import write_json
@@ -46,6 +48,19 @@ def test_layouts(tmp_path, layout):
     sizes = (len(data.train.images), len(data.validation.images))
     assert (sizes, data.findings, data.train.classes) == ((10, 3) if len(layout) > 1 else (9, 1), [], ["red", "blue"])
     assert not {image.path for image in data.train.images} & {image.path for image in data.validation.images}
+    for file, folder in list(layout.items())[:2]:  # `eval` finds the same, by the file or by the folder
+        assert {Path(image.path).parent for image in read_coco(root / file).images} == {root / folder}
+    assert find_split(root).annotations == root / file
+
+
+def test_datumaros_tags_are_passed_over(tmp_path):
+    document = write_split(tmp_path / "images/train", 10)
+    (tmp_path / "images/train/_annotations.coco.json").unlink()
+    (tmp_path / "annotations").mkdir()
+    for task in ("instances", "labels", "captions"):
+        write_json(tmp_path / f"annotations/{task}_train.json", document)
+    assert find_splits(tmp_path)[0].annotations == find_split(tmp_path).annotations
+    assert find_split(tmp_path).annotations.name == "instances_train.json"
 
 
 def test_an_unknown_layout_says_what_is_expected(tmp_path):
@@ -59,7 +74,7 @@ def test_one_report_names_every_fault_and_what_was_done(tmp_path):
     (tmp_path / "train/0.png").unlink()
     (tmp_path / "train/1.png").write_bytes((tmp_path / "train/1.png").read_bytes()[:500])
     notes = document["annotations"]
-    notes[2]["bbox"], notes[3]["bbox"] = [50, -5, 30, 20], [70, 0, 5, 5]
+    notes[2]["bbox"], notes[3]["bbox"] = [50, -5, 30, 20], [63.5, 0, 5, 5]
     notes[4]["iscrowd"] = 1
     notes.append({"id": 99, "image_id": 2, "category_id": 6, "bbox": [1, 1, 9, 9]})
     write_json(tmp_path / "train/_annotations.coco.json", document)
@@ -67,8 +82,8 @@ def test_one_report_names_every_fault_and_what_was_done(tmp_path):
     data = check_data(*find_splits(tmp_path), None, queries=2, seed=0)
     expected = [
         ("images[0] (id 0): 0.png is not in", "left out"),
-        ("(id 99): no category has the id 6", "left out"),
         ("1.png (image file is truncated", "left out"),
+        ("(id 99): no category has the id 6", "left out"),
         ("(id 2): its box passes the edge", "clipped"),
         ("(id 3): less than a pixel", "left out"),
         ("5.png has 3 boxes and the model 2 queries", "match best"),

@@ -67,6 +67,12 @@ def fingerprint(source: Source) -> str:
     return f"files {digest.hexdigest()[:12]}"
 
 
+def files_of(source: Source) -> list[Path]:
+    """Those of a model's folder that make up the model."""
+    kinds = ("*config.json", "*.safetensors*", "pytorch_model*", "*token*.json", "vocab.json", "run.json")
+    return [path for kind in kinds for path in Path(source).expanduser().glob(kind)]
+
+
 def _model_class(config: Any) -> Any:
     saved_as = getattr(transformers, (config.architectures or [""])[0] or "_", None)
     if getattr(saved_as, "config_class", None) is type(config):
@@ -90,7 +96,7 @@ def _resolve(source: Source, *needed: str) -> str:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """transformers 5 shows one for each save."""
+    """transformers 5 shows one for each load and each save."""
     was_on = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
@@ -118,10 +124,15 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _load_failure(name: str, error: Exception) -> str:
+    for file in filter(os.path.isfile, files_of(name)):
+        try:
+            file.open("rb").close()
+        except PermissionError:  # which safetensors reports as a missing file
+            return f"{file} may not be read. Check its permissions."
     if "safetensors" in str(error) and isinstance(error, OSError):
         return (
             f"Model {name} has no model.safetensors. If it has pickled weights (pytorch_model.bin) that you trust, "
-            "pass --allow_pickle (allow_pickle=True in Python)."
+            "pass --allow-pickle (allow_pickle=True in Python)."
         )
     if Path(name).is_dir():
         return f"Cannot load the model in {name} ({one_line(error)}). Check that its files are whole."

@@ -22,6 +22,8 @@ class Readout:
     overlap_limit: float | None = None
     #: The model's outputs that are read.
     outputs: tuple[str, ...] = ("logits", "pred_boxes")
+    #: How many candidates are taken from a model whose processor takes its best 100.
+    least_candidates = 100
 
     def __init__(self, model: Any) -> None:
         self.names: dict[int, str] = {int(number): str(name) for number, name in model.config.id2label.items()}
@@ -39,7 +41,8 @@ class Readout:
     def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         if self._scoring == "softmax":
             return outputs["pred_boxes"], *outputs["logits"].float().softmax(-1)[..., :-1].max(-1)
-        return _best_pairs(outputs["logits"], outputs["pred_boxes"], 100 if self._scoring == "top 100" else None)
+        count = max(100, self.least_candidates) if self._scoring == "top 100" else None
+        return _best_pairs(outputs["logits"], outputs["pred_boxes"], count)
 
 
 def _best_pairs(logits: Tensor, boxes: Tensor, count: int | None) -> tuple[Tensor, Tensor, Tensor]:

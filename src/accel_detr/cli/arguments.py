@@ -4,6 +4,9 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from accel_detr.errors import InputError
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 PRECISIONS = ("fp32", "bf16", "fp16", "int8", "auto")
@@ -33,3 +36,22 @@ def image_size(text: str) -> tuple[int, int]:
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def class_names(texts: list[str] | None) -> list[str] | None:
+    """Of --classes, whose names may be separated by spaces or by commas."""
+    if texts is None:
+        return None
+    if not (names := [name.strip() for text in texts for name in text.split(",") if name.strip()]):
+        raise InputError("--classes names no class. Name one, or leave the flag out for all.")
+    return names
+
+
+def add_label_options(add: Callable[..., Any]) -> None:
+    """Those that `eval` and `train` share."""
+    add(
+        "--crowds",
+        choices=("auto", "regions", "objects"),
+        help="what iscrowd marks (default: regions, but not in CVAT's masks)",
+    )
+    add("--max-detections", type=at_least(11), metavar="N", help="how many of a class count in an image (default: 100)")

@@ -6,7 +6,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least, image_size, probability
-from accel_detr.cli.text import printable
+from accel_detr.common.text import printable
 from accel_detr.errors import AccelDetrError
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from accel_detr.cli import detector_options
-from accel_detr.cli.arguments import probability, user_path
-from accel_detr.cli.text import printable
+from accel_detr.cli.arguments import class_names, probability, user_path
+from accel_detr.common.text import printable
 
 SOME_IMAGES_FAILED = 3
 
@@ -29,15 +29,13 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.checkpoints.loading import fingerprint
+    from accel_detr.checkpoints.loading import files_of, fingerprint
     from accel_detr.jobs import ranks
     from accel_detr.jobs.detect import DetectJob
 
     start = time.perf_counter()
-    classes = arguments.classes and [
-        name.strip() for text in arguments.classes for name in text.split(",") if name.strip()
-    ]
-    classes = classes[0] if classes and len(classes) == 1 else classes  # "a cat. a dog." is then split too
+    names = class_names(arguments.classes)
+    classes = names[0] if names and len(names) == 1 else names  # "a cat. a dog." is then split too
     settings = {f"--{name}": getattr(arguments, name) for name in ("threshold", "size", "buckets")}
     settings |= {
         "--precision": detector_options.resolved_precision(arguments),
@@ -54,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.resume,
         arguments.overwrite,
         not arguments.quiet,
+        files_of(arguments.model),
     )
     try:
         summary = job.run(None if arguments.output else _print_rows)

@@ -1,6 +1,7 @@
 """The flags that `detect` and `eval` share."""
 
 import argparse
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least
@@ -30,10 +31,12 @@ def add_to(parser: argparse.ArgumentParser, compares_precisions: bool = False) -
 
 
 def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
+    from accel_detr.checkpoints.loading import without_progress_bars
     from accel_detr.detection.detector import Detector
 
     names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
-    return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)
+    with without_progress_bars() if getattr(arguments, "quiet", False) else contextlib.nullcontext():
+        return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)
 
 
 def resolved_precision(arguments: argparse.Namespace) -> str:

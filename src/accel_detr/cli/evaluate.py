@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
-from accel_detr.cli.arguments import user_path
-from accel_detr.cli.text import printable
+from accel_detr.cli.arguments import add_label_options, user_path
+from accel_detr.common.text import printable
+from accel_detr.errors import InputError
 
 if TYPE_CHECKING:
     from accel_detr.jobs.evaluate import Evaluation
@@ -17,12 +17,16 @@ def register(commands: Any) -> None:
     summary = "measure COCO metrics on a labelled set"
     parser = commands.add_parser("eval", help=summary, description=summary)
     add = parser.add_argument
-    add("--annotations", type=user_path, required=True, metavar="FILE", help="boxes in COCO's JSON format")
-    add("--images", type=user_path, metavar="DIR", help="default: the folder of --annotations")
+    labels = parser.add_mutually_exclusive_group(required=True).add_argument
+    labels("--data", type=user_path, metavar="DIR", help="a data set, in a layout that `train` takes")
+    labels("--annotations", type=user_path, metavar="FILE", help="or boxes in COCO's JSON format")
+    add("--split", choices=("train", "val", "test"), help="of --data (default: val, or the only one)")
+    add("--images", type=user_path, metavar="DIR", help="default: beside the annotations, or where the layout has them")
+    add_label_options(add)
     add("--map", type=_pair, nargs="+", action="extend", default=[], metavar="YOURS=MODELS", help="match these classes")
     add("--json", action="store_true", help="print JSON")
     detector_options.add_to(parser, compares_precisions=True)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, crowds="auto", max_detections=100)
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -34,10 +38,15 @@ def _pair(text: str) -> tuple[str, str]:
 
 def run(arguments: argparse.Namespace) -> int:
     from accel_detr.data.labels.coco import read_coco
+    from accel_detr.data.labels.layouts import find_split
 
-    dataset = read_coco(arguments.annotations, arguments.images)  # before torch, so that a fault shows at once
-    if dataset.adjustments:
-        warnings.warn(f"{dataset.adjustments[0]} (images adjusted: {len(dataset.adjustments)}).", stacklevel=1)
+    if arguments.split and not arguments.data:
+        raise InputError("--split chooses among the files of --data. Leave it out with --annotations.")
+    file, folders = find_split(arguments.data, arguments.split) if arguments.data else (arguments.annotations, None)
+    dataset = read_coco(
+        file, arguments.images or folders, crowds=arguments.crowds
+    )  # before torch: a fault shows at once
+    dataset.warn()
 
     from accel_detr.api import explain
     from accel_detr.jobs import ranks
@@ -45,7 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     asked = [arguments.precision] if isinstance(arguments.precision, str) else [*dict.fromkeys(arguments.precision)]
     detectors = [detector_options.load(arguments, precision=precision) for precision in asked]
-    results = evaluate_in_turn(detectors, dataset, class_map=dict(arguments.map), progress=not arguments.quiet)
+    results = evaluate_in_turn(
+        detectors,
+        dataset,
+        class_map=dict(arguments.map),
+        progress=not arguments.quiet,
+        max_detections=arguments.max_detections,
+    )
     if ranks.Ranks().is_first and len(asked) == 1:
         print(json.dumps(results[0].to_dict(), indent=2) if arguments.json else _table(results[0]))
     elif ranks.Ranks().is_first:

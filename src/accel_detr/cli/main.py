@@ -1,7 +1,7 @@
 """Dispatches to a subcommand. Each one imports torch only when it runs, so that --help is instant."""
 
 import argparse
-import os
+import errno
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,8 +9,10 @@ from typing import Any
 
 import accel_detr
 from accel_detr.cli import bench, detect, doctor, evaluate, train
-from accel_detr.cli.text import printable
-from accel_detr.errors import AccelDetrError
+from accel_detr.cli.streams import discard, forgiving_log
+from accel_detr.common.limits import is_out_of_memory
+from accel_detr.common.text import printable
+from accel_detr.errors import AccelDetrError, one_line
 from accel_detr.hpu.mode import prefer_lazy
 
 
@@ -30,17 +32,33 @@ def run_plainly(job: Callable[[], int]) -> int:
     """Runs a program, printing warnings and the errors that a user can fix as single lines."""
 
     def show(message: Any, *details: Any, **more: Any) -> None:
-        print(f"warning: {message}", file=sys.stderr)
+        print(f"warning: {printable(str(message))}", file=sys.stderr)
 
-    with warnings.catch_warnings():
+    def fail(message: str) -> int:
+        print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        return 1
+
+    with warnings.catch_warnings(), forgiving_log():
         warnings.showwarning = show
         try:
-            return job()
+            code = job()
+            sys.stdout.flush()
+            return code
         except AccelDetrError as error:
-            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-            return 1
+            return fail(str(error))
         except KeyboardInterrupt:
             return 130
         except BrokenPipeError:  # piped into `head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard(sys.stdout)
             return 141
+        except OSError as error:
+            if error.filename is not None:
+                return fail(f"Cannot use {error.filename} ({error.strerror}). Check the path and its permissions.")
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            discard(sys.stdout)
+            return fail(f"Cannot write the results ({error.strerror}). Make room, or choose another place.")
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return fail(f"Out of memory ({one_line(error)[:200]}). Choose a smaller --batch-size or --size.")

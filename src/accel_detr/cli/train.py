@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, at_least
+from accel_detr.cli.arguments import DEFAULT_MODEL, add_label_options, at_least, class_names
 from accel_detr.training.recipe import KNOWN_CLASSES_LR
 from accel_detr.training.settings import Settings
 
@@ -28,6 +28,7 @@ def register(commands: Any) -> None:
     add("--val-annotations", metavar="FILE", help="default: a tenth of the training images")
     add("--val-images", metavar="DIR")
     add("--classes", nargs="+", metavar="NAME[=NEW]", help="train on these only, optionally under new names")
+    add_label_options(add)
     add("--size", type=at_least(32), help="the shorter side that images are resized to (default: the model's)")
     add(
         "--augment",
@@ -67,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = {name: value for name, value in vars(arguments).items() if name != "run"}
     if "classes" in options:
-        pairs = (name.partition("=") for text in options["classes"] for name in text.split(",") if name.strip())
+        pairs = (name.partition("=") for name in class_names(options["classes"]) or [])
         options["classes"] = {old.strip(): new.strip() or old.strip() for old, _, new in pairs}
     try:
         result = train(**options)

@@ -5,6 +5,7 @@ rename, so a killed build leaves nothing that could be loaded, and damage shows 
 """
 
 import ctypes
+import errno
 import os
 import platform
 import shlex
@@ -94,9 +95,14 @@ def _build(folder: Path, compiler: _Compiler, flags: list[str]) -> Path:
             "build kernels.so: link " + " ".join(f"{unit}.o" for unit in units),
         ]
         (work / "build.ninja").write_text("\n".join(script) + "\n", encoding="utf-8")
-        result = subprocess.run([_ninja()], cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        result = subprocess.run(
+            [_ninja()], cwd=work, env=os.environ | {"LC_ALL": "C"}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
         if result.returncode:
             lines = result.stdout.decode(errors="replace").splitlines() or ["no output"]
+            for number in (errno.ENOSPC, errno.EDQUOT):
+                if any(os.strerror(number) in line for line in lines):
+                    raise OSError(number, os.strerror(number), str(folder))
             cause = next((line for line in lines if "error:" in line.lower()), lines[-1])
             raise KernelError(f"{compiler.command[0]} failed ({cause.strip()}); point CXX at GCC 9+ or Clang 10+")
         built = work / "kernels.so"

@@ -39,3 +39,15 @@ def download(url: str) -> io.BytesIO:
         ) from None
     body.seek(0)
     return body
+
+
+class Fetched(str):
+    """A URL that keeps what it gave, since a camera's gives another picture each time."""
+
+    body: bytes
+
+    @classmethod
+    def of(cls, url: str) -> "Fetched":
+        fetched = cls(url)
+        fetched.body = download(url).getvalue()
+        return fetched

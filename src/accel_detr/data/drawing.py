@@ -2,9 +2,12 @@
 
 import colorsys
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
+
+from accel_detr.data.fonts import lettering
 
 
 class Detection(NamedTuple):
@@ -19,14 +22,15 @@ def draw_detections(image: Image.Image, detections: Iterable[Detection]) -> Imag
     picture = image.convert("RGB")
     canvas = ImageDraw.Draw(picture)
     stroke = max(2, round(max(picture.size) / 320))
-    font = ImageFont.load_default(7 * stroke)
+    sized = cache(lambda path: ImageFont.truetype(path, 6.5 * stroke))
     for label, label_id, score, box in sorted(detections, key=lambda detection: detection.score):
         left, right = sorted(min(max(x, 0), picture.width - 1) for x in box[0::2])
         top, bottom = sorted(min(max(y, 0), picture.height - 1) for y in box[1::2])
         colour = _colour(label_id)
         canvas.rectangle((left, top, right, bottom), outline=colour, width=stroke)
 
-        caption = f"{label} {score:.2f}"
+        text, font_file = lettering(label, label_id)
+        caption, font = f"{text} {score:.2f}", sized(font_file)
         width, height = (extent + 2 * stroke for extent in canvas.textbbox((0, 0), caption, font)[2:])
         x, y = max(0, min(left, picture.width - width)), top - height if top >= height else top
         canvas.rectangle((x, y, x + width, y + height), fill=colour)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import stat
 import struct
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -10,15 +11,17 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
-from accel_detr.data.download import download, is_url
-from accel_detr.data.pixels import to_rgb
+from accel_detr.data.download import Fetched, download, is_url
+from accel_detr.data.pixels import is_deep_colour, to_rgb, with_low_bytes
 from accel_detr.errors import InputError, one_line
 
 Source = str | os.PathLike[str] | bytes | Image.Image
 Size = tuple[int, int]  # width, height
 
 MAX_PIXELS = 300_000_000
+MAX_SIDE = 1_000_000
 _ORIENTATION = 0x0112
 _TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
 _RUN_PROGRAMS = ("EPS", "WMF")
@@ -43,6 +46,10 @@ def load_image(source: Source) -> Image.Image:
 def read_picture(source: Source, needed: Callable[[Size], Size] | None = None) -> Picture:
     """`needed` gives the size that the caller will resize to, from the upright size."""
     with _opened(source) as image:
+        if image is not source and is_deep_colour(image):
+            image = with_low_bytes(image, _identify(io.BytesIO(_contents(image.fp))))
+        if not isinstance(image, JpegImageFile):
+            image.load()
         size, orientation = _header(image)
         if needed and image is not source:
             wanted = _turned(needed(size), orientation)
@@ -62,8 +69,8 @@ def read_header(source: Source) -> Header:
 
 
 def _header(image: Image.Image) -> Header:
-    if image.format == "TIFF":
-        image.load()  # which also turns it upright
+    if image.format in ("TIFF", "PNG"):
+        image.load()  # which turns a TIFF upright. `getexif` would load a PNG, and its failure must not be suppressed
     orientation = 1
     with contextlib.suppress(Exception):  # damaged metadata is no reason to refuse the pixels
         orientation = int(image.getexif().get(_ORIENTATION, 1))
@@ -85,29 +92,45 @@ def _opened(source: Source) -> Iterator[Any]:
             elif isinstance(source, bytes):
                 image = _identify(io.BytesIO(source))
             else:
-                image = _identify(
-                    download(name) if is_url(name) else stack.enter_context(open(os.path.expanduser(name), "rb"))
-                )
-            if not 0 < image.width * image.height <= MAX_PIXELS:
+                image = _identify(stack.enter_context(_open(name)))
+            if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise InputError(
-                    f"Image {name} is {image.width}x{image.height}, and must have 1 to {MAX_PIXELS:,} pixels. Scale it."
+                    f"Image {name} is {image.width}x{image.height}, and must have 1 to {MAX_PIXELS:,} pixels, "
+                    f"and at most {MAX_SIDE:,} on a side. Scale it."
                 )
             yield image
     except InputError:
         raise
     except FileNotFoundError:
         raise InputError(f"Image {name} does not exist. Check the path.") from None
-    except IsADirectoryError:
-        raise InputError(f"{name} is a folder. Name one image in it.") from None
     except PermissionError:
-        raise InputError(f"Image {name} may not be read. Check its permissions.") from None
+        kind = "Folder" if os.path.isdir(name) else "Image"
+        raise InputError(f"{kind} {name} may not be read. Check its permissions.") from None
     except UnidentifiedImageError:
         fix = "pip install pillow-heif" if Path(name).suffix.lower() in (".heic", ".heif") else "Save it as JPEG or PNG"
         raise InputError(f"{name} is not an image that Pillow can read. {fix}.") from None
     except Image.DecompressionBombError as error:
         raise InputError(f"Image {name} is too large ({one_line(error)}). Scale it down.") from None
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:  # as decoders do
+    except Exception as error:  # a decoder may raise anything
         raise InputError(f"Cannot read image {name} ({one_line(error)}). Check that the file is whole.") from None
+
+
+def _open(name: str) -> IO[bytes]:
+    if is_url(name):
+        return io.BytesIO(name.body) if isinstance(name, Fetched) else download(name)
+    path = os.path.expanduser(name)
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        os.scandir(path).close()  # one that may not be read says so
+        raise InputError(f"{name} is a folder. Name one image in it.")
+    if not stat.S_ISREG(mode):  # opening a pipe waits for a writer
+        raise InputError(f"{name} is a pipe or a device. Save the image as a file.")
+    return open(path, "rb")
+
+
+def _contents(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
 
 
 def _identify(file: IO[bytes]) -> Image.Image:

@@ -1,32 +1,22 @@
 """Expands files, folders, globs, URLs and list files into the names of images."""
 
-import codecs
 import glob
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from accel_detr.common.text import encoding_of
 from accel_detr.data.download import is_url
 from accel_detr.errors import InputError, one_line
 
 #: What annotated pictures end in. Folders and globs pass them over.
 ANNOTATED_SUFFIX = ".boxes.jpg"
-_EXTENSIONS: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".avif",
-    ".heic",
+_EXTENSIONS = tuple(
+    f".{kind}"
+    for kind in "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif jp2 ppm pgm mpo".split()  # noqa: SIM905
 )
-_EXTENSIONS += (".heif", ".jp2", ".ppm", ".pgm", ".mpo")
 _LISTS = (".txt", ".lst", ".list")
 
 
@@ -51,64 +41,99 @@ def _expand(source: str, in_list: bool = False) -> Iterator[str]:
     if is_url(source):
         yield source
     elif os.path.isdir(path):
-        yield from _walk(path, set())
+        yield from _images_in(path)
     elif not in_list and (source == "-" or (path.lower().endswith(_LISTS) and not _has_image_header(path))):
         for entry in _read_list(path):
             yield from _expand(entry, in_list=True)
     elif not in_list and not os.path.exists(path) and any(mark in path for mark in "*?["):
-        for match in sorted(glob.glob(path, recursive=True)):
-            yield from _walk(match, set()) if os.path.isdir(match) else filter(_is_image, [match])
+        for match in sorted(_glob(path)):
+            yield from _images_in(match) if os.path.isdir(match) else filter(_is_image, [match])
     else:
         yield path  # if it is missing, it gets an error of its own and the rest go on
 
 
-def _walk(folder: str, ancestors: set[str]) -> Iterator[str]:
+def _images_in(folder: str) -> Iterator[str]:
+    return (path for path in _walk(folder, frozenset(), set(), _is_image) if not path.endswith(os.sep))
+
+
+def _walk(
+    folder: str, ancestors: frozenset[str], followed: set[str], is_wanted: Callable[[str], bool]
+) -> Iterator[str]:
+    """The wanted files below a folder, and the folders, each with a separator at its end.
+
+    No link is followed twice, or back up. A folder that cannot be listed counts as a file, and so gets an error.
+    """
     real = os.path.realpath(folder)
-    if real in ancestors:  # a link back up
+    if real in ancestors:
         return
     try:
-        names = sorted(name for name in os.listdir(folder) if not name.startswith(".") and name != "__MACOSX")
-    except OSError as error:
-        raise InputError(f"Cannot list {folder} ({one_line(error)}). Check its permissions.") from None
-    for name in names:
-        path = name if folder == "." else os.path.join(folder, name)
-        yield from _walk(path, ancestors | {real}) if os.path.isdir(path) else filter(_is_image, [path])
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        yield folder.rstrip(os.sep)
+        return
+    yield os.path.join(folder, "")
+    for entry in entries:
+        path, place = entry.name if folder == "." else entry.path, os.path.join(real, entry.name)
+        if entry.name.startswith(".") or entry.name == "__MACOSX" or place in followed:
+            continue
+        if os.path.isdir(path):
+            followed.update([place] * entry.is_symlink())
+            yield from _walk(path, ancestors | {real}, followed, is_wanted)
+        elif is_wanted(path):
+            yield path
+
+
+def _glob(pattern: str) -> Iterator[str]:
+    """Python's own `**` follows a loop of links until the system stops it."""
+    parts = pattern.replace(os.sep, "/").split("/")
+    if "**" not in parts:
+        yield from glob.iglob(pattern)
+        return
+    head, tail = "".join(f"{part}/" for part in parts[: parts.index("**")]), "/".join(parts[parts.index("**") + 1 :])
+    for base in glob.glob(head) if head else ["."]:
+        if not tail:
+            yield base
+            continue
+        for folder in _walk(base, frozenset(), set(), lambda _: False):
+            start = folder if head else folder.removeprefix(f".{os.sep}")
+            yield from _glob(glob.escape(start) + tail) if folder.endswith(os.sep) else [folder]
 
 
 def _is_image(path: str) -> bool:
-    return not path.endswith(ANNOTATED_SUFFIX) and (path.lower().endswith(_EXTENSIONS) or _has_image_header(path))
+    """A broken link counts, so that it is reported. A pipe or a device does not."""
+    if path.endswith(ANNOTATED_SUFFIX) or (os.path.exists(path) and not os.path.isfile(path)):
+        return False
+    return path.lower().endswith(_EXTENSIONS) or _has_image_header(path)
 
 
 def _has_image_header(path: str) -> bool:
     """Not TIFF's, which cameras' raw files share."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+    if not os.path.isfile(path):
         return False
-    with open(path, "rb") as file:
-        header = file.read(12)
+    try:
+        with open(path, "rb") as file:
+            header = file.read(12)
+    except OSError:
+        return False
     return header.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")) or header[8:] == b"WEBP"
 
 
 def decode_text(data: bytes) -> str:
-    """As editors and shells save it: UTF-8, UTF-16 or Windows' Western encoding."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    return data.decode(encoding_of(data), errors="replace")
 
 
 def _read_list(path: str) -> Iterator[str]:
     try:
-        text = decode_text(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the list {path} ({one_line(error)}). Check the path.") from None
-    for line in text.replace("\r", "\n").split("\n"):
-        entry = line.strip().strip('"')  # Windows quotes the paths that it copies
-        spellings = (entry, entry.replace("\\", "/"))
+    lines = re.split("[\r\n]", decode_text(data))
+    # `find` writes each name's bytes as they are on the disk, where they need not share an encoding.
+    verbatim = lines if b"\0" in data else map(os.fsdecode, re.split(b"[\r\n]", data))
+    for readings in zip(lines, verbatim, strict=False):
+        entries = [line.strip().strip('"') for line in dict.fromkeys(readings)]  # Windows quotes the paths it copies
+        spellings = [spelling for entry in entries for spelling in (entry, entry.replace("\\", "/"))]
         beside = [os.path.join(os.path.dirname(path), spelling) for spelling in spellings]
         existing = next(filter(os.path.exists, [*beside, *spellings]), None)
-        if entry and (existing or not entry.startswith("#")):
-            yield existing or entry
+        if entries[0] and (existing or not entries[0].startswith("#")):
+            yield existing or entries[0]

@@ -15,6 +15,7 @@ from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
+from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.labels.class_names import ids_named
 from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
 from accel_detr.detection.results import Detections
@@ -47,7 +48,12 @@ class Detector:
         buckets: Pad images to a few shapes. Default: on an accelerator, or with `compile`.
         clip: Cut boxes off at the image's edge.
         workers: Decoding threads. Default: one for each core, up to 16.
+        keep_images: Whether a result holds on to an image that was given in memory or downloaded, for `draw`.
     """
+
+    #: Deformable and Conditional DETR's processors take the best 100 boxes. Dense scenes need more.
+    least_candidates = 100
+    keep_images = True
 
     def __init__(
         self,
@@ -61,10 +67,9 @@ class Detector:
         buckets: bool | None = None,
         clip: bool = True,
         workers: int | None = None,
+        keep_images: bool = True,
     ) -> None:
-        for name, value, least in (("size", size, 32), ("batch_size", batch_size, 1), ("workers", workers, 1)):
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        check_whole_numbers(size=size, batch_size=batch_size, workers=workers)
         self.model: Any = find_detector(model)[0]
         self._prompted = PROMPTED.get(scoring_of(self.model))
         self._tokenizer = getattr(processor, "tokenizer", None)
@@ -82,7 +87,7 @@ class Detector:
         self.preprocessing = replace(settings, sizing=replace(sizing, buckets=buckets))
         self.batch_size = batch_size or (1 if on_cpu else 8)
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
-        self.classes, self.clip = classes, clip
+        self.classes, self.clip, self.keep_images = classes, clip, keep_images
         self.workers = workers or min(16, available_cores())
         self._normaliser: tuple[Any, Any] = None, None
         if classes is not None or not self._prompted:
@@ -166,6 +171,7 @@ class Detector:
                 raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
             return _Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
         readout = Readout(self.model)
+        readout.least_candidates = self.least_candidates
         ids = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
         return _Query(readout, threshold, ids)
 
@@ -182,8 +188,37 @@ class Detector:
         """Sends the batch to the device. The result waits for it."""
         if batch[0].canvas is None:
             return lambda: [item.result for item in batch]
-        with self.model._runtime.backend.turn(), torch.no_grad():
-            return self._send(batch, query)
+        try:
+            with self.model._runtime.backend.turn(), torch.no_grad():
+                return self._send(batch, query)
+        except RuntimeError as error:
+            if not _lacks_positions(error):
+                raise
+        width, height = batch[0].size
+        fault = (
+            f"At {width}x{height} pixels, {batch[0].result.image or 'this image'} has fewer positions than the model "
+            f"has queries. The smallest size that works is {self._smallest_size(batch[0], query)} (--size)."
+        )
+        if self.preprocessing.sizing.rule != "unchanged":
+            raise InputError(fault)
+        return lambda: [replace(item.result, error=fault) for item in batch]
+
+    def _smallest_size(self, item: Prepared, query: _Query) -> int:
+        """Found by trying, since each backbone has strides of its own."""
+        step = max(16, self.preprocessing.sizing.multiple)
+        side = step * (max(32, min(item.size)) // step)
+        while True:
+            side += step
+            sizing = self.preprocessing.sizing.with_shorter_side(side)
+            size = sizing.resized((item.result.width, item.result.height))
+            blank = item._replace(canvas=torch.zeros(*sizing.canvas(size)[::-1], 3, dtype=torch.uint8), size=size)
+            try:
+                with self.model._runtime.backend.turn(), torch.no_grad():
+                    self._send([blank], query)
+                return side
+            except RuntimeError as error:
+                if not _lacks_positions(error) or side > 4096:
+                    raise
 
     def _send(self, batch: list[Prepared], query: _Query) -> Callable[[], list[Detections]]:
         start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
@@ -222,6 +257,8 @@ class Detector:
 
     def _finish(self, result: Detections, rows: np.ndarray, query: _Query, model_ms: float) -> Detections:
         start = time.perf_counter()
+        if not self.keep_images:
+            result.source = result.image
         if not np.isfinite(rows).all():
             error = (
                 f"The model's output for {result.image or 'this image'} is not finite. Check its weights, or try fp32."
@@ -241,6 +278,11 @@ class Detector:
         result.labels = [query.readout.names.get(number, str(number)) for number in result.label_ids.tolist()]
         result.timings |= {"model": model_ms, "postprocess": 1000 * (time.perf_counter() - start)}
         return result
+
+
+def _lacks_positions(error: RuntimeError) -> bool:
+    """A two-stage model selects its queries among the positions, with `topk`."""
+    return "selected index k out of range" in str(error) or "k not in range" in str(error)
 
 
 def _canvas_shape(item: Prepared) -> torch.Size | None:

@@ -8,8 +8,10 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.checkpoints.preprocessing import Preprocessing
+from accel_detr.common.limits import LONGEST_SIDE
+from accel_detr.data.download import Fetched, is_url
 from accel_detr.data.images import Size, Source
-from accel_detr.data.pixels import from_array
+from accel_detr.data.pixels import from_array, to_rgb
 from accel_detr.data.resizing import resize
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError, one_line
@@ -39,7 +41,7 @@ def take(image: Any) -> Source | InputError:
         if isinstance(image, bytearray) or hasattr(image, "read"):
             return bytes(image if isinstance(image, bytearray) else image.read())
         if isinstance(image, Image.Image):
-            return image.copy()
+            return (to_rgb(image) if image.format == "TIFF" else image).copy()  # a copy lacks its tags
         if hasattr(image, "ndim"):
             return from_array(image)
         return InputError(
@@ -47,7 +49,7 @@ def take(image: Any) -> Source | InputError:
         )
     except InputError as error:
         return error
-    except (OSError, TypeError, ValueError) as error:
+    except Exception as error:  # a decoder may raise anything
         return InputError(f"Cannot read this image ({one_line(error)}). Check that it is whole and still open.")
 
 
@@ -57,12 +59,17 @@ def prepare(source: Source | InputError, settings: Preprocessing) -> Prepared:
     try:
         if isinstance(source, InputError):
             raise source
+        source = Fetched.of(name) if name and is_url(name) else source
         image, original = settings.read(source)
+        if max(size := settings.sizing.resized(original)) > LONGEST_SIDE:
+            raise InputError(
+                f"The model would see {name or 'this image'} at {size[0]}x{size[1]} pixels, and takes {LONGEST_SIDE} "
+                "on a side. Choose a smaller size (--size)."
+            )
     except InputError as error:
         return Prepared(Detections(name, error=str(error)))
     decoded = time.perf_counter()
 
-    size = settings.sizing.resized(original)
     canvas = pixels = resize(image, size, settings.resample, settings.antialias)
     if (bucket := settings.sizing.canvas(size)) != size:
         canvas = pixels.new_zeros(bucket[1], bucket[0], 3)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from accel_detr.data.drawing import Detection, draw_detections
 from accel_detr.data.images import Source, load_image
-from accel_detr.errors import AccelDetrError
+from accel_detr.errors import AccelDetrError, InputError
 
 
 @dataclass(eq=False)
@@ -77,10 +77,13 @@ class Detections:
         return supervision.Detections(self.boxes, confidence=self.scores, class_id=self.label_ids, data=names)
 
     def draw(self) -> Image.Image:
-        """The upright picture with its boxes. A file or URL is read again."""
+        """The upright picture with its boxes. A file is read again."""
         if self.error or self.source is None:
             raise AccelDetrError(f"There is no picture to draw on. {self.error or ''}".strip())
-        return draw_detections(load_image(self.source), self)
+        picture = load_image(self.source)
+        if self.width and picture.size != (self.width, self.height):
+            raise InputError(f"{self.image} has changed since its boxes were found. Run the detector on it again.")
+        return draw_detections(picture, self)
 
 
 def coco_results(record: dict[str, Any], image_id: int | str) -> list[dict[str, Any]]:

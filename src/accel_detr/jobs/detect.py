@@ -2,25 +2,24 @@
 
 import json
 import os
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from accel_detr.data.download import is_url
 from accel_detr.data.sources import find_images, identity
 from accel_detr.detection.detector import Detector
 from accel_detr.detection.streams import map_in_threads
 from accel_detr.errors import InputError
-from accel_detr.jobs.exports import EXPORTS
-from accel_detr.jobs.files import replacing
-from accel_detr.jobs.journal import Journal
+from accel_detr.jobs.outputs import Outputs
 from accel_detr.jobs.pictures import PictureFolder
 from accel_detr.jobs.progress import progress_bar
 from accel_detr.jobs.ranks import Ranks
+from accel_detr.jobs.stamps import Stamp, stamp_of
 
-_JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
 _ERRORS_KEPT = 5
 
 
@@ -53,100 +52,55 @@ class DetectJob:
     resume: bool = False
     overwrite: bool = False
     progress: bool = True
+    #: Further files that the run reads, such as the model's. No output may be one of them.
+    inputs: Sequence[Path] = ()
 
     def run(self, on_record: Callable[[dict[str, Any]], None] | None = None) -> Summary | None:
         """Under torchrun, only the first process writes results, calls `on_record` and gets the summary."""
         ranks, summary = Ranks(), Summary()
-        journal = self._journal()
-        with journal or nullcontext():
-            todo, pictures = ranks.from_first(lambda: self._plan(journal, summary))
+        # Lines name their images as they were given, so a relative name means something in one folder only.
+        relative = any(identity(source) != source.rstrip("/") for source in map(os.path.expanduser, self.sources))
+        settings = self.settings | {"working folder": os.getcwd() if relative else None}
+        with Outputs(self.output, self.pictures, settings, self.resume, self.overwrite) as outputs:
+            todo, pictures = ranks.from_first(lambda: self._plan(outputs, summary))
             detector = self.load_detector() if todo else None
-            if journal and ranks.is_first:
-                journal.begin()
-
-            def lines(names: Sequence[str]) -> Iterator[str]:
-                results = detector(iter(names), errors="record") if detector else []
-                if detector and pictures:
-                    results = map_in_threads(pictures.save, results, detector.workers, ahead=detector.workers)
-                return (result.to_json() for result in results)
-
+            ranks.from_first(outputs.start)
+            results = ranks.share(todo, lambda names: self._results(detector, names, pictures) if detector else [])
             with progress_bar(summary.images + len(todo), self.progress and ranks.is_first, summary.images) as bar:
-                for line in ranks.share(todo, lines):
-                    if journal:
-                        journal.append(line)
-                    summary.add(record := json.loads(line))
+                for line, stamp in results:
+                    outputs.add(record := json.loads(line), line, stamp)
+                    summary.add(record)
                     if on_record:
                         with bar.external_write_mode():
                             on_record(record)
                     bar.update()
-            if journal and self.output and ranks.is_first:
-                journal.finish()
-                export = EXPORTS.get(self.output.suffix.lower())
-                # One that is newer than the journal is complete, and may have been edited since.
-                if export and (
-                    todo or not self.output.exists() or self.output.stat().st_mtime_ns < journal.path.stat().st_mtime_ns
-                ):
-                    with replacing(self.output) as scratch:
-                        export(journal.records, scratch)
+            if ranks.is_first:
+                outputs.finish()
         return summary if ranks.is_first else None
 
-    def _journal(self) -> Journal | None:
-        if self.output is None:
-            if self.resume:
-                raise InputError("--resume needs the --output of the run to complete.")
-            return None
-        suffix = self.output.suffix.lower()
-        if suffix not in (*_JOURNAL_SUFFIXES, *EXPORTS):
-            raise InputError(
-                f"Cannot tell a format from --output {self.output}. End it in .jsonl, .csv or .json (COCO)."
-            )
-        path = self.output if suffix in _JOURNAL_SUFFIXES else self.output.with_name(self.output.name + ".jsonl")
-        # Lines name their images as they were given, so a relative name means something in one folder only.
-        relative = any(identity(source) != source.rstrip("/") for source in map(os.path.expanduser, self.sources))
-        return Journal(path, self.settings | {"working folder": os.getcwd() if relative else None})
-
-    def _plan(self, journal: Journal | None, summary: Summary) -> tuple[list[str], PictureFolder | None]:
-        """The images that are left to do. Changes no existing file."""
+    def _plan(self, outputs: Outputs, summary: Summary) -> tuple[list[str], PictureFolder | None]:
         images = find_images(self.sources)
-        pictures = PictureFolder(self.pictures, images) if self.pictures else None
-        outputs = [self.output, journal.path] if journal and self.output else []
-        if journal:
-            journal.lock()
-        resuming = bool(self.resume and journal and journal.path.exists())
-        outputs += map(pictures.path_for, images) if pictures else []
-        existing = list(filter(Path.exists, outputs))
-        self._protect(existing, [*self.sources, *images], may_replace=self.overwrite or resuming)
-        if not (journal and resuming):
-            return images, pictures
-
-        journal.check_settings()
-        done, wanted = set(), set(map(identity, images))
-        for record in journal.records():
-            done.add(key := identity(record["image"]))
-            if key in wanted:
-                summary.add(record)
-        if others := len(done - wanted):
-            warnings.warn(
-                f"{journal.path} also has {others} images that are not among the sources. They stay.", stacklevel=1
-            )
+        has_earlier_results = self.resume and self.output and os.path.exists(self.output)
+        if images and not has_earlier_results and not any(is_url(name) or os.path.lexists(name) for name in images):
+            others = f", nor do the {len(images) - 1} other sources" * (len(images) > 1)
+            raise InputError(f"{images[0]} does not exist{others}. Check the path.")
+        todo = outputs.plan(images, [*self.sources, *map(str, self.inputs)], summary.add)
         summary.resumed = summary.images
-        return [name for name in images if identity(name) not in done], pictures
+        return todo, outputs.pictures
 
-    def _protect(self, existing: list[Path], inputs: list[str], may_replace: bool) -> None:
-        if not existing:
-            return
-        by_inode = {_inode(path): path for path in existing}
-        if clash := next((by_inode[key] for name in inputs if (key := _inode(name)) in by_inode), None):
-            raise InputError(f"{clash} is one of the inputs. Choose another output.")
-        if folder := next(filter(Path.is_dir, existing), None):
-            raise InputError(f"{folder} is a folder. Name a file.")
-        if not may_replace:
-            raise InputError(f"{existing[0]} exists. Pass --resume to complete its run, or --overwrite to replace it.")
+    def _results(
+        self, detector: Detector, names: Sequence[str], pictures: PictureFolder | None
+    ) -> Iterator[tuple[str, Stamp | None]]:
+        """Each image is stamped before it is read, so that a change in between shows."""
+        stamps: deque[Stamp | None] = deque()
 
+        def stamped() -> Iterator[str]:
+            found = map_in_threads(stamp_of, names, detector.workers, detector.workers) if self.output else repeat(None)
+            for name, stamp in zip(names, found, strict=False):
+                stamps.append(stamp)
+                yield name
 
-def _inode(path: str | Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
+        results = detector(stamped(), errors="record")
+        if pictures:
+            results = map_in_threads(pictures.save, results, detector.workers, ahead=detector.workers)
+        return ((result.to_json(), stamps.popleft()) for result in results)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,29 +39,57 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def exclusive(target: Path) -> Iterator[None]:
+def exclusive(target: Path, shown_as: Path | None = None) -> Iterator[None]:
     """Keeps other runs away from `target`. The system releases the lock if its holder dies."""
-    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
-    with writing(target):
+    lock, name = filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=0), shown_as or target
+    with writing(name):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"Another run is writing {target}. Wait for it, or choose another output.") from None
+            raise InputError(f"Another run is writing {name}. Wait for it, or choose another output.") from None
     try:
         yield
     finally:
         lock.release()
 
 
+def read_settings(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing, or holds no JSON object."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and isinstance(settings := json.loads(path.read_bytes()), dict):
+            return settings
+    return None
+
+
 def changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
     """How `settings` differ from those in the JSON file, if they do and it is there."""
-    try:
-        earlier = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
+    earlier = read_settings(path)
+    return None if earlier is None else difference(earlier, settings)
+
+
+def difference(earlier: dict[str, Any], settings: dict[str, Any]) -> str | None:
     changes = ((name, value) for name, value in json.loads(json.dumps(settings)).items() if earlier.get(name) != value)
     return next((f"{name} {_shown(earlier.get(name))}, not {_shown(value)}" for name, value in changes), None)
+
+
+def checksum(path: str | Path) -> int | None:
+    """Tells whether a file has changed. None if it is no file that can be read."""
+    if not os.path.isfile(path):
+        return None
+    total = 0
+    try:
+        with open(path, "rb") as file:
+            while chunk := file.read(2**20):
+                total = zlib.crc32(chunk, total)
+    except OSError:
+        return None
+    return total
+
+
+def make_durable(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def _shown(setting: Any) -> str:

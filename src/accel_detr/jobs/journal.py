@@ -1,17 +1,21 @@
 """A JSON Lines file of results that survives being cut off at any byte.
 
-A hidden file beside it holds the run's settings, so that a resumed run cannot mix in results of another kind.
+Hidden files beside it hold the run's settings and a stamp of each image, so that a resumed run cannot mix in results
+of another kind, or keep those of a picture that has been replaced.
 """
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from accel_detr.data.sources import identity
 from accel_detr.errors import InputError
-from accel_detr.jobs.files import changed_setting, exclusive, replacing, writing
+from accel_detr.jobs.files import difference, exclusive, make_durable, read_settings, replacing, writing
+from accel_detr.jobs.stamps import Stamp, read_stamps
 
 _LINE_START = b'{"image": '
 _FORMAT = 1
@@ -20,23 +24,51 @@ _FORMAT = 1
 class Journal(contextlib.ExitStack):
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         super().__init__()
-        self.path = path
+        self.path = followed(path)
+        #: What the run has found out and must remember. It is stored with the settings, and not compared.
+        self.notes: dict[str, Any] = {}
         self._settings = {"format": _FORMAT, **settings}
-        self._settings_path = path.with_name(f".{path.name}.settings")
+        self._settings_path, self._stamps_path = _beside(self.path, "settings"), _beside(self.path, "stamps")
+        self._settings_beside_link = _beside(path, "settings")  # where the first release kept them
         self._whole_bytes = 0
         self._file: BinaryIO
+        self._stamps: BinaryIO
 
     def lock(self) -> None:
         self.enter_context(exclusive(self.path))
 
     def check_settings(self) -> None:
-        if change := changed_setting(self._settings_path, self._settings):
+        """Also reads the notes."""
+        path = next(filter(os.path.lexists, (self._settings_path, self._settings_beside_link)), None)
+        if path is None:
+            if any(True for _ in self.records()):
+                warnings.warn(
+                    f"{self._settings_path} is missing, so it cannot be checked that {self.path} was begun with this "
+                    "model and these settings. If it was not, start again with --overwrite.",
+                    stacklevel=2,
+                )
+            return
+        if (earlier := read_settings(path)) is None or not isinstance(notes := earlier.get("notes", {}), dict):
+            raise InputError(f"{path} is damaged. Delete it to go on unchecked, or start again with --overwrite.")
+        if change := difference(earlier, self._settings):
             raise InputError(
                 f"{self.path} was begun with {change}. Resume with the same, or start again with --overwrite."
             )
+        self.notes = notes
 
     def records(self) -> Iterator[dict[str, Any]]:
         """The whole lines. A last one that was cut off is passed over."""
+        return (record for record, _ in self._lines())
+
+    def stamps(self) -> dict[str, Stamp]:
+        return read_stamps(self._stamps_path)
+
+    def is_ours(self) -> bool:
+        """Judged by its first line."""
+        with self.path.open("rb") as file:
+            return _LINE_START.startswith(file.read(len(_LINE_START)).rstrip(b"\0"))
+
+    def _lines(self) -> Iterator[tuple[dict[str, Any], bytes]]:
         self._whole_bytes = 0
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -44,35 +76,74 @@ class Journal(contextlib.ExitStack):
                 if not line.endswith(b"\n") and torn[: len(_LINE_START)] == _LINE_START[: len(torn)]:
                     return
                 if line.strip():
-                    yield self._parse(line, number)
+                    yield self._parse(line, number), line
                 self._whole_bytes += len(line)
 
     def _parse(self, line: bytes, number: int) -> dict[str, Any]:
-        with contextlib.suppress(ValueError, TypeError, KeyError):
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
             record = json.loads(line)
-            if (
-                line.endswith(b"\n")
-                and isinstance(record["image"], str)
-                and ("detections" in record or record["error"])
-            ):
+            if line.endswith(b"\n") and isinstance(record["image"], str) and _is_result(record):
                 return record
         raise InputError(f"Line {number} of {self.path} is not a result of ours. Remove it, or choose another output.")
+
+    def drop(self, images: Collection[str]) -> None:
+        """The lines of these identities, and each line that repeats an image."""
+        seen = set(images)
+        with replacing(self.path) as scratch:
+            with scratch.open("wb") as kept:
+                for record, line in self._lines():
+                    if (key := identity(record["image"])) not in seen:
+                        kept.write(line)
+                        seen.add(key)
+            make_durable(scratch)
+        self._whole_bytes = self.path.stat().st_size
 
     def begin(self) -> None:
         """Keeps what `records` has read, and drops the rest."""
         with writing(self.path):
-            self._file = self.enter_context(self.path.open("ab", buffering=0))
+            self._file, self._stamps = (
+                self.enter_context(path.open("ab", buffering=0)) for path in (self.path, self._stamps_path)
+            )
             if self.path.stat().st_size > self._whole_bytes:
                 self._file.truncate(self._whole_bytes)
+            if not self._whole_bytes:
+                self._stamps.truncate(0)
+        self.save_notes()
+
+    def save_notes(self) -> None:
         with replacing(self._settings_path) as scratch:
-            scratch.write_text(json.dumps(self._settings))
+            scratch.write_text(json.dumps(self._settings | {"notes": self.notes}))
+            make_durable(scratch)
+
+    def stamp(self, image: str, stamp: Stamp) -> None:
+        self._write(self._stamps, stamp.line(image))
 
     def append(self, line: str) -> None:
-        data = line.encode() + b"\n"
+        self._write(self._file, line.encode() + b"\n")
+
+    def _write(self, file: BinaryIO, data: bytes) -> None:
         with writing(self.path):
             while data:
-                data = data[self._file.write(data) :]
+                data = data[file.write(data) :]
 
     def finish(self) -> None:
         with writing(self.path):
             os.fsync(self._file.fileno())
+
+
+def followed(path: Path) -> Path:
+    """A link stands for its target, which is what gets locked and replaced."""
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
+def _beside(journal: Path, kind: str) -> Path:
+    return journal.with_name(f".{journal.name}.{kind}")
+
+
+def _is_result(record: dict[str, Any]) -> bool:
+    if "detections" not in record:
+        return isinstance(record["error"], str) and bool(record["error"])
+    keys = {"label_id", "score", "box"}
+    return all(
+        isinstance(found, dict) and keys <= found.keys() and len(found["box"]) == 4 for found in record["detections"]
+    )

@@ -1,72 +1,78 @@
-"""COCO's box metrics, by pycocotools."""
+"""COCO's box metrics. They equal those of pycocotools, which needs a gigabyte for the detections in 2,000 images."""
 
-import contextlib
-import io
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from accel_detr.data.labels.dataset import LabelledSet
+from accel_detr.jobs.verdicts import AREAS, OVERLAPS, VERDICT, bit_of, in_areas, judge
 
 #: None where the set has no box that counts.
 Metrics = dict[str, float | None]
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+#: Of one class in one image.
+MAX_DETECTIONS = 100
+_RECALLS = np.linspace(0, 1, 101)
 
 
-def coco_metrics(dataset: LabelledSet, found: Sequence[np.ndarray]) -> tuple[Metrics, list[Metrics]]:
+def coco_metrics(
+    dataset: LabelledSet, found: Sequence[np.ndarray], max_detections: int = MAX_DETECTIONS
+) -> tuple[Metrics, list[Metrics]]:
     """Overall, and for each class. `found` has [N,6] for each image: corners, score and class."""
-    from pycocotools.cocoeval import COCOeval
-
-    classes = list(range(len(dataset.classes)))
-    truth = [
-        _entry(image, note.category, note.box) | {"area": note.area, "iscrowd": int(note.is_crowd)}
-        for image, labelled in enumerate(dataset.images)
-        for note in labelled.annotations
-    ]
-    results = [
-        _entry(image, int(row[5]), row[:4]) | {"score": row[4]}
-        for image, rows in enumerate(found)
-        for row in rows.tolist()
-    ]
-    with contextlib.redirect_stdout(io.StringIO()):
-        evaluator = COCOeval(_index(truth, len(found), classes), _index(results, len(found), classes), "bbox")
-        evaluator.evaluate()
-        evaluator.accumulate()
-        evaluator.summarize()
-    precision = evaluator.eval["precision"][..., 0, -1]  # [IoU, recall, class], for all areas and 100 boxes
-    per_class = [
-        {"AP": _defined(curves.mean()), "AP50": _defined(curves[0].mean()), "AP75": _defined(curves[5].mean())}
-        for curves in np.moveaxis(precision, -1, 0)
-    ]
-    return dict(zip(NAMES, map(_defined, evaluator.stats), strict=True)), per_class
+    tally = Tally(dataset, max_detections)
+    for image, rows in zip(dataset.images, found, strict=True):
+        tally.add(judge(image, rows, max_detections))
+    return tally.metrics()
 
 
-def _defined(value: Any) -> float | None:
-    return None if value < 0 else float(value)
+class Tally:
+    """The verdicts on a set's images, which are added in order."""
+
+    def __init__(self, dataset: LabelledSet, max_detections: int = MAX_DETECTIONS) -> None:
+        self._most, self._verdicts = max_detections, bytearray()
+        notes = [note for image in dataset.images for note in image.annotations if note.counts]
+        self._labels = np.zeros((len(dataset.classes), len(AREAS)), np.int64)
+        np.add.at(self._labels, [note.category for note in notes], in_areas(np.array([note.area for note in notes])))
+
+    def add(self, verdicts: np.ndarray) -> None:
+        self._verdicts += verdicts.tobytes()
+
+    def metrics(self) -> tuple[Metrics, list[Metrics]]:
+        everything = np.frombuffer(self._verdicts, VERDICT)
+        precision = np.full((*self._labels.shape, len(OVERLAPS)), np.nan)  # [class, area, overlap]
+        recall = np.full((*precision.shape, 3), np.nan)  # with 1, 10 and all detections of a class in an image
+        for category in np.flatnonzero(self._labels[:, 0]):
+            own = np.flatnonzero(everything["category"] == category)
+            own = own[np.argsort(-everything["score"][own], kind="stable")]
+            rank, found, void = (everything[field][own] for field in ("rank", "found", "void"))
+            for area in np.flatnonzero(self._labels[category]).tolist():
+                for overlap in range(len(OVERLAPS)):
+                    place, bit, labels = (category, area, overlap), bit_of(area, overlap), self._labels[category, area]
+                    is_found = (found & bit) > 0
+                    precision[place] = _average_precision(is_found[(void & bit) == 0], labels)
+                    recall[place] = (rank[is_found, None] < [1, 10, self._most]).sum(0) / labels
+
+        def average_precisions(table: np.ndarray) -> Iterable[np.ndarray]:
+            return table, table[..., 0], table[..., 5]
+
+        parts = [
+            *average_precisions(precision[:, 0]),
+            *(precision[:, area] for area in (1, 2, 3)),
+            *(recall[:, 0, :, limit] for limit in range(3)),
+            *(recall[:, area, :, 2] for area in (1, 2, 3)),
+        ]
+        names = [name.replace(str(MAX_DETECTIONS), str(self._most)) for name in NAMES]
+        per_class = [dict(zip(NAMES[:3], map(_mean, average_precisions(row)), strict=True)) for row in precision[:, 0]]
+        return dict(zip(names, map(_mean, parts), strict=True)), per_class
 
 
-def _entry(image: int, category: int, box: Sequence[float]) -> dict[str, Any]:
-    width, height = box[2] - box[0], box[3] - box[1]
-    return {
-        "image_id": image,
-        "category_id": category,
-        "bbox": [*box[:2], width, height],
-        "area": width * height,
-        "iscrowd": 0,
-    }
+def _average_precision(is_right: np.ndarray, labels: int) -> float:
+    """At each of 101 recalls, the best precision at that recall or above. `is_right` has the most confident first."""
+    places = np.flatnonzero(is_right)
+    right = np.arange(1, len(places) + 1)
+    best = np.maximum.accumulate(np.append(right / (places + 1), 0)[::-1])[::-1]
+    return float(best[np.searchsorted(right / labels, _RECALLS)].mean())
 
 
-def _index(entries: list[dict[str, Any]], images: int, classes: list[int]) -> Any:
-    from pycocotools.coco import COCO
-
-    for number, entry in enumerate(entries, 1):  # from 1: pycocotools takes a match with id 0 for none
-        entry["id"] = number
-    index = COCO()
-    index.dataset = {
-        "images": [{"id": i} for i in range(images)],
-        "categories": [{"id": c} for c in classes],
-        "annotations": entries,
-    }
-    index.createIndex()
-    return index
+def _mean(values: np.ndarray) -> float | None:
+    return None if np.isnan(values).all() else float(np.nanmean(values))

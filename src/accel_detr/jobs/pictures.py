@@ -1,37 +1,73 @@
 """Where annotated pictures go."""
 
+import contextlib
 import hashlib
+import io
 import os
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 
+from PIL.JpegImagePlugin import JpegImageFile
+
 from accel_detr.data.download import is_url
-from accel_detr.data.sources import ANNOTATED_SUFFIX
+from accel_detr.data.sources import ANNOTATED_SUFFIX, identity
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
 from accel_detr.jobs.files import replacing
 
 _LONGEST_NAME = 255 - len(ANNOTATED_SUFFIX)
 _JPEG_SIDE = 65500
+_JPEG_END = b"\xff\xd9"
 
 
 class PictureFolder:
-    """Mirrors the inputs' folders. Each picture has its input's whole name and a suffix, so no two collide."""
+    """Mirrors the inputs' folders. Each picture has its input's whole name and a suffix, so no two collide.
 
-    def __init__(self, folder: Path, images: Sequence[str]) -> None:
-        self.folder = folder
+    A picture's comment tells which image and which `run` it comes from.
+    """
+
+    def __init__(self, folder: Path, images: Sequence[str], root: str | None = None, run: str = "") -> None:
+        self.folder, self._run = folder, run
         parents = {os.path.dirname(os.path.abspath(name)) for name in images if not is_url(name)}
-        self._root = os.path.commonpath(list(parents)) if parents else ""
+        #: The inputs' folder that `folder` stands for.
+        self.root = root or (os.path.commonpath(list(parents)) if parents else "")
 
     def path_for(self, image: str) -> Path:
-        mark = hashlib.sha256(os.fsencode(image)).hexdigest()[:12]
+        mark = _digest(image)
         if is_url(image):
             last_part = urllib.parse.quote(image.partition("?")[0].rpartition("/")[2], safe="")
             return self.folder / f"{mark}-{last_part[:80]}{ANNOTATED_SUFFIX}"
-        path = self.folder / os.path.relpath(image, self._root)
+        inside = Path(os.path.relpath(image, self.root))
+        if inside.parts[:1] == ("..",):  # a source that a resumed run has added
+            parent = Path(identity(image)).parent
+            inside = Path(f"{parent.name[:50]}-{_digest(str(parent))}", inside.name)
+        path = self.folder / inside
         name = path.name if len(os.fsencode(path.name)) <= _LONGEST_NAME else f"{path.name[:50]}-{mark}"
         return path.with_name(name + ANNOTATED_SUFFIX)
+
+    def is_own(self, image: str) -> bool:
+        """Whether the picture that stands in its place is this run's, of this image."""
+        return self._comment_in(self.path_for(image)) == self._comment_for(image)
+
+    def is_unsigned(self, image: str) -> bool:
+        return self._comment_in(self.path_for(image)) is None
+
+    def is_cut_off(self, image: str) -> bool:
+        """One that is missing is not: the user may have deleted it, or another machine may have it."""
+        if not os.path.isfile(path := self.path_for(image)):
+            return False
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - len(_JPEG_END)))
+            return file.read() != _JPEG_END
+
+    def _comment_for(self, image: str) -> bytes:
+        return f"accel-detr {_digest(self._run + identity(image))}".encode()
+
+    def _comment_in(self, path: Path) -> bytes | None:
+        with contextlib.suppress(Exception), path.open("rb") as file:
+            return JpegImageFile(file).info.get("comment")
+        return None
 
     def save(self, result: Detections) -> Detections:
         if result.image and not result.error:
@@ -40,6 +76,12 @@ class PictureFolder:
             except InputError as error:  # it has gone since it was first read
                 return Detections(result.image, error=str(error))
             picture.thumbnail((_JPEG_SIDE, _JPEG_SIDE))
+            encoded = io.BytesIO()  # writing a file itself, Pillow does not notice that the disk took only a part
+            picture.save(encoded, "JPEG", quality=90, comment=self._comment_for(result.image))
             with replacing(self.path_for(result.image)) as scratch:
-                picture.save(scratch, "JPEG", quality=90)
+                scratch.write_bytes(encoded.getbuffer())
         return result
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]

@@ -35,10 +35,10 @@ class Ranks:
         if self.is_first:
             try:
                 box[0] = work()
-            except AccelDetrError as error:
+            except (AccelDetrError, OSError) as error:
                 box[0] = error
         dist.broadcast_object_list(box, group=self._group)
-        if isinstance(box[0], AccelDetrError):
+        if isinstance(box[0], AccelDetrError | OSError):
             raise box[0]
         return box[0]
 

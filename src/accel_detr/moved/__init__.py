@@ -27,6 +27,7 @@ MOVED = {
         "models.", "models.layers.", "attention backbone deformable encoder_layer geometry perceiver positions"
     ),
     **_together("models.fusion.", "engine.fusion.", "layers patterns plan region trace"),
+    "cli.text": ["common.text"],
     "doctor": ["cli.diagnosis"],
     "library": ["common.library", "moved.retired"],
     "models.dense": ["engine.dense", "models.layers.dense", "moved.retired"],

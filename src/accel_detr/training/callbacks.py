@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,15 +50,20 @@ class Patience(TrainerCallback):
 class Checkpoints(TrainerCallback):
     """Validates after each epoch, and saves nothing that has diverged."""
 
-    def __init__(self, folder: RunFolder, steps_per_epoch: int, save_every: int) -> None:
+    def __init__(
+        self, folder: RunFolder, steps_per_epoch: int, save_every: int, detects: Callable[[], bool] | None = None
+    ) -> None:
+        """`detects` tries the model that would be saved. Weights can be finite, and too large to compute with."""
         self._folder, self._steps_per_epoch, self._save_every = folder, steps_per_epoch, save_every
+        self._detects = detects
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         control.should_evaluate = state.global_step % self._steps_per_epoch == 0 or control.should_training_stop
         control.should_save = control.should_evaluate or state.global_step % self._save_every == 0
         if control.should_save:
             control.should_log = True
-            if not torch.stack([parameter.detach().sum() for parameter in model.parameters()]).isfinite().all():
+            is_finite = torch.stack([parameter.detach().sum() for parameter in model.parameters()]).isfinite().all()
+            if not is_finite or (self._detects and not self._detects()):
                 self._stop(state)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
@@ -74,8 +80,8 @@ class Checkpoints(TrainerCallback):
         latest = self._folder.latest()
         kept = f"The last good model ({latest.name}) is in {self._folder.last}." if latest else "Nothing was saved yet."
         raise AccelDetrError(
-            f"Training diverged: the loss or the weights were not finite by step {state.global_step}. {kept} "
-            "Start a new run with a lower --lr, or in fp32."
+            f"Training diverged: the loss, weights or outputs were not finite by step {state.global_step}. "
+            f"{kept} Start a new run with a lower --lr, or in fp32."
         )
 
 

@@ -1,11 +1,10 @@
 """`train`: from a checkpoint and labels to a fine-tuned checkpoint."""
 
 import contextlib
-import hashlib
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import replace_classes
 from accel_detr.checkpoints.preprocessing import Preprocessing
-from accel_detr.data.labels.layouts import Split, find_splits
+from accel_detr.common.text import printable
+from accel_detr.data.images import load_image
+from accel_detr.data.labels.layouts import Split, find_splits, split_of
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError
 from accel_detr.jobs.evaluate import evaluate
@@ -26,7 +27,8 @@ from accel_detr.jobs.ranks import Ranks
 from accel_detr.training import callbacks, run_folder
 from accel_detr.training.averaging import WeightAverage, running_statistics
 from accel_detr.training.collator import Collator
-from accel_detr.training.labels import CheckedData, check_data
+from accel_detr.training.labels import check_data
+from accel_detr.training.origin import describe_origin, reconciled
 from accel_detr.training.recipe import NEW_CLASSES_LR, Recipe
 from accel_detr.training.samples import Samples
 from accel_detr.training.schedule import Schedule
@@ -85,14 +87,17 @@ def train(
 
     def say(*lines: str) -> None:
         if settings.progress and ranks.is_first:
-            print(*lines, sep="\n", file=sys.stderr, flush=True)
+            print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
     with contextlib.ExitStack() as stack:
         ranks.from_first(lambda: folder.check_free(resume))  # before the lock makes the folder
-        ranks.from_first(lambda: stack.enter_context(exclusive(folder.path / "run")))
+        ranks.from_first(lambda: stack.enter_context(exclusive(folder.path / "run", shown_as=folder.path)))
         latest = ranks.from_first(folder.latest)
+        stack.enter_context(loading.without_progress_bars() if not settings.progress else contextlib.nullcontext())
         detector, processor, changes = load_start(latest or model, settings, resumed=bool(latest))
-        checked = ranks.from_first(lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed))
+        checked = ranks.from_first(
+            lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed, settings.crowds)
+        )
         known = rows_by_name(detector, checked.train.classes, renames)
         recipe = ranks.from_first(
             lambda: Recipe.read(latest, folder.may_be_first_format()) if latest else Recipe.for_classes(known)
@@ -101,8 +106,15 @@ def train(
             settings = replace(settings, lr=recipe.default_lr)
             arguments.learning_rate = settings.lr
         step_size = settings.batch_size * settings.accumulate * ranks.count
-        identity = {"model": os.fspath(model), "images in a step": step_size, "labels": _digest(checked)}
-        ranks.from_first(lambda: folder.begin(identity | settings.of_the_result(), latest))
+
+        def begin() -> None:
+            origin = describe_origin(model, checked)
+            if latest:
+                has_same_classes = checked.train.classes == list(detector.config.id2label.values())
+                origin = reconciled(origin, folder.description() or {}, has_same_classes and checked.has_corrections)
+            folder.begin(origin | {"images in a step": step_size} | settings.of_the_result(), latest)
+
+        ranks.from_first(begin)
         say(*checked.summary, *ranks.from_first(lambda: _report(checked.findings, folder.path / "label_report.txt")))
         for change in changes if ranks.is_first else []:
             warnings.warn(change, stacklevel=2)
@@ -128,8 +140,16 @@ def train(
 
         def validate() -> dict[str, float]:
             _share_statistics(detector, ranks)
-            metrics = evaluate(Detector(detector, processor), checked.validation).metrics
+            metrics = evaluate(
+                Detector(detector, processor), checked.validation, max_detections=settings.max_detections
+            ).metrics
             return {f"eval_{name}": value for name, value in metrics.items() if value is not None}
+
+        def detects() -> bool:
+            with average.applied() if average else contextlib.nullcontext():
+                return not Detector(detector, processor)(
+                    load_image(checked.validation.images[0].path), errors="record"
+                ).error
 
         progress = callbacks.Progress(schedule.steps_per_epoch)
         stack.callback(progress.close)
@@ -149,11 +169,11 @@ def train(
                 callbacks.Randomness(schedule, settings.seed),
                 *([callbacks.Averaging(average)] if average else []),
                 callbacks.Patience(settings.patience),
-                callbacks.Checkpoints(folder, schedule.steps_per_epoch, settings.save_every),
+                callbacks.Checkpoints(folder, schedule.steps_per_epoch, settings.save_every, detects),
                 *[progress] * (settings.progress and ranks.is_first),
             ],
         )
-        with warnings.catch_warnings(), loading.without_progress_bars():
+        with warnings.catch_warnings(), loading.without_progress_bars(), _errors_of_workers():
             warnings.filterwarnings("ignore", "accel_detr: an image has more boxes")  # the report has named them
             if not latest:
                 trainer.save_start(folder.start)
@@ -181,6 +201,18 @@ def _set_up_learning(
     return optimizer, average
 
 
+@contextlib.contextmanager
+def _errors_of_workers() -> Iterator[None]:
+    """torch's loader puts the whole traceback of a worker process into the message."""
+    try:
+        yield
+    except InputError as error:
+        _, found, message = str(error).rpartition(f"{InputError.__module__}.{InputError.__name__}: ")
+        if not found:
+            raise
+        raise InputError(message.strip()) from None
+
+
 def _share_statistics(model: Any, ranks: Ranks) -> None:
     """Each process has batch norm statistics of its own, and the first one's are saved. So all validate with those."""
     if ranks.count > 1:
@@ -193,21 +225,17 @@ def _splits(data: Location | None, *explicit: Location | None) -> tuple[Split, S
     annotations, images, val_annotations, val_images = (Path(path).expanduser() if path else None for path in explicit)
     if (data is None) == (annotations is None):
         raise InputError("Give either --data, a data set's folder, or --annotations, a COCO file.")
-    training, validation = (
-        (Split(annotations, [annotations.parent]), None) if annotations else find_splits(Path(data or "").expanduser())
-    )
+    training, validation = (split_of(annotations), None) if annotations else find_splits(Path(data or "").expanduser())
     training = training._replace(folders=[images]) if images else training
     if val_annotations:
-        validation = Split(val_annotations, [val_annotations.parent, *training.folders])
+        own = split_of(val_annotations).folders
+        # --images is where the user says that pictures are, and so comes before a layout's guesses.
+        validation = Split(val_annotations, [own[0], *[images] * bool(images), *own[1:], *training.folders])  # type: ignore[list-item]
+    if val_images and not validation:
+        raise InputError(
+            "--val-images names the folder of --val-annotations, which is not given. Give both or neither."
+        )
     return training, validation._replace(folders=[val_images]) if validation and val_images else validation
-
-
-def _digest(data: CheckedData) -> str:
-    """Of all labels, without their folders, so that a data set may move."""
-    digest = hashlib.sha256(ascii(data.train.classes).encode())
-    for image in (*data.train.images, *data.validation.images):
-        digest.update(ascii((os.path.basename(image.path), [note[1:3] for note in image.annotations])).encode())
-    return digest.hexdigest()[:16]
 
 
 def _report(findings: list[str], path: Path) -> list[str]:

@@ -2,9 +2,11 @@
 
 import os
 import random
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from accel_detr.common.text import one_plain_line
 from accel_detr.data.images import read_picture
 from accel_detr.data.labels.class_names import ids_named
 from accel_detr.data.labels.coco import read_coco
@@ -12,6 +14,7 @@ from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSe
 from accel_detr.data.labels.layouts import Split
 from accel_detr.detection.streams import available_cores, map_in_threads
 from accel_detr.errors import InputError
+from accel_detr.jobs.files import checksum
 
 _HELD_OUT = 0.1
 
@@ -24,14 +27,27 @@ class CheckedData:
     summary: list[str] = field(default_factory=list)
     #: Each names an entry, its fault, and what was done.
     findings: list[str] = field(default_factory=list)
+    #: Each picture's checksum, by its path.
+    checksums: dict[str, int | None] = field(default_factory=dict)
+
+    @property
+    def has_corrections(self) -> bool:
+        """Whether anything was not taken as the files have it."""
+        return bool(self.findings) or any("ignored" in line for line in self.summary)
 
 
 def check_data(
-    train: Split, validation: Split | None, renames: Mapping[str, str] | None, queries: int, seed: int
+    train: Split,
+    validation: Split | None,
+    renames: Mapping[str, str] | None,
+    queries: int,
+    seed: int,
+    crowds: str = "auto",
 ) -> CheckedData:
     """`renames` gives the classes to keep, each with its new name. By default all that have boxes are kept."""
     findings: list[str] = []
-    training = _read(train, findings)
+    checksums: dict[str, int | None] = {}
+    training = _read(train, crowds, findings, checksums)
     picked = renames is not None
     if renames is None:
         renames = {training.classes[index]: training.classes[index] for index in sorted(training.box_counts())}
@@ -40,7 +56,7 @@ def check_data(
     if validation is None:
         training, held_out = _hold_out(_with_classes(training, renames), seed)
     else:
-        held_out = _read(validation, findings)
+        held_out = _read(validation, crowds, findings, checksums)
         _check_overlap(training, held_out, findings)
         for index, count in held_out.box_counts().items():
             if not picked and index not in _new_names(held_out, renames):
@@ -50,20 +66,20 @@ def check_data(
                 )
         training, held_out = _with_classes(training, renames), _with_classes(held_out, renames)
 
-    crowds = sum(note.is_crowd for image in training.images for note in image.annotations)
+    unused = Counter(n.is_crowd for image in training.images for n in image.annotations if not n.counts)
     for image in training.images:
-        boxes = (_on_the_picture(note, image, findings) for note in image.annotations if not note.is_crowd)
+        boxes = (_on_the_picture(note, image, findings) for note in image.annotations if note.counts)
         image.annotations = list(filter(None, boxes))
         if len(image.annotations) > queries:
             findings.append(
                 f"{image.path} has {len(image.annotations)} boxes and the model {queries} queries: "
                 "each step uses those that match best"
             )
-    data = CheckedData(training, held_out, findings=findings)
+    data = CheckedData(training, held_out, [], list(map(one_plain_line, findings)), checksums)
     for name, part, split in (("Training", training, train), ("Validation", held_out, validation or train)):
-        boxes_each = [sum(not note.is_crowd for note in image.annotations) for image in part.images]
+        boxes_each = [sum(note.counts for note in image.annotations) for image in part.images]
         if not any(boxes_each):
-            cause = f" The first fault: {findings[0]}." if findings else ""
+            cause = f" The first fault: {data.findings[0]}." if findings else ""
             raise InputError(
                 f"{name} has no usable box in {split.annotations}.{cause} Check the labels and the images."
             )
@@ -71,15 +87,18 @@ def check_data(
             f"{name}: {len(boxes_each)} images ({boxes_each.count(0)} without boxes), {sum(boxes_each)} boxes."
         )
     data.summary += ["No validation set was found, so a tenth of the images was held out."] * (validation is None)
-    data.summary += [f"{crowds} crowd regions are not trained on."] * bool(crowds)
+    data.summary += [f"{unused[True]} crowd regions are not trained on."] * bool(unused[True])
+    data.summary += [f"{unused[False]} boxes are marked to be ignored, and are not trained on."] * bool(unused[False])
     return data
 
 
-def _read(split: Split, findings: list[str]) -> LabelledSet:
-    dataset = read_coco(split.annotations, split.folders, lambda fault: findings.append(f"{fault}: left out"))
+def _read(split: Split, crowds: str, findings: list[str], checksums: dict[str, int | None]) -> LabelledSet:
+    dataset = read_coco(split.annotations, split.folders, lambda fault: findings.append(f"{fault}: left out"), crowds)
+    findings[:0] = dataset.remarks
     findings += dataset.adjustments
 
     def fault_of(image: LabelledImage) -> str | None:
+        checksums[image.path] = checksum(image.path)
         try:
             read_picture(image.path, lambda _: (1, 1))
         except InputError as error:

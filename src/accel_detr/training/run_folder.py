@@ -1,18 +1,22 @@
 """The output folder, which is in order whenever the process is killed.
 
 A checkpoint counts only once it holds a marker, which is written after all else in it is on the disk. The best model
-and `last/` are links to its files, and are published again on resuming, in case that was cut short. The model
+and `last/` are copies of its files, and are published again on resuming, in case that was cut short. The model
 from before the first step waits in `checkpoints/start` until the first checkpoint, and is the best until it is beaten.
 """
 
+import contextlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from accel_detr.errors import InputError
-from accel_detr.jobs.files import changed_setting, replacing, writing
+import torch
+
+from accel_detr.errors import InputError, one_line
+from accel_detr.jobs.files import changed_setting, make_durable, read_settings, replacing, writing
 
 _FORMAT = 2  # 1 has no start, no recipe and no average of the weights
 _MARKER = "complete"
@@ -26,33 +30,51 @@ class RunFolder:
         self._description = path / "run.json"
         self._format = _FORMAT
 
+    def description(self) -> dict[str, Any] | None:
+        """None unless run.json is ours. Other tools use that name too."""
+        found = read_settings(self._description)
+        return found if found and {"format", "labels", "images in a step"} <= found.keys() else None
+
     def latest(self) -> Path | None:
-        whole = [marker.parent for marker in self.checkpoints.glob(f"checkpoint-*/{_MARKER}")]
-        return max(whole, key=lambda folder: int(folder.name.partition("-")[2]), default=None)
+        whole = [folder for folder in self._numbered() if (folder / _MARKER).exists()]
+        return max(whole, key=_step_of, default=None)
+
+    def _numbered(self) -> list[Path]:
+        """A copy that the user has made under another name is neither read nor deleted."""
+        return [path for path in self.checkpoints.glob("*") if re.fullmatch("checkpoint-(0|[1-9][0-9]*)", path.name)]
 
     def check_free(self, resume: bool) -> Path | None:
         """The checkpoint to go on from, if any."""
-        latest = self.latest()
+        with writing(self.path):
+            latest, is_ours = self.latest(), self.description() is not None
+            names = (
+                {name for name in os.listdir(self.path) if not name.startswith(".")} if self.path.is_dir() else set()
+            )
+        if latest and not is_ours:
+            raise InputError(
+                f"{self.path} is in use, and {self._description} is missing or not ours, so the run there cannot be "
+                "resumed. Restore that file, or choose another --output."
+            )
         if latest and not resume:
             raise InputError(f"{self.path} holds a run. Pass --resume to go on with it, or choose another --output.")
-        files = [file for file in self.path.glob("*") if not file.name.startswith(".")]
-        is_empty_run = self._description.exists() and not (
-            self.last.exists() or (self.path / _MODEL_FILES[-1]).exists()
-        )
-        if not latest and (self.path.is_file() or (files and not is_empty_run)):
+        is_empty_run = is_ours and names.isdisjoint([self.last.name, *_MODEL_FILES])
+        if not latest and (self.path.is_file() or (names and not is_empty_run)):
             raise InputError(f"{self.path} is in use, and has no checkpoint to resume from. Choose another --output.")
+        if latest:
+            _check_whole(latest)
         return latest
 
     def may_be_first_format(self) -> bool:
         return not changed_setting(self._description, {"format": 1})
 
     def begin(self, settings: dict[str, Any], latest: Path | None) -> None:
-        self._format = 1 if latest and changed_setting(self._description, {"format": _FORMAT}) else _FORMAT
+        self._format = 1 if latest and self.may_be_first_format() else _FORMAT
         settings = {"format": self._format, **settings}
         if latest and (change := changed_setting(self._description, settings)):
             raise InputError(f"{self.path} was begun with {change}. Resume with the same, or choose another --output.")
         with replacing(self._description) as scratch:
             scratch.write_text(json.dumps(settings, indent=2))
+            make_durable(scratch)
         self._keep_only(latest)
 
     def commit_start(self) -> None:
@@ -72,31 +94,50 @@ class RunFolder:
         if checkpoint:
             best = self.best_step(validation_scores(read_history(checkpoint)))
             _publish(checkpoint, self.last)
-            if best == int(checkpoint.name.partition("-")[2]):
+            if best == _step_of(checkpoint):
                 _publish(checkpoint, self.path)
             elif best == 0 and (self.start / _MARKER).exists():
                 _publish(self.start, self.path)
-        for other in [*self.checkpoints.glob("checkpoint-*"), self.start]:
-            if other != checkpoint:
+        for other in [*self._numbered(), self.start]:
+            if other != checkpoint and other.is_dir() and not other.is_symlink():
                 (other / _MARKER).unlink(missing_ok=True)
                 shutil.rmtree(other, ignore_errors=True)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
+def _check_whole(checkpoint: Path) -> None:
+    """Without its optimizer or schedule, Trainer would begin them again in silence."""
+    for name in ("trainer_state.json", "optimizer.pt", "scheduler.pt"):
+        try:
+            if name.endswith(".pt"):
+                torch.load(checkpoint / name, "cpu", weights_only=True, mmap=True)
+            else:
+                validation_scores(read_history(checkpoint))
+        except Exception as error:  # each of JSON, zip and torch has errors of its own
+            raise InputError(
+                f"Cannot resume from {checkpoint / name} ({one_line(error)[:100]}). Restore it, or start a new run "
+                "with --model set to this run's last/."
+            ) from None
 
 
 def _seal(checkpoint: Path) -> None:
     with writing(checkpoint):
         for file in checkpoint.iterdir():
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+            make_durable(file)
+            with contextlib.suppress(OSError):  # not every file system has modes
+                shutil.copymode(checkpoint / _MODEL_FILES[0], file)  # safetensors ignores the umask
         (checkpoint / _MARKER).touch()
 
 
 def _publish(checkpoint: Path, target: Path) -> None:
+    """As copies: a user who writes over one must not change the others."""
     for name in _MODEL_FILES:
         with replacing(target / name) as scratch:
-            try:
-                os.link(checkpoint / name, scratch)
-            except OSError:  # a file system without hard links
-                shutil.copyfile(checkpoint / name, scratch)
+            shutil.copyfile(checkpoint / name, scratch)
+            make_durable(scratch)
 
 
 def read_history(checkpoint: Path) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from accel_detr.common.limits import check_whole_numbers
 from accel_detr.errors import InputError
 from accel_detr.training.recipe import NEW_CLASSES_LR
 
@@ -42,13 +43,15 @@ class Settings:
     patience: int | None = None
     #: Train with the dropout in the model's config. By default there is none.
     keep_dropout: bool = False
+    #: What `iscrowd` marks: "auto", "regions" or "objects".
+    crowds: str = "auto"
+    #: How many detections of a class count in a validation image.
+    max_detections: int = 100
 
     def __post_init__(self) -> None:
-        least = {"epochs": 1, "batch_size": 1, "accumulate": 1, "size": 32, "seed": 0, "save_every": 1, "workers": 0}
-        for name, minimum in (least | {"patience": 1}).items():
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < minimum):
-                raise InputError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+        counts = ("epochs", "batch_size", "accumulate", "size", "seed", "save_every", "patience", "max_detections")
+        check_whole_numbers(**{name: getattr(self, name) for name in counts})
+        check_whole_numbers(least=0, workers=self.workers)
         for name in ("lr", "backbone_lr"):
             if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
                 raise InputError(f"{name} must be a positive number such as 1e-4, not {rate!r}.")
@@ -63,4 +66,5 @@ class Settings:
         return {name: getattr(self, name) for name in names} | {
             "trainer_arguments": repr(sorted(self.trainer_arguments.items())),
             "keep_dropout": self.keep_dropout or None,  # as in a run.json from before this setting
+            "max_detections": None if self.max_detections == 100 else self.max_detections,
         }

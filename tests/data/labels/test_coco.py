@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ from PIL import Image
 
 from accel_detr.data.images import load_image
 from accel_detr.data.labels.coco import read_coco
+from accel_detr.data.labels.documents import MAX_BYTES
 from accel_detr.errors import InputError
 from tests.support.photos import photo, write_json
 
@@ -38,10 +42,11 @@ def boxes(dataset):
         ("annotations", {"image_id": 1.0, "category_id": "90", "iscrowd": "0", "area": None, "id": "x"}),
         ("annotations", {"bbox": ["10", "20.0", 30, 40], "area": 0, "iscrowd": False}),
         ("annotations", {"bbox": [], "segmentation": [[10, 20, 40, 25], [15, 60]]}),
+        ("annotations", {"attributes": {"rotation": "left"}, "ignore": 0, "score": float("nan")}),
         ("categories", {"name": "dog"}),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_files_as_tools_export_them(tmp_path, document, section, change, encoding):
     document[section][0] |= change
     (tmp_path / "labels.json").write_text(json.dumps(document, ensure_ascii=False), encoding)
@@ -54,6 +59,14 @@ def test_files_as_tools_export_them(tmp_path, document, section, change, encodin
         ("annotations", {"bbox": [1, 2, 3]}, r"annotations\[0\] \(id 0\): its bbox is \[1, 2, 3\]"),
         ("annotations", {"bbox": [1, 2, -3, 4]}, "negative width"),
         ("annotations", {"bbox": [1, 2, float("nan"), 4]}, "not a finite number"),
+        ("annotations", {"bbox": [1, 2, 10**400, 4]}, "not a finite number"),
+        ("annotations", {"bbox": [1e308, 0, 1e308, 5]}, "is infinite"),
+        ("annotations", {"bbox": [5000, 5000, 30, 30]}, "lies off its image of 96x64"),
+        ("annotations", {"bbox": [0, 0, 1e6, 1e6]}, "far larger than its image"),
+        ("annotations", {"area": 1e11}, "area of 1e.11 is far larger"),
+        ("annotations", {"bbox": [1] * 200_000}, r"is \[1, 1, 1, 1, 1, 1, \.\.\.\], and"),
+        ("images", {"width": 1e-200, "height": 1e200}, "which no picture is"),
+        ("images", {"file_name": "\x1b[2J\n.png"}, r"\\x1b\[2J\\n\.png is not in"),
         ("annotations", {"image_id": 7}, "no image has the id 7"),
         ("annotations", {"category_id": None}, "it has no category_id"),
         ("annotations", {"category_id": 4}, "no category has the id 4"),
@@ -76,7 +89,14 @@ def test_a_broken_entry_is_named_or_left_out(tmp_path, document, section, change
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{", "not valid JSON.*line 1"), ("[]", "no list of 'images'"), ("", "JSON")]
+    ("text", "message"),
+    [
+        ("{", "not valid JSON.*line 1"),
+        ("[]", "no list of 'images'"),
+        ("", "JSON"),
+        pytest.param("[" * 10**6, "nested too deeply", id="deep"),
+        pytest.param("1" * 5000, "not valid JSON", id="long"),
+    ],
 )
 def test_other_files_are_refused(tmp_path, text, message):
     (tmp_path / "labels.json").write_text(text)
@@ -102,3 +122,94 @@ def test_boxes_in_fractions_are_refused(tmp_path, document):
     document["annotations"][0]["bbox"] = [0.1, 0.2, 0.5, 0.5]
     with pytest.raises(InputError, match="in pixels, not fractions"):
         read_coco(write_json(tmp_path / "labels.json", document))
+
+
+@pytest.mark.parametrize("degrees", [90, -30, 45.0, 200])
+def test_a_turned_box_becomes_the_one_that_encloses_it(tmp_path, document, degrees):
+    document["annotations"][0] |= {"bbox": [30, 22, 36, 20], "attributes": {"rotation": degrees}, "segmentation": []}
+    picture = Image.new("L", (960, 640))
+    picture.paste(255, (300, 220, 660, 420))
+    dataset = read_coco(write_json(tmp_path / "labels.json", document))
+    expected = np.array(picture.rotate(-degrees).getbbox()) / 10
+    np.testing.assert_allclose(dataset.images[0].annotations[0].box, expected, atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("is_from_cvat", "crowds", "counts", "remark"),
+    [
+        (True, "auto", True, "--crowds regions"),
+        (True, "regions", False, None),
+        (False, "auto", False, "--crowds objects"),
+        (False, "objects", True, None),
+    ],
+)
+def test_cvats_brush_masks_are_objects(tmp_path, document, is_from_cvat, crowds, counts, remark):
+    document["annotations"][0] |= {"iscrowd": 1, "segmentation": {"counts": [9, 9], "size": [64, 96]}}
+    document["annotations"][0] |= {"attributes": {"occluded": False}} if is_from_cvat else {}
+    dataset = read_coco(write_json(tmp_path / "labels.json", document), crowds=crowds)
+    assert dataset.images[0].annotations[0].counts == counts
+    assert [remark in line for line in dataset.remarks] == [True] * bool(remark)
+
+
+def test_the_ignore_flag_and_incomplete_labels(tmp_path, document):
+    document["annotations"].append(document["annotations"][0] | {"category_id": 3, "ignore": 1})
+    document["images"][0] |= {"neg_category_ids": [], "not_exhaustive_category_ids": [90]}
+    document["images"][1] |= {"neg_category_ids": [90], "not_exhaustive_category_ids": []}
+    dataset = read_coco(write_json(tmp_path / "labels.json", document))
+    assert (dataset.box_counts(), [image.complete for image in dataset.images]) == ({1: 1}, [{0}, {1}])
+    assert "incomplete" in dataset.remarks[0]
+    assert [image.complete for image in dataset.regrouped({1: "dog"}, ["dog"]).images] == [set(), {0}]
+    assert [image.complete for image in dataset.regrouped({0: "pet", 1: "pet"}, ["pet"]).images] == [set(), set()]
+
+
+def save_with(tmp_path, document, name, encoding, stray):
+    document["images"][0]["file_name"], document["categories"][0]["name"] = "b.png", name
+    text = json.dumps({"info": "@" + " " * 300_000, **document, "images": document["images"][:1]}, ensure_ascii=False)
+    (tmp_path / "labels.json").write_bytes(text.encode(encoding).replace(b"@", stray))
+    return tmp_path / "labels.json"
+
+
+@pytest.mark.parametrize("name", ["Äpfel", "crème", "niño", "größe", "maçã", "œuf", "5€"])
+def test_windows_western_encoding_is_read_and_named(tmp_path, document, name):
+    dataset = read_coco(save_with(tmp_path, document, name, "cp1252", b"\x81"))
+    assert dataset.classes[0] == name
+    assert "Windows-1252" in dataset.remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("猫", "utf-8"), ("crème", "utf-8"), ("行人", "gbk"), ("кот", "cp1251"), ("ねこ", "shift_jis")],
+)
+def test_no_class_is_misspelt_in_silence(tmp_path, document, name, encoding):
+    with pytest.raises(InputError, match=r"not valid UTF-8 throughout, and in the encoding Windows-1252 .* as UTF-8"):
+        read_coco(save_with(tmp_path, document, name, encoding, b"Jos\xe9"))
+    dataset = read_coco(save_with(tmp_path, document, "cat", encoding, name.encode(encoding) + b"\xe9"))
+    assert (dataset.classes[0], dataset.remarks) == ("cat", [])
+
+
+UNDER_A_CAP = """
+import resource, sys
+from accel_detr.data.labels.coco import read_coco
+used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData")) * 1024
+resource.setrlimit(resource.RLIMIT_DATA, (used + int(sys.argv[2]),) * 2)
+try:
+    print(read_coco(sys.argv[1]).box_counts())
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_size_is_within_four_times_the_files_and_past_the_limits_refused(tmp_path, document):
+    def read(file, room):
+        return subprocess.run(
+            [sys.executable, "-c", UNDER_A_CAP, file, str(room)], capture_output=True, text=True
+        ).stdout
+
+    document["annotations"][0]["segmentation"] = [[123.45] * 56]  # as long as COCO's
+    document["categories"].append({"id": 5, "name": "😀"})
+    text = json.dumps(document | {"annotations": document["annotations"] * 60_000}, ensure_ascii=False)
+    (file := tmp_path / "labels.json").write_text(text, "utf-8")
+    assert "{1: 60000}" in read(file, 4 * len(text))
+    assert "does not fit in memory" in read(file, len(text))
+    os.truncate(file, MAX_BYTES + 1)
+    assert "larger than 8 GB" in read(file, 2**23)

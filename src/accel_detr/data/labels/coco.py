@@ -1,73 +1,104 @@
 """Reads COCO annotations as labelling tools export them."""
 
-import json
 import math
 import os
 import re
-import unicodedata
-import urllib.parse
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from accel_detr.data.images import Header, read_header
+from accel_detr.common.text import one_plain_line
+from accel_detr.data.images import MAX_SIDE, Header, read_header
+from accel_detr.data.labels import dataset
 from accel_detr.data.labels.dataset import Annotation, Box, LabelledImage, LabelledSet, OnFault, refuse
-from accel_detr.data.sources import decode_text
-from accel_detr.errors import InputError, one_line
+from accel_detr.data.labels.documents import check_names, read_json
+from accel_detr.data.labels.layouts import find_image, split_of
+from accel_detr.errors import InputError
+
+CROWDS = ("auto", "regions", "objects")
+_KEPT = ("id", "image_id", "category_id", "bbox", "area", "iscrowd", "ignore")
+_IS_BRUSHED, _ROTATION = "accel_detr.is_brushed", "accel_detr.rotation"
 
 
 def read_coco(
     annotations: str | os.PathLike[str],
     images: str | os.PathLike[str] | list[Path] | None = None,
     on_fault: OnFault = refuse,
+    crowds: str = "auto",
 ) -> LabelledSet:
-    """`images` is their folder, or several to try, by default that of `annotations`. Each image's header is read."""
+    """`images` is their folder, or several to try; by default the usual places. Each image's header is read.
+
+    `crowds` says what `iscrowd` marks: "regions" of many objects, or single "objects". With "auto" it marks regions,
+    except on the masks that CVAT exports.
+    """
+    if crowds not in CROWDS:
+        raise InputError(f"crowds must be one of {', '.join(CROWDS)}, not {crowds!r}.")
     file = Path(annotations).expanduser()
-    folders = images if isinstance(images, list) else [Path(images or file.parent).expanduser()]
-    document = _parse(file)
-    if not folders[0].is_dir():
+    document, encoding = read_json(file, _slimmed)
+    _check_sections(file, document)
+    folders = images if isinstance(images, list) else [Path(images).expanduser()] if images else split_of(file).folders
+    if not os.path.isdir(folders[0]):
         raise InputError(f"The image folder {folders[0]} does not exist. Check the path.")
-    reader = _Reader(folders)
+    reader = _Reader(folders, crowds)
     for section, read in (
         ("categories", reader.category),
         ("images", reader.image),
         ("annotations", reader.annotation),
     ):
-        for index, entry in enumerate(document.get(section) or []):
+        entries = document.get(section) or []
+        for index, entry in enumerate(entries):
+            entries[index] = None  # its memory is needed for what is made of it
             has_id = isinstance(entry, dict) and "id" in entry
-            name = f"{file}: {section}[{index}]" + (f" (id {entry['id']!r})" if has_id else "")
+            name = f"{file}: {section}[{index}]" + (f" (id {_shown(entry['id'])})" if has_id else "")
             try:
                 if not isinstance(entry, dict):
-                    raise InputError(f"it is {entry!r}, and not an object")
+                    raise InputError(f"it is {_shown(entry)}, and not an object")
                 read(entry, name)
             except InputError as fault:
-                on_fault(f"{name}: {str(fault).rstrip('.')}")
-    found = [image for image, _ in filter(None, reader.images.values())]
+                on_fault(one_plain_line(f"{name}: {str(fault).rstrip('.')}"))
+        if section == "categories":
+            remarks = check_names(file, encoding, reader.classes)
+    found = reader.labelled_images()
     boxes = [note.box for image in found if min(image.size) > 2 for note in image.annotations]
     if boxes and max(map(max, boxes)) <= 2:
         raise InputError(
             f"Every box in {file} lies within two pixels of the corner. COCO's bbox is in pixels, not fractions."
         )
-    return LabelledSet(list(reader.classes), found, reader.adjustments)
+    remarks += [f"{file}: {remark}" for remark in reader.remarks()]
+    return LabelledSet(list(reader.classes), found, reader.adjustments, remarks)
 
 
-def _parse(file: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(decode_text(file.read_bytes()))
-    except OSError as error:
-        raise InputError(f"Cannot read the annotations {file} ({one_line(error)}). Check the path.") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{file} is not valid JSON ({error}). Export it again.") from None
+def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
+    """An annotation without its mask, which is nine tenths of a file."""
+    if "image_id" not in entry or "category_id" not in entry:
+        return entry
+    slim = {key: entry[key] for key in _KEPT if key in entry}
+    mask, attributes = entry.get("segmentation"), entry.get("attributes")
+    if not slim.get("bbox") and isinstance(mask, list):
+        slim["bbox"] = _around_polygons(mask) or slim.get("bbox")
+    if isinstance(attributes, dict):
+        if isinstance(mask, dict) and "occluded" in attributes:
+            slim[_IS_BRUSHED] = True
+        if not mask and type(attributes.get("rotation")) in (int, float) and attributes["rotation"]:
+            slim[_ROTATION] = attributes["rotation"]
+    return slim
+
+
+def _check_sections(file: Path, document: Any) -> None:
     for section in ("images", "categories", "annotations"):
         value = document.get(section) if isinstance(document, dict) else None
         if not (isinstance(value, list) and value) and (section != "annotations" or value):
             raise InputError(f"{file} has no list of {section!r}. Export it in COCO's format for object detection.")
-    return document
 
 
 class _Reader:
-    def __init__(self, folders: list[Path]) -> None:
-        self._folders = folders
+    def __init__(self, folders: list[Path], crowds: str) -> None:
+        self._folders, self._crowds = folders, crowds
+        #: LVIS's lists for an image: the classes known to be absent, and those of which some objects have no box.
+        self._federated: dict[str, list[set[int]]] = {}
+        self._counts: Counter[str] = Counter()
         self._categories: dict[str, int | None] = {}
         self._names_by_path: dict[str, str] = {}
         self.classes: dict[str, int] = {}
@@ -88,19 +119,29 @@ class _Reader:
         file_name = entry.get("file_name") or entry.get("coco_url")
         if not isinstance(file_name, str):
             raise InputError("it has no file_name")
-        path = next((p for folder in self._folders for p in _places(folder, file_name) if os.path.isfile(p)), None)
+        path = find_image(self._folders, file_name)
         if path is None:
-            raise InputError(f"{file_name} is not in the image folder {self._folders[0]}")
+            raise InputError(f"{file_name[:300]} is not in the image folder {self._folders[0]}")
         if self._names_by_path.setdefault(path, file_name) != file_name:
             raise InputError(f"{file_name} and {self._names_by_path[path]} both lead to {path}")
         header = read_header(path)
         stated = [_number(entry.get(side) or 0, side) for side in ("width", "height")]
         self.images[key] = LabelledImage(path, header.size), self._to_upright(path, header, *stated)
+        lists = [entry.get(name) for name in ("neg_category_ids", "not_exhaustive_category_ids")]
+        if any(isinstance(ids, list) for ids in lists):
+            absent, partial = (self._classes_of(ids) for ids in lists)
+            self._federated[key] = [absent if isinstance(lists[0], list) else set(self.classes.values()), partial]
+
+    def _classes_of(self, ids: Any) -> set[int]:
+        found = (self._categories.get(_as_id(number)) for number in (ids if isinstance(ids, list) else []))
+        return {index for index in found if index is not None}
 
     def _to_upright(self, path: str, header: Header, width: float, height: float) -> Callable[[Box], Box]:
         """The stated size shows whether the labeller saw the picture upright, and at the size of the file."""
         if min(width, height) <= 0 or (width, height) == header.size:
             return lambda box: box
+        if not 1 <= min(width, height) <= max(width, height) <= MAX_SIDE:
+            raise InputError(f"it is stated to be {width:g}x{height:g}, which no picture is")
         orientation = (
             header.orientation
             if header.orientation > 4 and (width > height) != (header.size[0] > header.size[1])
@@ -125,26 +166,74 @@ class _Reader:
     def annotation(self, entry: dict[str, Any], name: str) -> None:
         image, category = _id(entry, "image_id"), _id(entry, "category_id")
         if image not in self.images:
-            raise InputError(f"no image has the id {image}")
+            raise InputError(f"no image has the id {image[:100]}")
         if (index := self._categories.get(category)) is None:
-            raise InputError(f"no category has the id {category}")
+            raise InputError(f"no category has the id {category[:100]}")
         given = _box(entry)
-        if found := self.images[image]:
-            box = found[1](given)
-            stated = _number(entry.get("area") or 0, "area")
-            area = stated * _area(box) / _area(given) if stated > 0 and _area(given) else _area(box)
-            is_crowd = str(entry.get("iscrowd")).lower() in ("1", "1.0", "true")
-            found[0].annotations.append(
-                Annotation(name, index, box, stated if stated > 0 and box == given else area, is_crowd)
+        if not (found := self.images[image]):
+            return
+        labelled, box = found[0], found[1](given)
+        is_crowd, is_ignored = _is_set(entry.get("iscrowd")), _is_set(entry.get("ignore"))
+        if is_crowd and (self._crowds == "objects" or (self._crowds == "auto" and _IS_BRUSHED in entry)):
+            is_crowd = False
+            self._counts["brushed"] += self._crowds == "auto"
+        if not (is_crowd or is_ignored):
+            dataset.check_on_picture(box, labelled.size)
+        stated = _number(entry.get("area") or 0, "area")
+        scaled = stated * (_area(box) / _area(given)) if stated > 0 and _area(given) else _area(box)
+        area = stated if stated > 0 and box == given else scaled
+        if not area <= min(4 * max(_area(box), math.prod(labelled.size)), dataset.MAX_AREA):
+            raise InputError(f"its area of {area:g} is far larger than its image")
+        self._counts["turned"] += _ROTATION in entry
+        labelled.annotations.append(Annotation(name, index, box, area, is_crowd, is_ignored))
+
+    def labelled_images(self) -> list[LabelledImage]:
+        for key, (absent, partial) in self._federated.items():
+            image = self.images[key][0]  # type: ignore[index]
+            image.complete = frozenset((absent | {note.category for note in image.annotations}) - partial)
+        return [image for image, _ in filter(None, self.images.values())]
+
+    def remarks(self) -> Iterator[str]:
+        if count := self._counts["brushed"]:
+            yield (
+                f"{count} masks with iscrowd count as objects, since CVAT marks all that is drawn with its brush so. "
+                "If they are crowds, pass --crowds regions"
+            )
+        notes = [note for image, _ in filter(None, self.images.values()) for note in image.annotations]
+        only_crowds = {n.category for n in notes if n.is_crowd} - {n.category for n in notes if not n.is_crowd}
+        if only_crowds and self._crowds == "auto":
+            yield (
+                f"every box of {list(self.classes)[min(only_crowds)]!r} has iscrowd, and so does not count. "
+                "If they are single objects, pass --crowds objects"
+            )
+        if count := self._counts["turned"]:
+            yield f"{count} turned boxes were replaced by the upright boxes that enclose them"
+        if self._federated:
+            yield (
+                f"the labels of {len(self._federated)} images are incomplete, as in LVIS. A detection there is a false "
+                "alarm only if its class is known to be fully labelled. Training takes what has no box for background"
             )
 
 
+def _shown(value: Any) -> str:
+    return reprlib.repr(value)[:200]
+
+
+def _is_set(flag: Any) -> bool:
+    return isinstance(flag, str | int | float) and str(flag).lower() in ("1", "1.0", "true")
+
+
+def _as_id(value: Any) -> str:
+    """7, 7.0 and "7" are one id. What can be none gives ""."""
+    if type(value) is int:
+        return str(value)
+    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) if isinstance(value, str | int | float) else ""
+
+
 def _id(entry: dict[str, Any], key: str) -> str:
-    """7, 7.0 and "7" are one id."""
-    value = entry.get(key)
-    if not isinstance(value, str | int | float) or value == "":
+    if not (found := _as_id(entry.get(key))):
         raise InputError(f"it has no {key}")
-    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
+    return found
 
 
 def _new_id(entry: dict[str, Any], known: dict[str, Any]) -> str:
@@ -159,40 +248,37 @@ def _number(value: Any, what: str) -> float:
     try:
         if math.isfinite(number := float(value)):
             return number
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
-    raise InputError(f"its {what} holds {value!r}, which is not a finite number")
+    raise InputError(f"its {what} holds {_shown(value)}, which is not a finite number")
+
+
+def _around_polygons(polygons: list[Any]) -> list[float] | None:
+    if not polygons or not all(isinstance(polygon, list) and len(polygon) > 1 for polygon in polygons):
+        return None
+    try:
+        xs, ys = ([_number(n, "segmentation") for polygon in polygons for n in polygon[axis::2]] for axis in (0, 1))
+    except InputError:
+        return None
+    return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
 
 
 def _box(entry: dict[str, Any]) -> Box:
-    box, polygons = entry.get("bbox"), entry.get("segmentation")
-    if (
-        not box
-        and isinstance(polygons, list)
-        and polygons
-        and all(isinstance(p, list) and len(p) > 1 for p in polygons)
-    ):
-        xs, ys = ([_number(n, "segmentation") for polygon in polygons for n in polygon[axis::2]] for axis in (0, 1))
-        return min(xs), min(ys), max(xs), max(ys)
+    box = entry.get("bbox")
     if not isinstance(box, list) or len(box) != 4:
-        raise InputError(f"its bbox is {box!r}, and not [left, top, width, height]")
-    left, top, width, height = (_number(number, "bbox") for number in box)
+        raise InputError(f"its bbox is {_shown(box)}, and not [left, top, width, height]")
+    left, top, width, height = [_number(number, "bbox") for number in box]
     if min(width, height) < 0:
-        raise InputError(f"its bbox {box} has a negative width or height")
+        raise InputError(f"its bbox {_shown(box)} has a negative width or height")
+    if _ROTATION in entry:  # in degrees, about the centre
+        angle = math.radians(_number(entry[_ROTATION], "rotation"))
+        cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+        wide, high = width * cos + height * sin, width * sin + height * cos
+        left, top, width, height = left + (width - wide) / 2, top + (height - high) / 2, wide, high
+    if not math.isfinite(left + width + top + height + width * height):
+        raise InputError(f"its bbox {_shown(box)} is infinite")
     return left, top, left + width, top + height
 
 
 def _area(box: Box) -> float:
     return (box[2] - box[0]) * (box[3] - box[1])
-
-
-def _places(folder: Path, file_name: str) -> Iterator[str]:
-    """Tools write paths from their own machine, so leading folders are dropped one by one."""
-    plain = file_name.replace("\\", "/")
-    for spelling in (plain, urllib.parse.unquote(plain), *(unicodedata.normalize(f, plain) for f in ("NFC", "NFD"))):
-        parts = [part for part in spelling.split("/") if part]
-        for start in range(len(parts)):
-            yield (path := os.path.join(folder, *parts[start:]))
-            if start < len(parts) - 1 and os.path.isdir(os.path.dirname(path)):
-                break  # its folder is here, so a file of that name elsewhere is another picture
-    yield os.path.join(folder, file_name)  # an absolute path that still holds

@@ -1,12 +1,15 @@
 """What the reader of every label format returns."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 from accel_detr.errors import InputError
 
+MAX_AREA = 1e10  # COCO's metrics pass over a box that is larger
 Box = tuple[float, float, float, float]
 #: Called with what is wrong with an entry, which is then left out. It may raise instead.
 OnFault = Callable[[str], None]
@@ -18,6 +21,13 @@ class Annotation(NamedTuple):
     box: Box  # left, top, right and bottom, in pixels of the upright picture
     area: float
     is_crowd: bool
+    #: Neither a miss nor a false alarm, like Pascal VOC's `difficult`.
+    is_ignored: bool = False
+
+    @property
+    def counts(self) -> bool:
+        """Whether a model must find it, and is trained on it."""
+        return not (self.is_crowd or self.is_ignored)
 
 
 @dataclass
@@ -25,6 +35,8 @@ class LabelledImage:
     path: str
     size: tuple[int, int]  # upright
     annotations: list[Annotation] = field(default_factory=list)
+    #: The classes of which every object here has a box. None if that holds for all. Others have no false alarms.
+    complete: frozenset[int] | None = None
 
 
 @dataclass
@@ -33,6 +45,14 @@ class LabelledSet:
     images: list[LabelledImage]
     #: Images whose boxes were moved to fit the file, and why.
     adjustments: list[str]
+    #: How the file as a whole was understood, where the user may disagree.
+    remarks: list[str] = field(default_factory=list)
+
+    def warn(self) -> None:
+        """Of all that was not taken literally."""
+        moved = [f"{first} (images adjusted: {len(self.adjustments)})" for first in self.adjustments[:1]]
+        for line in (*moved, *self.remarks):
+            warnings.warn(f"{line}.", stacklevel=2)
 
     def regrouped(self, new_names: Mapping[int, str], classes: list[str]) -> "LabelledSet":
         """With these `classes`. Boxes move to their class's new name, and without one are dropped."""
@@ -41,13 +61,29 @@ class LabelledSet:
         def moved(notes: list[Annotation]) -> list[Annotation]:
             return [note._replace(category=moves[note.category]) for note in notes if note.category in moves]
 
-        images = [LabelledImage(image.path, image.size, moved(image.annotations)) for image in self.images]
-        return LabelledSet(classes, images, self.adjustments)
+        @cache
+        def whole(complete: frozenset[int] | None) -> frozenset[int] | None:
+            if complete is None:
+                return None
+            return frozenset(moves.values()) - {new for old, new in moves.items() if old not in complete}
+
+        images = [replace(i, annotations=moved(i.annotations), complete=whole(i.complete)) for i in self.images]
+        return replace(self, classes=classes, images=images)
 
     def box_counts(self) -> Counter[int]:
-        """For each class, without crowds."""
-        return Counter(note.category for image in self.images for note in image.annotations if not note.is_crowd)
+        """For each class, without crowds and ignored boxes."""
+        return Counter(note.category for image in self.images for note in image.annotations if note.counts)
 
 
 def refuse(fault: str) -> None:
     raise InputError(f"{fault}. Correct or remove that entry.")
+
+
+def check_on_picture(box: Box, size: tuple[int, int]) -> None:
+    """A box may pass the edge. One that misses the picture, or dwarfs it, belongs to another."""
+    left, top, right, bottom = box
+    is_off = right < 0 or bottom < 0 or left > size[0] or top > size[1]
+    if is_off or not max(right - left, bottom - top) <= 10 * max(size):
+        corners = ", ".join(f"{number:g}" for number in box)
+        fault = "lies off" if is_off else "is far larger than"
+        raise InputError(f"its box, with the corners {corners}, {fault} its image of {size[0]}x{size[1]}")

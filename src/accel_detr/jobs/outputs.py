@@ -1,0 +1,229 @@
+"""What `detect` writes. It replaces only its own files and those named with --overwrite, once it has a result."""
+
+import contextlib
+import itertools
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from accel_detr.data.sources import ANNOTATED_SUFFIX, identity
+from accel_detr.errors import InputError
+from accel_detr.jobs.exports import EXPORTS
+from accel_detr.jobs.files import checksum, exclusive, replacing, writing
+from accel_detr.jobs.journal import Journal, followed
+from accel_detr.jobs.pictures import PictureFolder
+from accel_detr.jobs.stamps import Stamp
+
+_JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
+
+
+class Outputs(contextlib.ExitStack):
+    """The journal, the CSV or COCO file that is made from it, and the folder of pictures. Each may be absent."""
+
+    def __init__(
+        self, output: Path | None, folder: Path | None, settings: dict[str, Any], resume: bool, overwrite: bool
+    ) -> None:
+        super().__init__()
+        if output is None and resume:
+            raise InputError("--resume needs the --output of the run to complete.")
+        suffix = output.suffix.lower() if output else ""
+        if output and suffix not in (*_JOURNAL_SUFFIXES, *EXPORTS):
+            raise InputError(f"Cannot tell a format from --output {output}. End it in .jsonl, .csv or .json (COCO).")
+        self._write_export = EXPORTS.get(suffix)
+        self._export = followed(output) if output and self._write_export else None
+        if output and self._export:
+            beside_link = Path(f"{output}.jsonl")  # where the first release kept it
+            output = beside_link if os.path.exists(beside_link) else Path(f"{self._export}.jsonl")
+        self._journal = self.enter_context(Journal(output, settings)) if output else None
+        self._folder, self._run = folder, json.dumps(settings)
+        self._resume, self._overwrite = resume, overwrite
+        self._outdated: set[str] | None = None
+        #: Errors wait here while earlier results are still to be replaced.
+        self._held: list[tuple[str, str, Stamp | None]] | None = None
+        self._has_begun = self._has_grown = False
+        self.pictures: PictureFolder | None = None
+
+    def plan(self, images: list[str], inputs: Sequence[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
+        """The images that are left to do. `on_done` gets the others' records. Changes no existing file."""
+        journal = self._journal
+        if journal:
+            journal.lock()
+        if self._folder:
+            self.enter_context(exclusive(self._folder / "pictures", shown_as=self._folder))
+        files = [path for path in (self._export, journal and journal.path) if isinstance(path, Path)]
+        _check_replaceable(files, [*inputs, *images])
+        resumed = journal if self._resume and journal is not None and journal.path.exists() else None
+        if resumed:
+            resumed.check_settings()
+        else:
+            self._check_files_are_free(files)
+        is_first_release = resumed is not None and not resumed.notes
+        if resumed and is_first_release:
+            self._note_unedited_export(resumed)
+        passed_over = set(images) - set(images := self._place_pictures(images, resumed))
+        todo = self._left_to_do(resumed, images, on_done) if resumed else images
+        if self.pictures:
+            _check_replaceable(list(map(self.pictures.path_for, todo)), [*{*inputs} - passed_over, *images])
+            self._check_pictures_are_free(self.pictures, todo, resumed, is_first_release)
+        if journal and not resumed:
+            journal.notes |= {"overwrite": self._overwrite, "export": self._export and checksum(self._export)}
+        return todo
+
+    def _check_files_are_free(self, files: list[Path]) -> None:
+        if not (existing := list(filter(Path.exists, files))) or self._journal is None:
+            return
+        journal = self._journal.path
+        if self._export and journal in existing and not self._journal.is_ours():
+            raise InputError(f"{journal} is not ours, and the run needs that name. Choose another output.")
+        if self._resume and not self._overwrite:
+            raise InputError(
+                f"{existing[0]} exists, but its journal {journal} is gone, so its run cannot be resumed. "
+                "Start again with --overwrite, or choose another output."
+            )
+        if not self._overwrite:
+            raise InputError(f"{existing[0]} exists. Pass --resume to complete its run, or --overwrite to replace it.")
+        self._held = [] if any(path.stat().st_size for path in existing) else None
+
+    def _note_unedited_export(self, journal: Journal) -> None:
+        """The first release did not note what it had written."""
+        if self._export and self._write_export and self._export.exists():
+            with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)):
+                self._write_export(journal.records, Path(scratch, "export"))
+                journal.notes["export"] = checksum(Path(scratch, "export"))
+
+    def _place_pictures(self, images: list[str], resumed: Journal | None) -> list[str]:
+        """Returns the images without those that are pictures of the others, which a shell's glob takes in."""
+        if self._folder is None:
+            return images
+        notes = self._journal.notes if self._journal else {}
+        home = os.path.dirname(os.path.realpath(self._journal.path if self._journal else self._folder))
+        place = os.path.realpath(self._folder)
+        earlier = notes.get("pictures", {})
+        if earlier and place != earlier["folder"] and os.path.relpath(place, home) != earlier["from the journal"]:
+            raise InputError(
+                f"The run was begun with --save-images {earlier['folder']}, not {self._folder}. "
+                "Resume with the same, or start again with --overwrite."
+            )
+        done = [record["image"] for record in resumed.records()] if resumed and not earlier else []
+        pictures = self.pictures = PictureFolder(self._folder, [*images, *done], earlier.get("root"), self._run)
+        notes["pictures"] = {"folder": place, "from the journal": os.path.relpath(place, home), "root": pictures.root}
+        if not any(name.endswith(ANNOTATED_SUFFIX) for name in images):
+            return images
+        made = {os.path.abspath(pictures.path_for(name)) for name in images}
+        return [name for name in images if identity(name) not in made]
+
+    def _left_to_do(self, journal: Journal, images: list[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
+        wanted, stamps, written = set(map(identity, images)), journal.stamps(), journal.path.stat().st_mtime
+        seen, outdated, doubtful, has_repeats = set(), set(), [], False
+        for record in journal.records():
+            key = identity(name := record["image"])
+            has_repeats |= key in seen
+            if key in wanted and key not in seen:
+                if (key in stamps and not stamps[key].fits(name)) or (self.pictures and self.pictures.is_cut_off(name)):
+                    outdated.add(key)
+                else:
+                    on_done(record)
+                    doubtful += [name] * (
+                        key not in stamps and os.path.exists(name) and os.path.getmtime(name) > written
+                    )
+            seen.add(key)
+        self._outdated = outdated if outdated or has_repeats else None
+        for names, remark in (
+            (seen - wanted, "also has {} images that are not among the sources. They stay"),
+            (outdated, "has {} images that have changed, or whose pictures are cut off. They are done again"),
+            (doubtful, "is older than {} of its images, such as {}. If they have changed, delete their lines"),
+        ):
+            if names:
+                warnings.warn(f"{journal.path} {remark.format(len(names), min(names))}.", stacklevel=1)
+        return [name for name in images if identity(name) not in seen or identity(name) in outdated]
+
+    def _check_pictures_are_free(
+        self, pictures: PictureFolder, todo: list[str], resumed: Journal | None, is_first_release: bool
+    ) -> None:
+        if self._overwrite or (resumed and resumed.notes.get("overwrite")):
+            return
+        for name in todo:
+            if (path := pictures.path_for(name)).exists() and not (
+                self._resume
+                and (
+                    pictures.is_own(name)
+                    or pictures.is_cut_off(name)
+                    or (is_first_release and pictures.is_unsigned(name))
+                )
+            ):
+                raise InputError(f"{path} exists, and is not from this run. Move it away, or pass --overwrite.")
+
+    def add(self, record: dict[str, Any], line: str, stamp: Stamp | None) -> None:
+        if self._journal is None:
+            return
+        waiting = self._held if self._held is not None else []
+        waiting.append((record["image"], line, stamp))
+        if self._held is not None and "error" in record:
+            return
+        self._held, self._has_grown = None, True
+        self._begin(self._journal)
+        for image, text, its_stamp in waiting:
+            if its_stamp:
+                self._journal.stamp(image, its_stamp)
+            self._journal.append(text)
+
+    def start(self) -> None:
+        """Before the first picture is saved, a new run's journal must say where pictures go."""
+        if self._journal and self._held is None and self._outdated is None:
+            self._begin(self._journal)
+
+    def _begin(self, journal: Journal) -> None:
+        if not self._has_begun:
+            if self._outdated is not None:
+                journal.drop(self._outdated)
+            journal.begin()
+            self._has_begun = True
+
+    def finish(self) -> None:
+        if (journal := self._journal) is None:
+            return
+        if self._held:
+            raise InputError(
+                f"No image could be done, so {self._export or journal.path} stays as it was. The first error: "
+                + json.loads(self._held[0][1])["error"]
+            )
+        self._begin(journal)
+        journal.finish()
+        export = self._export
+        if not (export and self._write_export):
+            return
+        # One that is newer than the journal is complete, and may have been edited since.
+        if self._has_grown or not export.exists() or export.stat().st_mtime_ns < journal.path.stat().st_mtime_ns:
+            with replacing(export) as scratch:
+                self._write_export(journal.records, scratch)
+                written = checksum(scratch)
+                if export.exists() and checksum(export) not in (written, journal.notes.get("export")):
+                    _set_aside(export)
+            journal.notes["export"] = written
+            journal.save_notes()
+
+
+def _set_aside(export: Path) -> None:
+    names = (export.with_name(f"{export.stem}.edited-{number}{export.suffix}") for number in itertools.count(1))
+    copy = export.rename(next(itertools.filterfalse(os.path.lexists, names)))
+    warnings.warn(f"{export} may have been edited since it was written. That version is now {copy}.", stacklevel=1)
+
+
+def _check_replaceable(outputs: list[Path], inputs: list[str]) -> None:
+    by_inode = {_inode(path): path for path in outputs if path.exists()}
+    if by_inode and (clash := next((by_inode[key] for name in inputs if (key := _inode(name)) in by_inode), None)):
+        raise InputError(f"{clash} is one of the inputs. Choose another output.")
+    if other := next(itertools.filterfalse(Path.is_file, by_inode.values()), None):
+        raise InputError(f"{other} is {'a folder' if other.is_dir() else 'a pipe or a device'}. Name a file.")
+
+
+def _inode(path: str | Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
