@@ -1,4 +1,4 @@
-"""Seeded damage to pictures and annotation files. --exhaustive tries forty times as many."""
+"""Seeded damage to pictures and annotation files. --exhaustive tries a hundred times as many."""
 
 import copy
 import io
@@ -17,7 +17,7 @@ from accel_detr.training.labels import check_data
 from tests.support.photos import photo, records, write_json
 from tests.support.shapes import save_model, write_split
 
-SEEDS = pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 40))])
+SEEDS = pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 100))])
 JUNK = [None, True, "", "x", "\0\n\ud800", "../" * 3000, -1, 0, 0.5, 1e-200, 1e11, 1e308, 10**400, float("nan"), [], {}]
 JUNK += [
     [[]],

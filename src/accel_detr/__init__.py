@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from accel_detr.backend import Backend
     from accel_detr.detection.detector import Detector
     from accel_detr.detection.results import Detections
+    from accel_detr.exporting.job import export
     from accel_detr.jobs.evaluate import evaluate
     from accel_detr.losses.targets import pad_targets
     from accel_detr.models.auxiliary import auxiliary_losses
@@ -31,6 +32,7 @@ __all__ = [
     "auxiliary_losses",
     "evaluate",
     "explain",
+    "export",
     "ops",
     "optimize",
     "pad_targets",
@@ -45,6 +47,7 @@ _LAZY = {
     "Detector": "detection.detector",
     "Detections": "detection.results",
     "evaluate": "jobs.evaluate",
+    "export": "exporting.job",
     "Backend": "backend",
     "auxiliary_losses": "models.auxiliary",
     "explain": "api",

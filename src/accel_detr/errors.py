@@ -22,7 +22,7 @@ class KernelError(AccelDetrError, RuntimeError):
 
 
 class Notice(UserWarning):
-    """A speed option was not applied. The results are still right."""
+    """A speed option or a processor's setting was not applied as it was given. The results are still right."""
 
 
 def one_line(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Loads checkpoints without running their code or unpickling their files."""
 
 import hashlib
+import json
 import logging
 import os
 import warnings
@@ -49,7 +50,19 @@ def load_processor(source: Source, with_tokenizer: bool = False) -> Any:
     name = _resolve(source, "preprocessor_config.json", "processor_config.json")
     with _explained(name):
         kind = transformers.AutoProcessor if with_tokenizer else transformers.AutoImageProcessor
-        return kind.from_pretrained(name, trust_remote_code=False)
+        processor = kind.from_pretrained(name, trust_remote_code=False)
+    if getattr(processor, "pad_size", None) and _is_from_first_release(Path(name)):
+        processor.pad_size = None
+    return processor
+
+
+def _is_from_first_release(folder: Path) -> bool:
+    """Its `train` saved a processor's `pad_size`, although the model had learnt without that canvas."""
+    depth = {"last": 1}.get(folder.absolute().name, 2 if folder.absolute().parent.name == "checkpoints" else 0)
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        run = json.loads(folder.joinpath(*[".."] * depth, "run.json").read_bytes())
+        return run["format"] == 1 and "images in a step" in run
+    return False
 
 
 def fingerprint(source: Source) -> str:

@@ -1,5 +1,7 @@
 """Reads a checkpoint's processor settings, and applies them on the device."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.common.autocast import without_autocast
+from accel_detr.common.limits import LONGEST_SIDE
 from accel_detr.data.images import Picture, Source, read_picture
 from accel_detr.data.resizing import Sizing
-from accel_detr.errors import InputError
+from accel_detr.errors import InputError, Notice
 from accel_detr.models.families import FAMILIES
 
 _RULES: dict[Any, tuple[str, str]] = {
@@ -18,6 +21,15 @@ _RULES: dict[Any, tuple[str, str]] = {
     "within": ("max_width", "max_height"),
     "exactly": ("width", "height"),
 }
+
+_FOLLOWED = "do_resize size resample do_rescale rescale_factor do_normalize image_mean image_std do_pad pad_size"
+#: They concern labels, the form of the tensors or the file itself, or have gone into `size` and `do_pad`.
+_IDLE = (
+    "format do_convert_annotations return_segmentation_masks annotations masks_path do_convert_rgb data_format "
+    "input_data_format device return_tensors disable_grouping default_to_square max_size pad_and_return_pixel_mask "
+    "image_processor_type feature_extractor_type processor_class"
+)
+_KNOWN_PROCESSORS = ("Detr", "ConditionalDetr", "DeformableDetr", "GroundingDino", "RTDetr", "RfDetr")
 
 
 @dataclass(frozen=True)
@@ -32,16 +44,20 @@ class Preprocessing:
 
     @classmethod
     def of(cls, processor: Any, config: Any) -> "Preprocessing":
+        """Gives a notice of each setting that is not followed."""
         processor = getattr(processor, "image_processor", processor)
+        asked = _sizing(processor, config)
+        for deviation in _deviations(processor, asked):
+            warnings.warn(f"accel_detr: {deviation}.", Notice, stacklevel=2)
         scale = processor.rescale_factor if processor.do_rescale else 1.0
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         mean, std = ([value] * 3 if isinstance(value, int | float) else value for value in (mean, std))
         return cls(
-            _sizing(processor, config),
+            asked.fitted(),
             Image.Resampling(int(processor.resample)),
             tuple(scale / deviation for deviation in std),
             tuple(-centre / deviation for centre, deviation in zip(mean, std, strict=True)),
-            antialias=not type(processor).__name__.startswith("RfDetr"),
+            antialias=not any(kind.__name__.startswith("RfDetr") for kind in type(processor).__mro__),
         )
 
     def read(self, source: Source) -> Picture:
@@ -55,24 +71,68 @@ def _sizing(processor: Any, config: Any) -> Sizing:
     # LW-DETR's `num_windows` counts all windows, and RF-DETR's those along one side.
     windows = getattr(backbone, "num_windows_side", None) or getattr(backbone, "num_windows", None)
     multiple = 1 if pads else backbone.patch_size * windows if windows else 32
+    canvas = _entries(getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None)
+    frame = (canvas["width"], canvas["height"]) if canvas.keys() >= {"width", "height"} else None
     if not processor.do_resize:
-        return Sizing("unchanged", pads=pads, multiple=multiple)
-    size = processor.size if isinstance(processor.size, dict) else vars(processor.size)
+        return Sizing("unchanged", pads=pads, multiple=multiple, frame=frame)
+    size = _entries(processor.size)
+    if size.keys() == {"longest_edge"}:  # Table Transformer v1.1
+        size = dict.fromkeys(_RULES["within"], size["longest_edge"])
+    if size.keys() == {"shortest_edge"}:
+        size["longest_edge"] = LONGEST_SIDE
     for rule, (first, second) in _RULES.items():
-        if size.get(first) and size.get(second):
-            return Sizing(rule, size[first], size[second], pads, multiple)
+        if first in size and second in size:
+            return Sizing(rule, size[first], size[second], pads, multiple, frame=frame)
     raise InputError(f"The processor's size is {size}. It needs one of these pairs: {list(_RULES.values())}.")
 
 
+def _entries(size: Any) -> dict[str, int]:
+    entries = size if isinstance(size, dict) else getattr(size, "__dict__", {})
+    return {name: length for name, length in entries.items() if length}
+
+
+def _deviations(processor: Any, asked: Sizing) -> Iterator[str]:
+    kind, used = type(processor), asked.fitted()
+    is_known = kind.__module__.startswith("transformers.") and kind.__name__.startswith(_KNOWN_PROCESSORS)
+    if not is_known:
+        yield f"{kind.__name__} is not a processor that we know. Its settings are followed, and its code is not"
+    known = f"{_FOLLOWED} {_IDLE}".split()
+    others = [
+        f"{name}={value!r}" for name, value in vars(processor).items() if name not in known and name[0] != "_" and value
+    ]
+    if others:
+        yield f"these settings of the processor are not applied: {', '.join(others)[:300]}"
+    need = f"the model needs sides that divide by {asked.multiple}"
+    if used != asked:
+        was, now = ("{}x{}".format(*sizing.frame or (sizing.first, sizing.second)) for sizing in (asked, used))
+        yield f"{need}, so pictures get {now} pixels and not the processor's {was}"
+    elif asked.multiple > 1 and asked.rule != "exactly" and not asked.frame:
+        yield f"{need}, so the processor's sizes are rounded to that"
+
+
+def is_usable_as_saved(processor: Any, config: Any) -> bool:
+    """Whether transformers itself can resize by it, and run the model at that size."""
+    asked = _sizing(processor, config)
+    return asked == asked.fitted() and (not processor.do_resize or len(_entries(processor.size)) > 1)
+
+
+def size_entries(sizing: Sizing) -> dict[str, int] | None:
+    """A processor's `size`. None if pictures are not resized."""
+    return dict(zip(_RULES.get(sizing.rule, ()), (sizing.first, sizing.second), strict=False)) or None
+
+
 def with_sizing(processor: Any, sizing: Sizing) -> Any:
-    size = dict(zip(_RULES[sizing.rule], (sizing.first, sizing.second), strict=True))
-    return type(processor).from_dict(processor.to_dict() | {"do_resize": True, "size": size, "pad_size": None})
+    frame = sizing.frame and dict(zip(("width", "height"), sizing.frame, strict=True))
+    changes: dict[str, Any] = {"pad_size": frame}
+    if size := size_entries(sizing):
+        changes |= {"do_resize": True, "size": size}
+    return type(processor).from_dict(processor.to_dict() | changes)
 
 
 class Normaliser:
     def __init__(self, settings: Preprocessing, device: torch.device) -> None:
         self._gain, self._offset = torch.tensor([settings.gain, settings.offset], dtype=torch.float32).to(device)
-        self._takes_mask = settings.sizing.pads
+        self._takes_mask = settings.sizing.pads or settings.sizing.frame is not None
 
     def __call__(self, pixels: Tensor, sizes: Tensor | None, dtype: torch.dtype) -> dict[str, Tensor]:
         """[B,H,W,3] uint8 canvases -> model inputs. `sizes` [B,2] has the pictures' widths and heights, if padded."""

@@ -1,6 +1,8 @@
 """Turns a model's outputs into a fixed number of candidates, on its device. Also builds text prompts."""
 
+import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,8 +31,16 @@ class Readout:
         self.names: dict[int, str] = {int(number): str(name) for number, name in model.config.id2label.items()}
         self._scoring = FAMILIES[model.config.model_type].scoring
 
+    def passes(self) -> list["Readout"]:
+        """One for each time that the model must run."""
+        return [self]
+
     def text_inputs(self, batch: int) -> dict[str, Tensor]:
         return {}
+
+    def by_class(self, outputs: Any) -> tuple[Tensor, Tensor]:
+        """Logits [B,Q,C] and boxes [B,Q,4]."""
+        return outputs[self.outputs[0]], outputs[self.outputs[1]]
 
     def __call__(self, outputs: Any) -> Tensor:
         """[B,K,6]: the corners as fractions of the picture, the score and the class."""
@@ -45,30 +55,52 @@ class Readout:
         return _best_pairs(outputs["logits"], outputs["pred_boxes"], count)
 
 
+def _as_prompt(name: str) -> str:
+    """A class's name in words. A full stop or question mark in it would end the phrase."""
+    return " ".join(re.sub(r"[_.?]", " ", name).split()) or name
+
+
 def _best_pairs(logits: Tensor, boxes: Tensor, count: int | None) -> tuple[Tensor, Tensor, Tensor]:
     """Of query and class; by default as many as there are queries."""
     _, queries, classes = logits.shape
-    scores, index = logits.float().sigmoid().flatten(1).topk(min(count or queries, queries * classes))
+    scores, index = logits.float().sigmoid().flatten(1).topk(min(count or queries, queries * classes), 1)
     return select(boxes, index // classes), scores, index % classes
 
 
 class PhraseReadout(Readout):
-    """Grounding DINO. Each query gets the phrase that holds its best token."""
+    """Grounding DINO. Each query gets the phrase that holds its best token.
 
-    def __init__(self, model: Any, tokenizer: Any, phrases: Sequence[str]) -> None:
-        self.names = dict(enumerate(phrases))
-        tokens, owners = [tokenizer.cls_token_id], [-1]
-        for number, phrase in enumerate(phrases):
-            words = tokenizer(phrase.lower(), add_special_tokens=False)["input_ids"]
+    It prompts with the phrases from `first` on, as many as fit. The others get further passes.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, phrases: Sequence[str], first: int = 0) -> None:
+        self.names, room = dict(enumerate(phrases)), model.config.max_text_len - 1
+        tokens, owners, number = [tokenizer.cls_token_id], [-1], first
+        while number < len(phrases):
+            words = tokenizer(_as_prompt(phrases[number]).lower(), add_special_tokens=False)["input_ids"]
+            if len(tokens) + len(words) >= room:
+                break
             tokens += [*words, tokenizer.convert_tokens_to_ids(".")]
             owners += [*[number] * len(words), -1]
-        if len(tokens) >= model.config.max_text_len:
+            number += 1
+        if number == first < len(phrases):
             raise InputError(
-                f"These {len(phrases)} phrases make {len(tokens) + 1} tokens, and the model takes "
-                f"{model.config.max_text_len}. Use fewer in one run."
+                f"The phrase {phrases[first][:80]!r} is longer than the model's {room - 2} tokens. Shorten it."
             )
+        self._next = partial(PhraseReadout, model, tokenizer, phrases, number) if number < len(phrases) else None
         self._tokens = torch.tensor([[*tokens, tokenizer.sep_token_id]]).to(model.device)
         self._owners = torch.tensor(owners, dtype=torch.float32).to(model.device)
+
+    def passes(self) -> list[Readout]:
+        passes = [self]
+        while passes[-1]._next:
+            passes.append(passes[-1]._next())
+        return [*passes]
+
+    def by_class(self, outputs: Any) -> tuple[Tensor, Tensor]:
+        is_own = self._owners == torch.arange(len(self.names), device=self._owners.device)[:, None]  # [C,T]
+        by_token = outputs["logits"][..., None, : len(self._owners)]
+        return by_token.masked_fill(~is_own, -1e4).amax(-1), outputs["pred_boxes"]
 
     def text_inputs(self, batch: int) -> dict[str, Tensor]:
         tokens = self._tokens.repeat(batch, 1)
@@ -86,6 +118,7 @@ class OmDetReadout(Readout):
 
     def __init__(self, model: Any, tokenizer: Any, phrases: Sequence[str]) -> None:
         self.names = dict(enumerate(phrases))
+        phrases = [phrase.replace("_", " ") for phrase in phrases]
         options = {"padding": "max_length", "truncation": True, "max_length": _CLIP_TOKENS, "return_tensors": "pt"}
         self._inputs = {"classes_structure": torch.tensor([len(phrases)]).to(model.device)}
         for kind, text in (("classes", list(phrases)), ("tasks", [f"Detect {', '.join(phrases)}."])):
@@ -93,7 +126,7 @@ class OmDetReadout(Readout):
             self._inputs |= {f"{kind}_{key}": encoded[key].to(model.device) for key in ("input_ids", "attention_mask")}
 
     def text_inputs(self, batch: int) -> dict[str, Tensor]:
-        return {name: torch.cat([tensor] * batch) for name, tensor in self._inputs.items()}
+        return {name: tensor.repeat(batch, *[1] * (tensor.ndim - 1)) for name, tensor in self._inputs.items()}
 
     def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         return _best_pairs(outputs["decoder_class_logits"], outputs["decoder_coord_logits"], None)
@@ -105,7 +138,7 @@ PROMPTED = {"phrases": PhraseReadout, "phrases with NMS": OmDetReadout}
 def scoring_of(model: Any) -> str:
     """How the model's scores are read. Raises if it is no detector."""
     family = FAMILIES[model.config.model_type]
-    heads = (family.model_class, f"{family.prefix}ForSegmentation")
+    heads = (family.model_class, f"{family.prefix}ForSegmentation", f"{family.prefix}ForInstanceSegmentation")
     if family.task != "ForObjectDetection" or not any(kind.__name__ in heads for kind in type(model).__mro__):
         raise UnsupportedModelError(f"{type(model).__name__} does not detect boxes. Use a ...ForObjectDetection model.")
     return family.scoring

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import accel_detr
-from accel_detr.cli import bench, detect, doctor, evaluate, train
+from accel_detr.cli import bench, detect, doctor, evaluate, export, train
 from accel_detr.cli.streams import discard, forgiving_log
 from accel_detr.common.limits import is_out_of_memory
 from accel_detr.common.text import printable
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="accel-detr", description=accel_detr.__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {accel_detr.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (detect, evaluate, train, bench, doctor):
+    for command in (detect, evaluate, train, export, bench, doctor):
         command.register(commands)
     arguments = parser.parse_args(argv)
     if not getattr(arguments, "compile", False):  # which needs a Gaudi's eager mode

@@ -32,3 +32,9 @@ def is_plain_parameter(value: Any) -> bool:
     """Not quantised, sharded, pruned or sparse. Gaudi's lazy mode moves every parameter to a class of its own."""
     is_usual = type(value) is nn.Parameter or type(value).__name__ == "HabanaParameterWrapper"
     return is_usual and value.layout is torch.strided
+
+
+def as_stock_lays_it_out(tensor: Tensor) -> Tensor:
+    """Fused layers give channels-last maps, on which `view` fails."""
+    is_channels_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return tensor.contiguous() if is_channels_last else tensor

@@ -29,28 +29,50 @@ class Sizing:
     #: What the sides must divide by.
     multiple: int = 1
     buckets: bool = False
+    #: The processor's `pad_size`: the one canvas of every picture. The model's boxes are fractions of it.
+    frame: Size | None = None
+
+    @property
+    def is_padded(self) -> bool:
+        return self.frame is not None or (self.buckets and self.pads and self.rule != "exactly")
+
+    @property
+    def thinnest(self) -> int:
+        return min(_THINNEST, self.first or _THINNEST, self.second or _THINNEST)
+
+    def fitted(self) -> "Sizing":
+        """With a fixed size or canvas that the model can take."""
+        if self.frame:
+            return replace(self, frame=(_up(self.frame[0], self.multiple), _up(self.frame[1], self.multiple)))
+        if self.rule == "exactly":
+            return replace(self, first=_nearest(self.first, self.multiple), second=_nearest(self.second, self.multiple))
+        return self
 
     def with_shorter_side(self, side: int) -> "Sizing":
+        if self.rule == "unchanged" and self.frame:
+            return replace(self, rule="within", first=self.frame[0], second=self.frame[1]).with_shorter_side(side)
         if self.rule == "unchanged":
             return replace(self, rule="edges", first=side, second=side * 5 // 3)
         scale = side / min(self.first, self.second)
         first, second = (round(length * scale) for length in (self.first, self.second))
-        if self.rule == "exactly":
-            first, second = (_nearest(length, self.multiple) for length in (first, second))
-        return replace(self, first=first, second=second)
+        frame = self.frame and (round(self.frame[0] * scale), round(self.frame[1] * scale))
+        return replace(self, first=first, second=second, frame=frame).fitted()
 
     def resized(self, size: Size) -> Size:
+        if self.frame:  # the processor raises for a picture that is larger
+            width, height = (self.first, self.second) if self.rule == "exactly" else self._in_proportion(*size)
+            scale = min(1, self.frame[0] / max(1, width), self.frame[1] / max(1, height))
+            return max(1, round(width * scale)), max(1, round(height * scale))
         if self.rule == "exactly":
             return self.first, self.second
-        thinnest = min(_THINNEST, self.first or _THINNEST, self.second or _THINNEST)
-        width, height = (max(side, thinnest) for side in self._in_proportion(*size))
+        width, height = (max(side, self.thinnest) for side in self._in_proportion(*size))
         if self.pads:
             return width, height
         width, height = self._bucket(width, height) if self.buckets else (width, height)
         return _nearest(width, self.multiple), _nearest(height, self.multiple)
 
     def canvas(self, resized: Size) -> Size:
-        return self._bucket(*resized) if self.buckets and self.pads and self.rule != "exactly" else resized
+        return self.frame or (self._bucket(*resized) if self.is_padded else resized)
 
     def _in_proportion(self, width: int, height: int) -> Size:
         """Rounds as transformers does."""

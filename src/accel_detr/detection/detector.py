@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +33,10 @@ class _Query:
     readout: Readout
     threshold: float
     wanted: list[int] | None
+
+    @cached_property
+    def passes(self) -> list[Readout]:
+        return self.readout.passes()
 
 
 class Detector:
@@ -91,7 +95,7 @@ class Detector:
         self.workers = workers or min(16, available_cores())
         self._normaliser: tuple[Any, Any] = None, None
         if classes is not None or not self._prompted:
-            self._query(None, None)  # wrong settings are refused now
+            self._query(None, None).readout.passes()  # wrong settings are refused now
 
     @classmethod
     def from_pretrained(
@@ -119,7 +123,11 @@ class Detector:
 
     def names(self, classes: Classes = None) -> dict[int, str]:
         """The name of each label id."""
-        return dict(self._query(None, classes).readout.names)
+        return dict(self.readout(classes).names)
+
+    def readout(self, classes: Classes = None) -> Readout:
+        """What prompts the model, and turns its outputs into candidates."""
+        return self._query(None, classes).readout
 
     def __call__(
         self,
@@ -224,29 +232,26 @@ class Detector:
         start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
         filled = batch + batch[-1:] * (self._filled(len(batch)) - len(batch))
         pixels, sizes = backend.upload_stacked([item.canvas for item in filled], device), None
-        is_padded = (
-            self.preprocessing.sizing.buckets
-            and self.preprocessing.sizing.pads
-            and self.preprocessing.sizing.rule != "exactly"
-        )
+        is_padded = self.preprocessing.sizing.is_padded
         if is_padded:
             sizes = backend.upload_stacked([torch.tensor(item.size, dtype=torch.int32) for item in filled], device)
         if self._normaliser[0] != (self.preprocessing, device):
             self._normaliser = (self.preprocessing, device), Normaliser(self.preprocessing, device)
         inputs = self._normaliser[1](pixels, sizes, self.model.dtype)
-        if not is_padded:  # without a mask, attention has faster kernels, and positions are constants
+        # Without a mask, attention has faster kernels, and positions are constants.
+        if not is_padded or "pixel_mask" not in self.model._argument_names:
             inputs.pop("pixel_mask", None)
         with wanted.only(query.readout.outputs if self._may_ask_for_less() else None):
-            outputs = self.model(**inputs, **query.readout.text_inputs(len(filled)), return_dict=True)
-        copy, busy = backend.download(query.readout(outputs)), time.perf_counter() - start
+            found = [
+                part(self.model(**inputs, **part.text_inputs(len(filled)), return_dict=True)) for part in query.passes
+            ]
+        copy, busy = backend.download(found[0] if len(found) == 1 else torch.cat(found, 1)), time.perf_counter() - start
 
         def finish() -> list[Detections]:
             start = time.perf_counter()
             candidates = copy().numpy()
             share = 1000 * (busy + time.perf_counter() - start) / len(batch)
-            return [
-                self._finish(item.result, rows, query, share) for item, rows in zip(batch, candidates, strict=False)
-            ]
+            return [self._finish(item, rows, query, share) for item, rows in zip(batch, candidates, strict=False)]
 
         return finish
 
@@ -255,8 +260,8 @@ class Detector:
         parts = [self.model, *self.model.children()]
         return not (self.model._overrides_forward or gate.has_global_hooks() or any(map(gate.is_intercepted, parts)))
 
-    def _finish(self, result: Detections, rows: np.ndarray, query: _Query, model_ms: float) -> Detections:
-        start = time.perf_counter()
+    def _finish(self, item: Prepared, rows: np.ndarray, query: _Query, model_ms: float) -> Detections:
+        start, result = time.perf_counter(), item.result
         if not self.keep_images:
             result.source = result.image
         if not np.isfinite(rows).all():
@@ -272,7 +277,10 @@ class Detector:
 
             found = torch.from_numpy(rows)
             rows = rows[batched_nms(found[:, :4], found[:, 4], found[:, 5], query.readout.overlap_limit).numpy()]
-        boxes = rows[:, :4].clip(0, 1) if self.clip else rows[:, :4]
+        boxes = rows[:, :4]
+        if frame := self.preprocessing.sizing.frame:
+            boxes = boxes * np.divide(frame * 2, item.size * 2, dtype=np.float32)
+        boxes = boxes.clip(0, 1) if self.clip else boxes
         result.boxes = boxes * np.array([result.width, result.height] * 2, np.float32)
         result.scores, result.label_ids = rows[:, 4].copy(), rows[:, 5].astype(np.int64)
         result.labels = [query.readout.names.get(number, str(number)) for number in result.label_ids.tolist()]

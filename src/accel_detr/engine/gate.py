@@ -74,14 +74,36 @@ def is_being_recorded() -> bool:
 
 def is_intercepted(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
     """Whether calling the module runs more than its class's forward, and hooks from the `harmless` packages."""
-    if "forward" in module.__dict__:
+    return "forward" in module.__dict__ or _has_forward_hooks(module, harmless)
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether a hook of the user's would see this call of the module, going forward or backward."""
+    if _has_forward_hooks(module, ("transformers.",)) or has_global_hooks():
         return True
+    tables = ("_global_backward_hooks", "_global_backward_pre_hooks")
+    has_global = any([getattr(nn.modules.module, table, None) for table in tables])  # noqa: C419
+    return torch.is_grad_enabled() and bool(module._backward_hooks or module._backward_pre_hooks or has_global)
+
+
+def is_observed_inside(module: nn.Module) -> bool:
+    """In inference. `modules()` would also build the name of each."""
+    pending = list(module._modules.values())
+    while pending:
+        if (part := pending.pop()) is not None:
+            if (part._forward_hooks or part._forward_pre_hooks) and is_observed(part):
+                return True
+            pending += part._modules.values()
+    return False
+
+
+def _has_forward_hooks(module: nn.Module, harmless: tuple[str, ...]) -> bool:
     if not (module._forward_hooks or module._forward_pre_hooks):
         return False
     # In lazy mode, Gaudi's bridge hooks every module to name its operators.
     packages = ("habana_frameworks.", *harmless)
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return not all(getattr(hook, "__module__", "").startswith(packages) for hook in hooks)
+    return not all((getattr(hook, "__module__", None) or "").startswith(packages) for hook in hooks)
 
 
 def has_global_hooks() -> bool:

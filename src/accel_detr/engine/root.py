@@ -7,7 +7,7 @@ import torch
 
 from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
-from accel_detr.common.tensors import first_parameter, map_tensors
+from accel_detr.common.tensors import as_stock_lays_it_out, first_parameter, map_tensors
 from accel_detr.engine import gate, islands, wanted
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.graphs import HeadStart
@@ -69,7 +69,11 @@ class RootForward(WatchesWeights):
 
     def _wanted_outputs(self, *args: Any, **kwargs: Any) -> Any:
         run = self._compiled_forward if self._runtime.compile else self._inner_forward
-        return wanted.trimmed(run(*args, **kwargs))
+        if torch.is_grad_enabled():
+            return wanted.trimmed(run(*args, **kwargs))
+        self._runtime.is_observed = gate.is_observed_inside(self)
+        outputs = wanted.trimmed(run(*args, **kwargs))
+        return outputs if wanted.names_now() else map_tensors(as_stock_lays_it_out, outputs)
 
     def _inner_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._runtime.backend.autocasts_arithmetic:

@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from accel_detr.engine import gate
+from accel_detr.engine.gate import FastPath
 from accel_detr.reference.deformable import bilinear
 
 
 def bilinear_with_gathered_gradient(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
-    return _Bilinear.apply(level, height, width, where)
+    sample = _Bilinear.apply if gate.allows(FastPath.OPERATOR) else bilinear
+    return sample(level, height, width, where)
 
 
 class _Bilinear(torch.autograd.Function):
@@ -30,7 +33,7 @@ class _Bilinear(torch.autograd.Function):
         maps, channels, _ = level.shape
         # Two rings of zeros take every corner that is off the map, so none needs a mask.
         rows, columns = height + 4, width + 4
-        pixels = F.pad(level.unflatten(-1, (height, width)), (2, 2, 2, 2)).permute(0, 2, 3, 1).reshape(-1, channels)
+        pixels = F.pad(level.unflatten(-1, (height, width)), (2, 2, 2, 2)).permute(0, 2, 3, 1).flatten(0, 2)
         x, y = (
             (where[..., axis] * side + 1.5).clamp(0, side + 2).flatten(1) for axis, side in enumerate((width, height))
         )
@@ -38,7 +41,7 @@ class _Bilinear(torch.autograd.Function):
         first_rows = torch.arange(maps, dtype=torch.int32, device=level.device)[:, None] * rows
         top_left = ((first_rows + y.int()) * columns + x.int()).flatten()
 
-        upstream = upstream.permute(0, 2, 3, 1).reshape(-1, channels)
+        upstream = upstream.permute(0, 2, 3, 1).reshape(len(top_left), channels)
         grad_pixels, dots = torch.zeros_like(pixels), []
         for row_step, row_share in ((0, 1 - down), (columns, down)):
             for column_step, column_share in ((0, 1 - right), (1, right)):
@@ -49,5 +52,7 @@ class _Bilinear(torch.autograd.Function):
                 grad_pixels = grad_pixels.scatter_add(0, corner.long()[:, None].expand_as(terms), terms)
         along_x = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2])
         along_y = (1 - right) * (dots[2] - dots[0]) + right * (dots[3] - dots[1])
-        grad_level = grad_pixels.view(maps, rows, columns, channels)[:, 2:-2, 2:-2].flatten(1, 2).transpose(1, 2)
+        grad_level = (
+            grad_pixels.view(maps, rows, columns, channels)[:, 2:-2, 2:-2].permute(0, 3, 1, 2).reshape(level.shape)
+        )
         return grad_level, None, None, torch.stack([along_x * width, along_y * height], -1).view(where.shape)

@@ -100,7 +100,7 @@ def evaluate_in_turn(
     for detector in detectors:
         detector.threshold, detector.clip = 0.0, False  # as published figures are measured
         detector.keep_images, detector.least_candidates = False, max_detections
-        detector.classes = [class_map.get(name, name) for name in dataset.classes] if detector.takes_prompts else None
+        detector.classes = list(dict.fromkeys(wanted.values())) if detector.takes_prompts else None
     names = detectors[0].names()
     ids = {index: ids_named(name, names) for index, name in wanted.items()}
     mapped = [index for index in ids if ids[index]]
@@ -175,4 +175,4 @@ def _caps(dataset: LabelledSet, offered: int, max_detections: int, config: Any) 
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    return ", ".join(repr(name[:80]) for name in names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

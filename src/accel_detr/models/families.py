@@ -17,8 +17,9 @@ from accel_detr.models.forwards.detr import DetrForward
 from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
 from accel_detr.models.forwards.lw_detr import LwDetrForward
 from accel_detr.models.forwards.mask2former import PixelDecoderForward
+from accel_detr.models.forwards.omdet_turbo import OmDetDecoder
 from accel_detr.models.forwards.rt_detr import Deimv2Forward, RTDetrForward
-from accel_detr.models.layers import attention, backbone, deformable, geometry, perceiver, positions, vit
+from accel_detr.models.layers import attention, backbone, deformable, perceiver, positions, vit
 from accel_detr.models.layers.encoder_layer import EncoderLayer, TableEncoderLayer
 
 Overrides = dict[str, type[Override]]
@@ -171,6 +172,7 @@ FAMILIES = {
             **_ENCODER_LAYER,
             "Model": DeformableDetrForward,
             "ForObjectDetection": LastLayerHeads,
+            "Encoder": positions.FreeReferencePoints,
             "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
             "MultiheadAttention": transformers4.DeformableSelfAttention,
@@ -251,7 +253,7 @@ FAMILIES = {
     "omdet-turbo": Family(
         "OmDet-Turbo",
         "OmDetTurbo",
-        _DEFORMABLE | {"Decoder": geometry.Float32Anchors},
+        _DEFORMABLE | {"Decoder": OmDetDecoder},
         ("encoder_bbox_head", "decoder_bbox_head", "query_position_head"),
         lacks=("no_reads", "no_uploads", "one_graph"),
         scoring="phrases with NMS",

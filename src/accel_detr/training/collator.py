@@ -30,7 +30,7 @@ class Collator:
         if any("pixel_mask" in sample and not torch.as_tensor(sample["pixel_mask"]).all() for sample in samples):
             raise InputError("The processor has padded a sample and moved its boxes. Call it with do_pad=False.")
         batch = {"labels": pad_targets(labels, self._classes, self._buckets)}  # type: ignore[arg-type]
-        if not self._takes_mask:
+        if not (self._takes_mask or samples[0].get("is_framed")):
             if len(sizes := {tuple(image.shape[1:]) for image in images}) > 1:
                 raise InputError(
                     f"This model cannot ignore padding. Resize all images to one size, not {sorted(sizes)}."

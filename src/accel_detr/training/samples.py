@@ -48,11 +48,19 @@ class Samples(Dataset[dict[str, Any]]):
 
         pixels = resize(image, self._size_on(draw.canvas, image.size, scale), settings.resample, settings.antialias)
         pixels = torch.addcmul(torch.tensor(settings.offset), pixels.float(), torch.tensor(settings.gain))
-        labels = {"class_labels": classes, "boxes": box_convert(boxes / torch.tensor(image.size * 2), "xyxy", "cxcywh")}
-        return {"pixel_values": pixels.permute(2, 0, 1), "labels": labels, "canvas": draw.canvas}
+        boxes, frame = boxes / torch.tensor(image.size * 2), settings.sizing.frame
+        if frame:
+            boxes *= torch.tensor([pixels.shape[1], pixels.shape[0]] * 2) / torch.tensor(frame * 2)
+        labels = {"class_labels": classes, "boxes": box_convert(boxes, "xyxy", "cxcywh")}
+        return {
+            "pixel_values": pixels.permute(2, 0, 1),
+            "labels": labels,
+            "canvas": draw.canvas,
+            "is_framed": bool(frame),
+        }
 
     def _size_on(self, canvas: Size, size: Size, scale: float) -> Size:
-        if not self._settings.sizing.pads:
+        if not (self._settings.sizing.pads or self._settings.sizing.frame):
             return canvas
         width, height = self._settings.sizing.resized(size)
         scale = min(scale, canvas[0] / width, canvas[1] / height)

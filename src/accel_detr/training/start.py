@@ -6,7 +6,7 @@ from typing import Any
 
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import known_rows
-from accel_detr.checkpoints.preprocessing import Preprocessing, with_sizing
+from accel_detr.checkpoints.preprocessing import Preprocessing, is_usable_as_saved, with_sizing
 from accel_detr.checkpoints.readout import PROMPTED, scoring_of
 from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.detection.detector import Detector
@@ -24,15 +24,12 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
     if scoring_of(model) in PROMPTED or "Segmentation" in type(model).__name__:
         raise UnsupportedModelError(f"{type(model).__name__} needs text or masks to train. Choose a plain detector.")
     processor, changes = loading.load_processor(source), []
-    if getattr(processor, "pad_size", None):
-        processor.pad_size = None
-        changes.append(
-            "The processor's pad_size is dropped, and the model learns boxes as fractions of the unpadded image. "
-            "If it learnt them on the padded canvas, they are off before training, and the first AP shows that."
-        )
+    sizing = Preprocessing.of(processor, model.config).sizing
     if settings.size and not resumed:
-        sizing = Preprocessing.of(processor, model.config).sizing.with_shorter_side(settings.size)
+        processor = with_sizing(processor, sizing.with_shorter_side(settings.size))
+    elif not is_usable_as_saved(processor, model.config):
         processor = with_sizing(processor, sizing)
+        changes.append("The processor's size is saved as it is used here, since transformers cannot run with its own.")
     if settings.size and getattr(model.config, "anchor_image_size", None):
         model.config.anchor_image_size = None
         changes.append("The config's anchor_image_size is dropped: the anchors follow the size of the image.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from accel_detr.backend import Backend
 from accel_detr.common.autocast import compute_dtype, without_autocast
 from accel_detr.common.precision import Precision
+from accel_detr.common.tensors import as_stock_lays_it_out
 from accel_detr.engine.fusion import layers, patterns
 from accel_detr.engine.fusion.trace import Graph, Node
 from accel_detr.reference.convolution import FoldedConv
@@ -25,6 +26,7 @@ class _Step(NamedTuple):
     run: Callable[..., Any]
     inputs: list[int]
     last_used: list[int]
+    is_call: bool
 
 
 class Plan:
@@ -38,6 +40,7 @@ class Plan:
                 _bind(node, graph, backend, device, precision),
                 [slot[source] for source in node.inputs],
                 [slot[source] for source in node.inputs if last_reader.get(source) is node],
+                node.kind not in ("add", "conv"),
             )
             for node in graph.nodes[1:]
         ]
@@ -45,15 +48,19 @@ class Plan:
         self._container = graph.container
         self.convolution_ids = {id(conv) for node in graph.nodes for conv, _ in node.branches}
 
-    def __call__(self, x: Tensor) -> Any:
+    def __call__(self, x: Tensor, is_observed: bool = False) -> Any:
+        """`is_observed` says that hooks may see what it passes on."""
         values: list[Any] = [x]
         for step in self._steps:
-            values.append(step.run(*[values[index] for index in step.inputs]))
+            inputs = [values[index] for index in step.inputs]
+            values.append(step.run(*map(as_stock_lays_it_out, inputs) if is_observed and step.is_call else inputs))
+            del inputs
             if not isinstance(values[-1], Tensor):
                 raise NotATensorError
             for index in step.last_used:
                 values[index] = None
         outputs = [values[index] for index in self._outputs]
+        outputs = list(map(as_stock_lays_it_out, outputs)) if is_observed else outputs
         return outputs[0] if self._container is None else self._container(outputs)
 
 

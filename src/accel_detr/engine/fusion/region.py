@@ -28,7 +28,7 @@ class Region(WatchesWeights):
         plan = self._plan_for(args[0]) if len(args) == 1 and not kwargs else None
         if plan is not None:
             try:
-                return plan(args[0])
+                return plan(args[0], self._runtime.is_observed)
             except NotATensorError:
                 pass
         output = super().forward(*args, **kwargs)

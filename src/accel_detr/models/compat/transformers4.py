@@ -10,6 +10,7 @@ from accel_detr.common.autocast import widened, without_autocast
 from accel_detr.engine.constants import constant
 from accel_detr.engine.override import Override
 from accel_detr.models.layers.attention import Attended, DabAttention, DetrAttention
+from accel_detr.models.layers.positions import grid_sines, is_free
 
 
 class ConditionalAttention(DabAttention):
@@ -40,6 +41,8 @@ class RTDetrSelfAttention(DeformableSelfAttention):
 
 class HybridEncoderPositions(Override):
     def build_2d_sincos_position_embedding(self, *args: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+        if is_free(*args[:2]):
+            return grid_sines(*args, device=device).to(dtype)  # type: ignore[misc]
         build = super().build_2d_sincos_position_embedding  # type: ignore[misc]
         with without_autocast(device):
             embed = partial(build, *args, device=device, dtype=widened(dtype))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widened, without_autocast
-from accel_detr.engine import wanted
+from accel_detr.engine import gate, wanted
 from accel_detr.engine.constants import constant
 from accel_detr.engine.stack import Stack
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
@@ -38,8 +38,10 @@ class LwDetrForward(OwnForward, Float32Proposals):
         features = self.enc_output_norm[0](self.enc_output[0](memory.masked_fill(unusable, 0)))
         scores = self.enc_out_class_embed[0](features).masked_fill(unusable, -math.inf)
         best = torch.topk(scores.max(-1).values, self.num_queries, dim=1)[1]
-        features = select(features, best)  # before the box head, whose other results nobody would see
-        proposals = _moved(select(anchors.expand(len(best), -1, -1), best), self.enc_out_bbox_embed[0](features))
+        box_head, chosen = self.enc_out_bbox_embed[0], select(features, best)
+        is_observed = any([gate.is_observed(part) for part in box_head.modules()])  # noqa: C419
+        steps = select(box_head(features), best) if is_observed else box_head(chosen)  # nobody would see the others
+        proposals = _moved(select(anchors.expand(best.shape[0], -1, -1), best), steps)
         references = _moved(proposals.detach(), self.reference_point_embed.weight[: self.num_queries])
         queries = self.query_feat.weight[: self.num_queries].expand(memory.shape[0], -1, -1)
 
@@ -58,7 +60,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
             )
         return self._output_class(
             init_reference_points=references,
-            enc_outputs_class=features,
+            enc_outputs_class=chosen,
             enc_outputs_coord_logits=proposals,
             **decoded,
             **extras,
@@ -72,7 +74,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
             extents = unpadded_extents(visible, shapes)
             boxes, inside = anchor_boxes(shapes, extents, device, dtype)
             unusable = ~(inside & visible[..., None])
-            sides = torch.cat([side for extent in extents for side in extent[::-1]], 1).view(len(visible), -1, 2)
+            sides = torch.cat([side for extent in extents for side in extent[::-1]], 1).view(visible.shape[0], -1, 2)
             return boxes.masked_fill(unusable, 0), unusable, sides / widths_and_heights(self, shapes, boxes)
 
         if visible is not None:

@@ -39,7 +39,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
             box_logits = self.enc_bbox_head(features) + anchors
             chosen = select(box_logits, best)
         else:
-            box_logits, chosen = None, self.enc_bbox_head(queries) + select(anchors.expand(len(best), -1, -1), best)
+            box_logits, chosen = None, self.enc_bbox_head(queries) + select(anchors.expand(best.shape[0], -1, -1), best)
         references, boxes, queries = chosen, chosen.sigmoid(), queries.detach()
         if self.config.learn_initial_query:
             queries = self.weight_embedding.weight.expand(memory.shape[0], -1, -1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
+from accel_detr.engine import gate
 from accel_detr.engine.islands import precision_now
 from accel_detr.engine.override import Override
 from accel_detr.reference.attention import attention_with_weights
@@ -83,6 +84,8 @@ def _interface_attention(
     **kwargs: Any,
 ) -> Attended:
     want_weights = kwargs.get("output_attentions", module._model_config.output_attentions)
+    if gate.is_observed(module) and module._model_config._attn_implementation == "eager":
+        want_weights = True  # which eager attention always returns
     return module._attend_heads(query, key, value, attention_mask, scaling, dropout, want_weights)
 
 
@@ -186,6 +189,6 @@ class DabSelfAttentionBlock(Override):
             attention_mask=attention_mask,
             key_states=self.self_attn_key_content_proj(content) + self.self_attn_key_pos_proj(positions),
             value_states=self.self_attn_value_proj(content),
-            output_attentions=output_attentions,
+            output_attentions=output_attentions or gate.is_observed(self) or gate.is_observed(self.self_attn),
         )
         return self.self_attn_layer_norm(content + F.dropout(output, self.dropout, self.training)), weights

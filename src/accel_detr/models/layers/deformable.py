@@ -51,8 +51,7 @@ class DeformableAttention(Override):
         shapes = [(height, width) for height, width in spatial_shapes_list]
         sizes = spatial_shapes if isinstance(spatial_shapes, Tensor) else shapes
         visible = None if attention_mask is None else self._visible(attention_mask)
-        output, weights = self._attend(queries, encoder_hidden_states, visible, reference_points, shapes, sizes, _call)
-        return output, self._as_stock_returns(weights)
+        return self._attend(queries, encoder_hidden_states, visible, reference_points, shapes, sizes, _call)
 
     def _attend(
         self: Any,
@@ -67,26 +66,38 @@ class DeformableAttention(Override):
     ) -> tuple[Tensor, Any]:
         offsets, scores = linears(queries, self.sampling_offsets, self.attention_weights)
         offsets, scores = offsets.unflatten(-1, (self.n_heads, -1, 2)), scores.unflatten(-1, (self.n_heads, -1))
-        samples_first = visible is None and self._should_sample_first(memory, scores)
+        has_watched_core = hasattr(self, "attn") and gate.is_observed(self.attn)
+        samples_first = not has_watched_core and visible is None and self._should_sample_first(memory, scores)
         value = memory if samples_first else self._project(memory, "value_proj", linears)
         result = None
-        if not samples_first and gate.allows(FastPath.KERNEL):
+        if not (samples_first or has_watched_core) and gate.allows(FastPath.KERNEL):
             scale, spread = self._steps_in_box()
             placement = Placement(
                 references, offsets, scores, self._points(), self._is_discrete(), scale, spread, visible
             )
             heads = value.unflatten(-1, (self.n_heads, -1))
             result = self._runtime.backend.deformable_attention_around(heads, shapes, placement, keeps_weights)
+            if result is not None:
+                result = result[0], None if result[1] is None else self._as_stock_returns(result[1])
         if result is None:
             with without_autocast(value.device):
-                weights = widen(scores).softmax(-1)
-                locations = self._locations(widen(references), widen(offsets), sizes)
+                # What is returned must lie on the path of the gradient, for those who retain it.
+                returned = self._as_stock_returns(widen(scores).softmax(-1))
+                weights, locations = returned.flatten(3), self._locations(widen(references), widen(offsets), sizes)
                 if samples_first:
-                    result = self._sample_then_project(memory, shapes, locations, weights), weights
+                    result = self._sample_then_project(memory, shapes, locations, weights), returned
                 else:
                     heads = self._without_padding(value, visible).unflatten(-1, (self.n_heads, -1))
-                    result = self._sample(heads, shapes, locations, weights), weights
+                    sample = self._call_core if has_watched_core else self._sample
+                    result = sample(heads, shapes, locations, weights), returned
         return self._project(result[0], "output_proj", linears), result[1]
+
+    def _call_core(self: Any, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
+        """transformers' own sampling module, with the arguments that it gets there."""
+        sizes, grid = level_sizes(shapes, value.device), (self.n_levels, self.n_points)
+        starts = sizes.prod(1).cumsum(0) - sizes.prod(1)
+        points = locations.unflatten(3, grid), weights.unflatten(3, grid)
+        return self.attn(widen(value), sizes, shapes, starts, *points, self.im2col_step).to(value.dtype)
 
     def _project(self, x: Tensor, name: str, linears: Linears) -> Tensor:
         """D-FINE has no value and output projections."""

@@ -55,8 +55,11 @@ class EncoderLayer(Override):
         x = self._pre_norm_block(x + attended) if norm_first else self._post_norm_blocks(x, attended)
         if self.training:
             limit = torch.finfo(x.dtype).max - 1000
-            with torch.no_grad():  # so that autograd keeps no copy for it
-                x.clamp_(-limit, limit)
+            if gate.is_observed(self.final_layer_norm):  # a hook may hold `x`
+                x = x.clamp(-limit, limit)
+            else:
+                with torch.no_grad():  # so that autograd keeps no copy for it
+                    x.clamp_(-limit, limit)
         if not self._returns_tuple:
             return x
         return (x, weights) if arguments.get("output_attentions") else (x,)
@@ -88,7 +91,10 @@ class EncoderLayer(Override):
     def _feed_forward(self: Any, x: Tensor) -> Tensor:
         mlp = getattr(self, "mlp", self)
         if mlp is not self and (
-            gate.is_intercepted(mlp) or not type(mlp).__module__.startswith("transformers.") or not hasattr(mlp, "fc1")
+            gate.is_intercepted(mlp)
+            or gate.is_observed(mlp)
+            or not type(mlp).__module__.startswith("transformers.")
+            or not hasattr(mlp, "fc1")
         ):
             return mlp(x)
         hidden = _dropout(activated(mlp.fc1, mlp.activation_fn, x), mlp.activation_dropout, mlp.training)

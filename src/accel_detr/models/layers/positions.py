@@ -74,8 +74,42 @@ class TextPositions(Override):
         return embedding.to(text_features.dtype)
 
 
+def is_free(*sides: Any) -> bool:
+    """Whether an exporter keeps a size open. Stock's `int` and `linspace` would fix it, in silence."""
+    return any([isinstance(side, torch.SymInt) for side in sides])  # noqa: C419
+
+
+def grid_sines(rows: int, columns: int, channels: int, temperature: float, device: torch.device) -> Tensor:
+    """[1,rows*columns,channels]: the sines and cosines of the row, then of the column."""
+    rates = temperature ** -(torch.arange(channels // 4, device=device) / (channels // 4))
+    row, column = (torch.arange(side, device=device)[:, None] * rates for side in (rows, columns))
+    row, column = torch.broadcast_tensors(row[:, None], column[None])
+    return torch.cat([row.sin(), row.cos(), column.sin(), column.cos()], -1).flatten(0, 1)[None]
+
+
+class FreeReferencePoints(Override):
+    """Deformable DETR's encoder."""
+
+    def get_reference_points(self, shapes: Any, valid_ratios: Tensor, device: torch.device) -> Tensor:
+        if not is_free(*shapes[0]):
+            return super().get_reference_points(shapes, valid_ratios, device)  # type: ignore[misc]
+        levels = []
+        for level, (height, width) in enumerate(shapes):
+            ratio = valid_ratios[:, level, None, None]
+            x = (torch.arange(width, device=device) + 0.5) / (ratio[..., 0] * width)
+            y = (torch.arange(height, device=device)[:, None] + 0.5) / (ratio[..., 1] * height)
+            levels.append(torch.stack(torch.broadcast_tensors(x, y), -1).flatten(1, 2))
+        return torch.cat(levels, 1)[:, :, None] * valid_ratios[:, None]
+
+
 class UncachedGridPositions(Override):
     """The RT-DETR line on 5.x. A process-wide cache makes the first step unlike the rest, and frees what graphs use."""
+
+    def forward(self: Any, *args: Any, **named: Any) -> Tensor:
+        if not is_free(named.get("width"), named.get("height")):
+            return super().forward(*args, **named)
+        sines = grid_sines(named["height"], named["width"], self.embed_dim, self.temperature, named["device"])
+        return sines.to(named["dtype"])
 
     def _cached_build_2d_sinusoidal_position_embedding(self, *args: Any, **kwargs: Any) -> Tensor:
         device = torch.device(kwargs.get("device") or "cpu")

@@ -1,0 +1,167 @@
+"""Converts a model, describes it in the file's metadata, and checks the file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import accel_detr
+from accel_detr.bench.result import Difference
+from accel_detr.checkpoints.preprocessing import Preprocessing, size_entries
+from accel_detr.checkpoints.readout import Readout
+from accel_detr.data.images import Size
+from accel_detr.engine.float32 import Float32Head
+from accel_detr.errors import one_line
+from accel_detr.exporting.traced import Traced, to_onnx
+from accel_detr.jobs.files import writing
+from accel_detr.models.families import FAMILIES
+from accel_detr.models.layers.deformable import DeformableAttention
+
+USUAL_PHOTO = (640, 480)
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    #: Name -> shape, in which a word stands for a free length.
+    inputs: dict[str, list[int | str]]
+    outputs: dict[str, list[int | str]]
+    #: Why the model inside takes one size only. None if it takes any.
+    fixed_because: str | None
+    #: That size, as width and height.
+    canvas: Size | None
+    #: What a free height and width must divide by.
+    multiple: int
+    #: From the model, the worst of all checks.
+    differences: dict[str, Difference]
+
+
+class Unfaithful(Exception):
+    """The file cannot be made, or does not do what the model does."""
+
+
+@dataclass
+class Writer:
+    traced: Traced
+    readout: Readout
+    end_to_end: bool
+    is_half: bool
+
+    def write(self, file: Path, settings: Preprocessing, fixed_because: str | None) -> Exported:
+        import onnx
+
+        from accel_detr.exporting.check import Check
+
+        sizing, is_free = settings.sizing, fixed_because is None
+        canvas = sizing.canvas(sizing.resized(USUAL_PHOTO))
+        with torch.no_grad():
+            self.traced(**self._example(settings, canvas))  # what the model itself refuses is no fault of the export
+        try:
+            model = self._convert(settings, canvas, is_free)
+        except Exception as error:  # each of torch's and ONNX's stages has errors of its own
+            raise Unfaithful(f"torch could not export it ({one_line(error.__cause__ or error)[:200]})") from error
+        with writing(file):
+            onnx.save(model, file, "protobuf")
+
+        # Other sizes: a tall one whose feature maps have odd sides, and a wide one.
+        step = sizing.multiple
+        others = [(canvas[1] + 11, canvas[0] + 37), (canvas[0] + 70, canvas[1] + 5)]
+        others = [(-(-width // step) * step, -(-height // step) * step) for width, height in others]
+        sizes = [(301, 457), (1811, 640)] if self.end_to_end else others if is_free else [canvas] * 2
+        try:
+            check = Check(file, self.traced, settings, self.is_half)
+            trials = [check(count, size) for count, size in zip((3, 1), sizes, strict=True)]
+        except Exception as error:
+            raise Unfaithful(f"ONNX Runtime could not run it ({one_line(error)[:200]})") from error
+        worst = {name: max((trial[name] for trial in trials), key=_excess) for name in trials[0]}
+        if _excess(worst[name := max(worst, key=lambda name: _excess(worst[name]))]) > 1:
+            gap = worst[name]
+            raise Unfaithful(
+                f"its {name} differ from the model's by {gap.largest:.2g}, where {gap.allowed:.2g} is allowed"
+            )
+        inputs, outputs = (
+            {value.name: _shape_of(value) for value in part} for part in (model.graph.input, model.graph.output)
+        )
+        return Exported(
+            file, inputs, outputs, fixed_because, None if is_free else canvas, 1 if self.end_to_end else step, worst
+        )
+
+    def _example(self, settings: Preprocessing, canvas: Size) -> dict[str, torch.Tensor]:
+        from accel_detr.exporting.check import model_inputs
+
+        model, sizing = self.traced.model, settings.sizing
+        reads_mask = FAMILIES[model.config.model_type].takes_mask or (
+            sizing.frame and hasattr(model.config, "group_detr")
+        )
+        masked = bool(reads_mask and (sizing.frame or not self.end_to_end))
+        return model_inputs(settings, 2, canvas, masked) | ({"extent": torch.ones(2, 4)} if self.end_to_end else {})
+
+    def _convert(self, settings: Preprocessing, canvas: Size, is_free: bool) -> Any:
+        import onnx
+        import onnx_ir
+
+        from accel_detr.exporting import half, prelude
+
+        # The exporter takes two lengths that happen to be equal for one.
+        canvas = (canvas[0] + 2 * settings.sizing.multiple, canvas[1]) if is_free and canvas[0] == canvas[1] else canvas
+        graph = to_onnx(self.traced, self._example(settings, canvas), is_free)
+        if self.is_half:
+            modules = list(self.traced.named_modules(remove_duplicate=False))
+            heads, samplers = (
+                {name for name, m in modules if isinstance(m, kind)} for kind in (Float32Head, DeformableAttention)
+            )
+            half.to_half(graph.graph, heads, samplers)
+        model = onnx_ir.to_proto(graph)
+        for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output):
+            del part.metadata_props[:]  # stack traces, with paths of this machine
+        _name_lengths(model.graph)
+        if self.end_to_end:
+            prelude.prepend(model, settings)
+        model.producer_name, model.producer_version = "accel-detr", accel_detr.__version__
+        onnx.helper.set_model_props(model, self._metadata(settings))
+        return model
+
+    def _metadata(self, settings: Preprocessing) -> dict[str, str]:
+        sizing, model_type = settings.sizing, self.traced.model.config.model_type
+        preprocessing = {
+            "size": size_entries(sizing),
+            "pad_size": sizing.frame and {"height": sizing.frame[1], "width": sizing.frame[0]},
+            "multiple": sizing.multiple,
+            "resample": settings.resample.name.lower(),
+            "antialias": settings.antialias,
+            "mean": [
+                round(-offset / gain, 5) + 0.0 for offset, gain in zip(settings.offset, settings.gain, strict=True)
+            ],
+            "std": [round(1 / gain, 5) for gain in settings.gain],
+            "in_graph": self.end_to_end,
+        }
+        is_softmax = FAMILIES[model_type].scoring == "softmax"
+        entries = {
+            "id2label": self.readout.names,
+            "preprocessing": preprocessing,
+            "nms_iou": self.readout.overlap_limit,
+        }
+        words = {"model_type": model_type, "scores": "softmax" if is_softmax else "sigmoid"}
+        return words | {name: json.dumps(value) for name, value in entries.items() if value is not None}
+
+
+def _excess(difference: Difference) -> float:
+    ratio = difference.largest / difference.allowed
+    return ratio if ratio == ratio else float("inf")
+
+
+def _name_lengths(graph: Any) -> None:
+    """In place of the exporter's symbols."""
+    del graph.value_info[:]
+    for value in (*graph.input, *graph.output):
+        lengths = value.type.tensor_type.shape.dim
+        names = ["batch", *["channels"] * (len(lengths) == 4), "height", "width"]
+        for length, name in zip(lengths, names, strict=False):
+            if not length.HasField("dim_value"):
+                length.dim_param = name
+
+
+def _shape_of(value: Any) -> list[int | str]:
+    return [length.dim_param or length.dim_value for length in value.type.tensor_type.shape.dim]
