@@ -13,13 +13,14 @@ from PIL import Image
 import accel_detr
 from accel_detr import Detector
 from accel_detr.bench.agreement import QuerySelection
+from accel_detr.bench.synthetic import random_model
 from accel_detr.detection.preparing import prepare
 from accel_detr.errors import AccelDetrError
 from tests.support import tiny
 from tests.support.example import CATS
 from tests.support.host import host_traffic
 from tests.support.ops import RecordedOps
-from tests.support.photos import NAMES, SMALL, named_model, photo
+from tests.support.photos import NAMES, SMALL, named_model, photo, write_json
 from tests.support.server import serving
 
 SQUARE = {"height": 64, "width": 64}
@@ -129,8 +130,58 @@ def test_grounding_dino_finds_phrases(case, tmp_path):
     assert result.labels == [["A red cat", "dog"][number] for number in result.label_ids]
     with pytest.raises(ValueError, match="finds what you name"):
         detector(photo())
-    with pytest.raises(ValueError, match="make 42 tokens, and the model takes 16"):
-        detector(photo(), classes=["cat"] * 20)
+    with pytest.raises(ValueError, match="longer than the model's 13 tokens"):
+        detector(photo(), classes=["dog", "cat " * 14])
+
+
+@pytest.fixture
+def prompted(tmp_path):
+    """A detector, and the prompts that its model has been given."""
+    words, prompts = tokenizer(tmp_path), []
+    processor = transformers.GroundingDinoProcessor(transformers.GroundingDinoImageProcessor(size=SMALL), words)
+    detector = Detector(tiny.stock_model("grounding-dino", shallow=True), processor, threshold=0)
+    detector.model.register_forward_pre_hook(
+        lambda _, __, inputs: prompts.append(
+            " ".join(words.convert_ids_to_tokens(inputs["input_ids"][0].tolist())[1:-1])
+        ),
+        with_kwargs=True,
+    )
+    return detector, prompts
+
+
+def test_more_phrases_than_fit_take_several_passes(prompted):
+    detector, prompts = prompted
+    first, second = ["a red cat", "a red dog", "a cat", "a dog"], ["red cat", "dog"]
+    together = detector(photo(), classes=first + second)
+    assert prompts == ["a red cat . a red dog . a cat . a dog .", "red cat . dog ."]
+    apart = [(found.label, found.score) for part in (first, second) for found in detector(photo(), classes=part)]
+    assert sorted((found.label, found.score) for found in together) == sorted(apart)
+
+
+def test_a_data_sets_names_become_phrases(prompted, tmp_path):
+    detector, prompts = prompted
+    photo().save(tmp_path / "a.png")
+    document = {
+        "categories": [{"id": i, "name": name} for i, name in enumerate(["detect", "Red_cat", "a. dog"])],
+        "images": [{"id": 1, "file_name": "a.png"}],
+        "annotations": [{"image_id": 1, "category_id": i, "bbox": [9, 9, 30, 30]} for i in (1, 2)],
+    }
+    result = accel_detr.evaluate(detector, write_json(tmp_path / "labels.json", document))
+    assert (prompts, list(result.per_class)) == (["red cat . a dog ."], ["Red_cat", "a. dog"])
+
+
+@torch.no_grad()
+@tiny.cases("rf-detr")
+def test_an_instance_segmentation_models_boxes(case, tmp_path):
+    processor = transformers.RfDetrImageProcessor(size=SQUARE)
+    stock = random_model(tiny.stock_model(case).config, "RfDetrForInstanceSegmentation")
+    for part in (stock, processor):
+        part.save_pretrained(tmp_path)
+    outputs = stock(**processor(photo(64, 64), return_tensors="pt"))
+    (expected,) = processor.post_process_object_detection(outputs, 0.0, [(64, 64)])
+    assert_same(
+        Detector.from_pretrained(tmp_path, threshold=0, clip=False)(photo(64, 64)), stock_result(expected), 0.02
+    )
 
 
 @torch.no_grad()
@@ -215,6 +266,7 @@ def test_bad_images_raise_or_are_recorded(detector, image, message):
 
 @tiny.cases("detr", "deformable-two-stage", "rt-detr")
 @pytest.mark.parametrize("buckets", [False, True])
+@pytest.mark.filterwarnings("ignore:.*sides that divide by 32")
 def test_a_result_does_not_depend_on_its_neighbours(case, buckets):
     detector = Detector(
         tiny.stock_model(case, shallow=True),
@@ -242,9 +294,10 @@ def test_a_bucket_equals_stock_with_the_same_padding():
     processor = transformers.DetrImageProcessor(size=SMALL, pad_size={"height": 64, "width": 96})
     outputs = named_model()(**processor(photo(70, 64), return_tensors="pt"))
     (expected,) = processor.post_process_object_detection(outputs, 0.0, [(64, 70)])
-    assert_same(
-        Detector(named_model(), processor, threshold=0, clip=False, buckets=True)(photo(70, 64)), stock_result(expected)
+    detector = Detector(
+        named_model(), transformers.DetrImageProcessor(size=SMALL), threshold=0, clip=False, buckets=True
     )
+    assert_same(detector(photo(70, 64)), stock_result(expected))
 
 
 def test_pixels_go_as_bytes_and_one_copy_comes_back(detector, monkeypatch):

@@ -11,9 +11,10 @@ import accel_detr
 from accel_detr import registry
 from accel_detr.hpu import bridge
 from accel_detr.hpu.graph import HpuGraph
+from accel_detr.reference import deformable as reference
 from tests.hpu.conftest import BEHAVIOURS
 from tests.support.checks import assert_same_outputs
-from tests.support.deformable import assert_solved, random_problem
+from tests.support.deformable import assert_solved, problem, random_problem
 from tests.support.graph_contract import GraphContract
 from tests.support.ops import RecordedOps
 from tests.support.tiny import model_pair, padded_batch, random_labels, stock_model
@@ -188,3 +189,19 @@ def test_a_bridge_with_a_native_gradient_gets_to_use_it(standin):
     with RecordedOps() as ops:
         case.solve(registry.select("hpu", CPU).backend.deformable_attention)
     assert ops.count("grid_sampler_2d_backward") == len(case.shapes)
+
+
+@pytest.mark.parametrize("channels", [0, 4])
+def test_the_gathered_gradient_under_torchs_transforms(standin, channels):
+    standin()
+    case, results = problem(batch=1, queries=2, channels=channels), []
+    for attend in (registry.select("hpu", CPU).backend.deformable_attention, reference.deformable_attention):
+
+        def function(value, locations, attend=attend):
+            return attend(value, case.shapes, locations, case.weights, case.points, False)
+
+        inputs = case.value, case.locations
+        gradients = torch.func.grad(lambda *x, f=function: f(*x).square().sum(), (0, 1))(*inputs)
+        jacobians = torch.autograd.functional.jacobian(function, inputs, vectorize=True) if channels else ()
+        results.append([*gradients, *jacobians, *case.solve(attend)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -59,3 +59,12 @@ def test_it_resumes_with_labels_that_the_release_misread_but_not_with_others(run
     write_json(file, document)
     with pytest.warns(UserWarning, match="not read as when an earlier release began"):
         assert len(accel_detr.train("./model/", data, run, resume=True, **OPTIONS).ap_by_epoch) == 3
+
+
+@pytest.mark.parametrize("folder", ["last", "checkpoints/checkpoint-3"])
+def test_its_models_learnt_without_the_canvas_that_they_were_saved_with(run, folder):
+    file = run / folder / "preprocessor_config.json"
+    write_json(file, json.loads(file.read_text()) | {"pad_size": {"height": 256, "width": 256}})
+    assert accel_detr.Detector.from_pretrained(run / folder).preprocessing.sizing.frame is None
+    (run / "run.json").unlink()
+    assert accel_detr.Detector.from_pretrained(run / folder).preprocessing.sizing.frame == (256, 256)

@@ -128,14 +128,35 @@ def test_the_saved_model_runs_at_the_size_that_was_asked_for(case, data, picture
     assert_gives_what_was_validated(tmp_path / "out", picture, *seen[1])
 
 
-def test_a_processor_that_pads_to_a_canvas_is_saved_without_it(cli, data, picture, tmp_path, monkeypatch):
-    source = save_model(tmp_path / "m")
-    sizes = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
+@pytest.mark.parametrize("size", [None, 128])
+@tiny.cases("detr-native", "rt-detr")
+def test_a_canvas_is_learnt_on_as_the_processor_would_have_it(case, size, data, picture, tmp_path, monkeypatch):
+    source, batches, collate = save_model(tmp_path / "m", case), [], accel_detr.Collator.__call__
+    sizes = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}, "do_pad": True}
     transformers.DetrImageProcessor(**sizes).save_pretrained(source)
-    seen = script_validation(monkeypatch, 0.1, 0.2, observe=validated(picture))
-    messages = cli("train", "--model", source, "--data", data, "-o", tmp_path / "out", "--epochs", 1, "--quiet")[2]
-    assert "pad_size is dropped" in messages
-    assert_gives_what_was_validated(tmp_path / "out", picture, *seen[1])
+    monkeypatch.setattr(accel_detr.Collator, "__call__", lambda *args: batches.append(collate(*args)) or batches[-1])
+    accel_detr.train(source, data, tmp_path / "out", size=size, augment="none", **ONE_EPOCH)
+
+    processor, document = plain(tmp_path / "out")[1], json.loads((data / "train/_annotations.coco.json").read_text())
+    seen = [(b["pixel_values"][i], b["pixel_mask"][i], b["labels"]["boxes"][i]) for b in batches for i in range(2)]
+    for index in range(4):
+        notes = [note | {"area": 1} for note in document["annotations"] if note["image_id"] == index]
+        image = Image.open(data / f"train/{index}.png")
+        expected = processor(image, {"image_id": 0, "annotations": notes}, return_tensors="pt")
+        pixels, mask, boxes = min(seen, key=lambda sample: (sample[0] - expected.pixel_values[0]).abs().mean())
+        assert (pixels.shape[1], (pixels - expected.pixel_values[0]).abs().max() < 0.04) == (size or 96, True)
+        assert mask.equal(expected.pixel_mask[0].bool())
+        torch.testing.assert_close(boxes[: len(notes)], expected.labels[0]["boxes"], atol=1e-3, rtol=0)
+
+
+def test_a_size_that_transformers_cannot_run_is_saved_as_it_was_used(cli, data, picture, tmp_path):
+    source = save_model(tmp_path / "m")
+    transformers.DetrImageProcessor(size={"longest_edge": 96}).save_pretrained(source)
+    assert (
+        "saved as it is used here"
+        in cli("train", "--model", source, "--data", data, "-o", tmp_path / "out", "--epochs", 1)[2]
+    )
+    assert plain(tmp_path / "out")[1](Image.open(picture), return_tensors="pt").pixel_values.shape[2:] == (64, 96)
 
 
 @tiny.cases("detr-native", "rt-detr")

@@ -62,7 +62,7 @@ class Sizing:
         if self.frame:  # the processor raises for a picture that is larger
             width, height = (self.first, self.second) if self.rule == "exactly" else self._in_proportion(*size)
             scale = min(1, self.frame[0] / max(1, width), self.frame[1] / max(1, height))
-            return max(1, round(width * scale)), max(1, round(height * scale))
+            return max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))
         if self.rule == "exactly":
             return self.first, self.second
         width, height = (max(side, self.thinnest) for side in self._in_proportion(*size))

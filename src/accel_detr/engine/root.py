@@ -13,6 +13,7 @@ from accel_detr.engine.gate import FastPath
 from accel_detr.engine.graphs import HeadStart
 from accel_detr.engine.override import WatchesWeights, by_name
 from accel_detr.engine.replay import run_through_graphs, start_early
+from accel_detr.engine.tracing import FreeLengths
 from accel_detr.errors import one_line
 
 
@@ -38,6 +39,9 @@ class RootForward(WatchesWeights):
         with runtime.precision.applied(device):
             precision = runtime.precision.in_effect(device)
             with islands.in_precision(runtime, precision) if runtime.backend.autocasts_arithmetic else nullcontext():
+                if torch.jit.is_tracing():
+                    with FreeLengths():
+                        return self._inner_forward(*args, **kwargs)
                 if gate.is_being_recorded():
                     return self._inner_forward(*args, **kwargs)
                 return self._dispatch(args, kwargs, device, precision, head_start)

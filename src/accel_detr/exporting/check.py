@@ -104,10 +104,10 @@ class Check:
         )
 
     def _compare_pixels(self, image: Image.Image, prepared: dict[str, Tensor]) -> Difference:
-        """In levels of 255. A side may be one pixel off, since the file works its size out in integers."""
+        """In levels of 255. A side may be one step off, since the file works its size out in integers."""
         settings, values, (spanned, original) = self._settings, prepared["pixel_values"][0], prepared["extent"][:, :2]
         width, height = (torch.tensor(values.shape[:0:-1]) * original / spanned).round().int().tolist()
-        if np.abs(np.subtract((width, height), settings.sizing.resized(image.size))).max() > 1:
+        if np.abs(np.subtract((width, height), settings.sizing.resized(image.size))).max() > settings.sizing.multiple:
             return Difference(torch.inf, _LEVELS)
         levels = (values.permute(1, 2, 0)[:height, :width] - torch.tensor(settings.offset)) / torch.tensor(
             settings.gain

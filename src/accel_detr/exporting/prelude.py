@@ -101,13 +101,10 @@ def _resized(sizing: Sizing) -> list[str]:
         return [*lines, *shrunk, "fitting = Min (wanted, framed)", "size = Max (fitting, one)"]
     return [
         *lines,
-        *(
-            _numbers("thinnest", sizing.thinnest),
-            _numbers("step", sizing.multiple),
-            _numbers("nudge", sizing.multiple // 2),
-        ),
-        *("thick = Max (wanted, thinnest, step)", "nudged = Add (thick, nudge)"),
-        *("steps = Div (nudged, step)", "size = Mul (steps, step)"),
+        *(_numbers("thinnest", max(sizing.thinnest, sizing.multiple)), _numbers("step", sizing.multiple)),
+        *("thick = Max (wanted, thinnest)", "thick_f = Cast <to = 1> (thick)", "step_f = Cast <to = 1> (step)"),
+        *("steps_f = Div (thick_f, step_f)", "whole = Round (steps_f)", "steps = Cast <to = 7> (whole)"),
+        "size = Mul (steps, step)",
     ]
 
 

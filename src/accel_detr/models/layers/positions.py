@@ -91,7 +91,7 @@ class FreeReferencePoints(Override):
     """Deformable DETR's encoder."""
 
     def get_reference_points(self, shapes: Any, valid_ratios: Tensor, device: torch.device) -> Tensor:
-        if not is_free(*shapes[0]):
+        if not (is_free(*shapes[0]) or torch.jit.is_tracing()):  # a traced linspace of one step gives NaN
             return super().get_reference_points(shapes, valid_ratios, device)  # type: ignore[misc]
         levels = []
         for level, (height, width) in enumerate(shapes):
