@@ -21,21 +21,10 @@ from tests.support.example import CATS
 from tests.support.host import host_traffic
 from tests.support.ops import RecordedOps
 from tests.support.photos import NAMES, SMALL, named_model, photo, write_json
+from tests.support.prompts import tokenizer
 from tests.support.server import serving
 
 SQUARE = {"height": 64, "width": 64}
-WORDS = {
-    "[PAD]": 0,
-    "[UNK]": 3,
-    "[CLS]": 101,
-    "[SEP]": 102,
-    ".": 1012,
-    "a": 5,
-    "red": 6,
-    "cat": 7,
-    "dog": 8,
-    "detect": 9,
-}
 
 
 @pytest.fixture
@@ -101,12 +90,6 @@ def test_rf_detr_shrinks_a_large_jpeg_without_averaging_as_its_processor_does(ca
     Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)).save(path)
     ours = prepare(path, Detector(tiny.stock_model(case), processor).preprocessing).canvas.permute(2, 0, 1)
     assert (255 * processor(Image.open(path), return_tensors="pt").pixel_values[0] - ours).abs().max() < 1.5
-
-
-def tokenizer(tmp_path, words=WORDS):
-    by_id = {number: word for word, number in words.items()}
-    (tmp_path / "vocab.txt").write_text("\n".join(by_id.get(n, f"[unused{n}]") for n in range(max(by_id) + 1)))
-    return transformers.BertTokenizerFast.from_pretrained(tmp_path)
 
 
 @torch.no_grad()

@@ -18,10 +18,10 @@ from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.data.resizing import Sizing
 from accel_detr.detection.preparing import prepare
 from accel_detr.exporting import prelude, writer
-from tests.detection.test_detector import tokenizer
 from tests.support import tiny
 from tests.support.example import CATS
 from tests.support.photos import NAMES, photo, save_checkpoint
+from tests.support.prompts import tokenizer
 
 BOX_FAMILIES = [*tiny.TRAINABLE, "deimv2-dinov3", "grounding-dino", "mm-grounding-dino", "omdet-turbo"]
 WITH_MASK = ("detr", "table", "conditional", "dab", "deformable", "grounding", "mm-")

@@ -22,8 +22,10 @@ from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model, with_denoising
 
 OURS = ("detr", "table-transformer", "conditional", "dab", "deformable-two-stage", "rt-detr", "rt-detr-v2", "d-fine")
+OURS += ("deimv2", "lw-detr", "rf-detr", "grounding-dino", "mm-grounding-dino")
 EACH_KIND = ("detr", "deformable", "rt-detr", "d-fine")
-DENOISING = ("rt-detr", "rt-detr-v2", "d-fine")
+NEWER = ("deimv2", "lw-detr", "grounding-dino")
+DENOISING = ("rt-detr", "rt-detr-v2", "d-fine", "deimv2")
 
 
 def for_training(case, device="cpu", shallow=False):
@@ -35,7 +37,7 @@ def shapes(tree):
     return [(tensor.shape, tensor.dtype) for tensor in tree_leaves(tree) if torch.is_tensor(tensor)]
 
 
-@cases(*EACH_KIND, exhaustive=OURS)
+@cases(*EACH_KIND, *NEWER, exhaustive=OURS)
 def test_batches_in_one_bucket_dispatch_the_same_ops_and_shapes(case):
     model = for_training(case)
     inputs, sequences = padded_batch(model), []
@@ -49,7 +51,7 @@ def test_batches_in_one_bucket_dispatch_the_same_ops_and_shapes(case):
     assert ops.count("backward") > 0
 
 
-@cases(*EACH_KIND, exhaustive=OURS)
+@cases(*EACH_KIND, *NEWER, exhaustive=OURS)
 def test_the_solver_is_the_only_round_trip(case, monkeypatch):
     """On the meta device every other read of a value raises."""
     calls = []
@@ -65,7 +67,7 @@ def test_the_solver_is_the_only_round_trip(case, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@cases(*EACH_KIND)
+@cases(*EACH_KIND, *NEWER, "rf-detr")
 def test_a_new_box_count_compiles_nothing_on_the_lazy_device(case):
     lazy, metrics = lazy_device.start()
     model = for_training(case, "lazy", shallow=True)
@@ -98,7 +100,7 @@ def test_a_batch_without_boxes_gives_every_parameter_a_gradient(case):
         return {name for name, p in model.named_parameters() if p.requires_grad and p.grad is None}
 
     assert with_gradients((0, 0)) == with_gradients((3, 1))
-    if case != "deformable-two-stage":  # transformers gives its first stage no loss
+    if case not in ("deformable-two-stage", "rf-detr") and "dino" not in case:  # transformers leaves some unused
         assert with_gradients((0, 0)) == set()
 
 
@@ -121,12 +123,12 @@ def test_ordinary_queries_learn_nothing_about_the_labels(case, return_dict):
 @pytest.mark.skipif(not tiny.V5, reason="4.55 is no oracle for denoising")
 @cases(*DENOISING)
 def test_with_denoising_but_no_noise_the_loss_equals_stock(case):
-    stock, optimized = with_denoising(case).train(), for_training(case)
+    stock, optimized = with_current_loss(with_denoising(case)).train(), for_training(case)
     for model in (stock, optimized):
         model.config.label_noise_ratio, model.config.box_noise_scale = 0.0, 1e-12
     inputs = {**padded_batch(stock), "labels": random_labels((3, 1))}  # 18 of our 20 slots are used
     expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
-    assert "loss_vfl_dn_0" in expected["loss_dict"]
+    assert "loss_bbox_dn_0" in expected["loss_dict"]
     assert_close(actual["loss_dict"], expected["loss_dict"], rtol=1e-3, atol=1e-5)
 
 

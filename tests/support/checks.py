@@ -8,6 +8,7 @@ import torch
 
 from accel_detr.backend import Backend
 from accel_detr.bench.agreement import TOLERANCES, compare_outputs, run_alike
+from accel_detr.bench.stock import stock_loss
 from accel_detr.losses.d_fine import DFineCriterion
 from tests.support.tiny import V5, padded_batch, random_labels
 
@@ -35,6 +36,8 @@ def with_current_loss(stock):
     """4.55 drops D-FINE's auxiliary losses where there is no denoising, so it gets our criterion, tested elsewhere."""
     if not V5 and stock.config.model_type == "d_fine":
         stock.loss_function = DFineCriterion(Backend().linear_assignment)
+    if stock.config.model_type == "deimv2" and not hasattr(stock, "_runtime"):
+        stock.loss_function = stock_loss(stock.config)  # which breaks ties in one way
     return stock
 
 

@@ -262,8 +262,8 @@ def padded_batch(model, height=96, width=128):
         inputs["pixel_mask"][1, :, width // 2 + 3 :] = 0
         inputs["pixel_values"] *= inputs["pixel_mask"][:, None]
     if "input_ids" in inputs:
-        inputs["input_ids"][1, 4:] = torch.tensor([102, 0, 0, 0, 0])
-        inputs["attention_mask"][1, 5:] = 0
+        inputs["input_ids"][1, 2:] = torch.tensor([1012, 9, 1012, 102, 0, 0, 0])
+        inputs["attention_mask"][1, 6:] = 0
     return inputs
 
 

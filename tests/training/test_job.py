@@ -18,6 +18,7 @@ from accel_detr.training import run_folder
 from accel_detr.training.samples import Samples
 from tests.support import tiny
 from tests.support.commands import torchrun
+from tests.support.prompts import WORDS, tokenizer
 from tests.support.shapes import distance, save_model, script_validation, weights, write_dataset, write_split
 
 QUICK = {"epochs": 2, "batch_size": 2, "progress": False}
@@ -267,3 +268,21 @@ def test_two_processes_take_the_steps_of_one_also_where_a_rank_has_only_backgrou
         for name in ("one", "two")
     ]
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+@tiny.cases("grounding-dino", exhaustive=["mm-grounding-dino"])
+def test_a_grounding_dino_learns_with_the_class_names_as_its_prompt(case, cli, data, tmp_path):
+    words = tokenizer(tmp_path, WORDS | {"blue": 10})
+    images = transformers.GroundingDinoImageProcessor(size={"shortest_edge": 64, "longest_edge": 128})
+    for part in (tiny.stock_model(case, shallow=True), transformers.GroundingDinoProcessor(images, words)):
+        part.save_pretrained(tmp_path / "model")
+    flags = ["train", "--model", tmp_path / "model", "--data", data, "--size", 96, "--lr", 3e-3, "--augment", "none"]
+    for more in ([], ["--resume"]):
+        assert cli(*flags, "-o", tmp_path / "out", "--epochs", 3, *more)[0] == 0
+    losses = [e["loss"] for e in run_folder.read_history(tmp_path / "out/checkpoints/checkpoint-6") if "loss" in e]
+    assert losses[-1] < 0.8 * losses[0]
+    detector = accel_detr.Detector.from_pretrained(tmp_path / "out/last", threshold=0)
+    assert (detector.names(), detector.preprocessing.sizing.first) == ({0: "red", 1: "blue"}, 96)
+    assert len(detector(data / "valid/0.png")) == 12
+    long_names = ["red=" + "a " * 9, "blue=" + "cat " * 9]
+    assert "need 2 prompts" in cli(*flags, "-o", tmp_path / "new", "--classes", *long_names)[2]

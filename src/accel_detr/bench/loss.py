@@ -13,6 +13,7 @@ from accel_detr.bench.timing import time_side_by_side
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion
+from accel_detr.losses.proposing import GroupedCriterion, PhraseCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
 from accel_detr.models.families import FAMILIES
 
@@ -34,19 +35,38 @@ class LossProblem:
 
         batch, layers, queries = len(counts), config.decoder_layers, config.num_queries
         classes = config.num_labels + (criterion is CrossEntropyCriterion)
+        queries *= config.group_detr if criterion is GroupedCriterion else 1
+        classes = config.max_text_len if criterion is PhraseCriterion else classes
         grid = (layers, batch, queries)
         self.predictions: dict[str, Tensor] = {}
         if self._batch_first:
             width = queries + (self._meta["dn_num_split"][0] if self._meta else 0)
-            grid = (batch, layers + (criterion is DFineCriterion), width)
+            grid = (batch, layers + issubclass(criterion, DFineCriterion), width)
             self.predictions["enc_topk_logits"] = self._logits(batch, queries, classes)
             self.predictions["enc_topk_bboxes"] = self._boxes(batch, queries)
-            if criterion is DFineCriterion:
+            if issubclass(criterion, DFineCriterion):
                 self.predictions["predicted_corners"] = self._logits(batch, layers, width, 4 * config.max_num_bins + 4)
                 self.predictions["initial_reference_points"] = self._boxes(batch, layers, width)
         self.predictions |= {"outputs_class": self._logits(*grid, classes), "outputs_coord": self._boxes(*grid)}
         if criterion is CrossEntropyCriterion:  # these models run their heads on the final layer a second time
             self.predictions |= {"logits": self._logits(*grid[1:], classes), "pred_boxes": self._boxes(*grid[1:])}
+        if criterion is GroupedCriterion:
+            self.predictions["enc_outputs_class"] = self._logits(batch, queries, classes)
+            self.predictions["enc_outputs_coord"] = self._boxes(batch, queries)
+        self._prompt = self._add_prompt(batch, queries) if criterion is PhraseCriterion else ()
+
+    def _add_prompt(self, batch: int, queries: int) -> tuple[Any, ...]:
+        """A phrase of two tokens for each class. Returns transformers' label maps and text mask."""
+        self.predictions["encoder_logits"] = self._logits(batch, queries, self.config.max_text_len)
+        self.predictions["encoder_pred_boxes"] = self._boxes(batch, queries)
+        token, phrase = (
+            torch.arange(n, device=self._device) for n in (self.config.max_text_len, self.config.num_labels)
+        )
+        is_text = token < 3 * len(phrase) + 2
+        for name in ("outputs_class", "encoder_logits"):
+            self.predictions[name].masked_fill_(~is_text, -torch.inf)
+        label_map = ((token // 3 == phrase[:, None]) & (token % 3 > 0)).long()
+        return (label_map,) * batch, is_text.expand(batch, queries, -1)
 
     def solve(
         self, loss_function: Callable[..., Any], labels: Any = None
@@ -60,7 +80,9 @@ class LossProblem:
         )
         extras = {"denoising_meta_values": self._meta} if self._batch_first else {}
         labels = self.labels if labels is None else labels
-        loss, terms, auxiliary = loss_function(logits, labels, self._device, boxes, self.config, **stacks, **extras)
+        loss, terms, auxiliary = loss_function(
+            logits, labels, self._device, boxes, self.config, *self._prompt, **stacks, **extras
+        )
         loss.backward()
         return {"loss": loss, **terms}, {name: t.grad for name, t in leaves.items() if t.grad is not None}, auxiliary
 

@@ -175,7 +175,8 @@ class Detector:
             classes = classes.split(".") if self._prompted else [classes]
         if self._prompted:
             phrases = [phrase for text in classes or [] if (phrase := str(text).strip())]
-            if not phrases:
+            learnt = [name for name in self.model.config.id2label.values() if not name.startswith("LABEL_")]
+            if not (phrases := learnt if classes is None else phrases):
                 raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
             return _Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
         readout = Readout(self.model)

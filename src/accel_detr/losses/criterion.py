@@ -35,18 +35,24 @@ class Criterion:
         outputs_coord: Tensor | None = None,
         **extras: Any,
     ) -> LossResult:
-        padded = prepare_targets(labels, config.num_labels, self._queries(logits, extras))
+        classes = self.classes_of(config)
+        padded = prepare_targets(labels, classes, self._queries(logits, extras))
         if len(padded["counts"]) != len(logits):
             raise InputError(f"There are labels for {len(padded['counts'])} images, but the batch has {len(logits)}.")
         checked = can_be_checked(padded)
-        targets = Targets.of(padded, config.num_labels, logits.device, logits.dtype, checked)
+        targets = Targets.of(padded, classes, logits.device, logits.dtype, checked)
         predictions = (logits, pred_boxes, outputs_class, outputs_coord)
         if targets.faulty is None:
             return self._compute(config, targets, *predictions, extras)
-        blaming = partial(_solve_or_blame_labels, self.solve, padded, targets.faulty, config.num_labels)
+        blaming = partial(_solve_or_blame_labels, self.solve, padded, targets.faulty, classes)
         loss, terms, auxiliary = replace(self, solve=blaming)._compute(config, targets, *predictions, extras)
         # A solver on the device cannot raise, so there bad labels spoil the loss and its gradients.
         return loss * loss.new_ones(()).masked_fill(targets.faulty, torch.nan), terms, auxiliary
+
+    @staticmethod
+    def classes_of(config: Any) -> int:
+        """How many a label may choose from."""
+        return config.num_labels
 
     def _queries(self, logits: Tensor, extras: dict[str, Any]) -> int:
         return logits.shape[1]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from accel_detr.losses.targets import PaddedTargets
 from accel_detr.reference.boxes import by_coordinate, overlaps
@@ -63,32 +64,48 @@ class Matcher:
     giou_weight: float
     #: (alpha, gamma) for sigmoid scores. With None, it takes probabilities in place of logits.
     focal: tuple[float, float] | None = None
+    #: Each of this many equal parts of the queries is matched to all the targets.
+    groups: int = 1
 
     def __call__(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Matches:
         """[L,B,Q,C], [L,B,Q,4]."""
+        return targets.for_queries(self.assign(logits, boxes, targets, solve))
+
+    def assign(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Tensor:
+        """[L,B,Q]: each query's target, or -1."""
         layers, batch, queries, _ = logits.shape
-        cost = self.costs(logits.detach(), boxes.detach(), targets).flatten(0, 1).transpose(1, 2)  # [L*B,Q,T]
-        query_of_target = solve(cost, targets.counts.repeat(layers))  # [L*B,T]
+        cost, size = self.costs(logits.detach(), boxes.detach(), targets).flatten(0, 1), queries // self.groups
+        counts = targets.counts.repeat(layers)
+        if self.groups > 1:
+            cost = cost[..., : self.groups * size].unflatten(-1, (self.groups, size)).transpose(1, 2).flatten(0, 1)
+            counts = counts[:, None].expand(-1, self.groups).flatten()
+        query_of_target = solve(cost.transpose(1, 2), counts)  # [L*B*G,T]
         # Targets without a query (-1) all land in a first column, which is dropped.
         numbers = torch.arange(query_of_target.shape[1], dtype=torch.int32, device=logits.device).expand_as(
             query_of_target
         )
-        target_of_query = numbers.new_full((layers * batch, 1 + queries), -1).scatter(1, query_of_target + 1, numbers)
-        return targets.for_queries(target_of_query[:, 1:].reshape(layers, batch, queries).long())
+        target_of_query = numbers.new_full((len(numbers), 1 + size), -1).scatter(1, query_of_target + 1, numbers)
+        index = target_of_query[:, 1:].reshape(layers, batch, self.groups * size)
+        return (F.pad(index, (0, queries % self.groups), value=-1) if queries % self.groups else index).long()
+
+    def class_costs(self, logits: Tensor, targets: Targets) -> Tensor:
+        """[L,B,T,Q]."""
+        classes = targets.classes[None, :, None].expand(*logits.shape[:3], -1)
+        scores = logits.gather(3, classes).transpose(2, 3)
+        return -scores if self.focal is None else focal_cost(scores.contiguous(), *self.focal)
 
     def costs(self, logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
         """[L,B,T,Q]: each image against its own targets only. Queries come last, as the longer side."""
-        classes = targets.classes[None, :, None].expand(*logits.shape[:3], -1)
-        scores = logits.gather(3, classes).transpose(2, 3)
-        if self.focal is None:
-            class_cost = -scores
-        else:
-            (alpha, gamma), p = self.focal, scores.contiguous().sigmoid()
-            class_cost = (1 - alpha) * p**gamma * (1 - p + 1e-8).log() - alpha * (1 - p) ** gamma * (p + 1e-8).log()
-
+        class_cost = self.class_costs(logits, targets)
         predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]  # [L,B,1,Q,4], [1,B,T,1,4]
         distance = (by_coordinate(predicted) - by_coordinate(wanted)).abs_().sum(0)
         giou = overlaps(predicted, wanted)[1]
         return (
             distance.mul_(self.l1_weight).add_(class_cost, alpha=self.class_weight).sub_(giou, alpha=self.giou_weight)
         )
+
+
+def focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
+    """What a score loses as an object's, less what it loses as background."""
+    p = logits.sigmoid()
+    return (1 - alpha) * p**gamma * (1 - p + 1e-8).log() - alpha * (1 - p) ** gamma * (p + 1e-8).log()

@@ -10,6 +10,7 @@ from accel_detr.losses.criterion import Criterion, LossResult, name_terms
 from accel_detr.losses.denoising import Layout
 from accel_detr.losses.matching import Matcher, Matches, Targets
 from accel_detr.losses.normalisers import Totals, add_up, count_matches
+from accel_detr.reference.boxes import overlaps
 
 #: Name -> [L,B,Q,...]. "logits" and "pred_boxes", and for D-FINE what its distribution losses need.
 Layers = dict[str, Tensor]
@@ -64,7 +65,6 @@ class VarifocalCriterion(Criterion):
                 positives = (targets.counts * layout.groups).sum()
                 others = len(logits) * layout.used.sum() - positives
                 counts |= {"dn_boxes": positives, "dn_matched": positives, "dn_unmatched": others}
-        totals = add_up(counts, logits.dtype, self.across_ranks)
 
         # The decoder's earlier layers, the encoder, and last the final layer.
         sets = [*(auxiliary or []), final]
@@ -72,10 +72,17 @@ class VarifocalCriterion(Criterion):
         focal = (config.matcher_alpha, config.matcher_gamma) if config.use_focal_loss else None
         matcher = Matcher(config.matcher_class_cost, config.matcher_bbox_cost, config.matcher_giou_cost, focal)
         scores = stacked["logits"] if focal else stacked["logits"].detach().softmax(-1)
-        matches = matcher(scores, stacked["pred_boxes"], targets, self.solve)
+        index = matcher.assign(scores, stacked["pred_boxes"], targets, self.solve)
+        if (shared := self._shared_targets(config, index)) is not None:
+            matched = (shared >= 0).sum()
+            counts |= {"shared_boxes": matched, "shared_matched": matched, "shared_unmatched": (shared < 0).sum()}
+        totals = add_up(counts, logits.dtype, self.across_ranks)
         if auxiliary is not None:
             stacked = self._extra_layers(ordinary, len(sets) - 2) | stacked
-        values = self._terms(config, Part(stacked, matches, None, totals, ""))
+        part = for_boxes = Part(stacked, targets.for_queries(index), None, totals, "")
+        if shared is not None:
+            for_boxes = part._replace(matches=targets.for_queries(shared.expand_as(index)), prefix="shared_")
+        values = self._terms(config, part, for_boxes)
         named = name_terms(values, [*(f"_aux_{i}" for i in range(len(sets) - 1)), ""])
         sums = list(values.values())
 
@@ -84,21 +91,34 @@ class VarifocalCriterion(Criterion):
             noisy = {name: stack[:, :, :slots] for name, stack in decoder.items()}
             layers = self._extra_layers(noisy, count) | {name: noisy[name][:count] for name in final}
             matches = targets.for_queries(layout.target_of_query.expand(count, -1, -1))
-            values = self._terms(config, Part(layers, matches, layout.used, totals, "dn_"))
+            part = Part(layers, matches, layout.used, totals, "dn_")
+            values = self._terms(config, part, part)
             named |= name_terms(values, [f"_dn_{i}" for i in range(count)])
             sums += values.values()
         return torch.cat(sums).sum(), named, auxiliary
 
-    def _terms(self, config: Any, part: Part) -> dict[str, Tensor]:
-        l1, giou, iou = terms.box_terms(part.layers["pred_boxes"], part.matches)
-        alpha, gamma = config.focal_loss_alpha, config.focal_loss_gamma
-        scores = terms.varifocal(part.layers["logits"], part.matches, iou, alpha, gamma, part.counted)
-        per_box = part.totals.divisor(part.total("boxes"))
+    def _terms(self, config: Any, part: Part, for_boxes: Part) -> dict[str, Tensor]:
+        """The two differ in their matches at most."""
+        boxes, logits = part.layers["pred_boxes"], part.layers["logits"]
+        l1, giou, iou = terms.box_terms(boxes, for_boxes.matches)
+        own_iou = iou if part is for_boxes else overlaps(boxes.detach(), part.matches.boxes)[0]
+        name, weight, scores = self._classification(config, part, own_iou)
+        per_box = part.totals.divisor(for_boxes.total("boxes"))
         return {
-            "loss_vfl": config.weight_loss_vfl * scores.of(part.layers["logits"]) / per_box,
+            name: weight * scores.of(logits) / part.totals.divisor(part.total("boxes")),
             "loss_bbox": config.weight_loss_bbox * l1 / per_box,
             "loss_giou": config.weight_loss_giou * giou / per_box,
-        } | self._extra_terms(config, part, iou)
+        } | self._extra_terms(config, for_boxes, iou)
+
+    def _classification(self, config: Any, part: Part, iou: Tensor) -> tuple[str, float, terms.Sums]:
+        """The term's name, its weight and its sums."""
+        alpha, gamma = config.focal_loss_alpha, config.focal_loss_gamma
+        sums = terms.varifocal(part.layers["logits"], part.matches, iou, alpha, gamma, part.counted)
+        return "loss_vfl", config.weight_loss_vfl, sums
+
+    def _shared_targets(self, config: Any, index: Tensor) -> Tensor | None:
+        """[B,Q], if the box terms of all layers use one matching. `index` [L,B,Q] has each layer's own."""
+        return None
 
     def _decoder_layers(self, logits: Tensor, boxes: Tensor, extras: dict[str, Any]) -> Layers:
         return {"logits": logits.transpose(0, 1), "pred_boxes": self._bounded(boxes).transpose(0, 1)}

@@ -79,20 +79,42 @@ def cross_entropy(softmax: Softmax, matches: Matches, background_weight: float) 
     return Sums(-_total(own * weights), softmax.probabilities.scatter_(-1, classes, own.expm1()).mul_(weights))
 
 
+def _as_background(x: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """p^2 softplus(x), and its derivative p^2 (p + 2 (1 - p) softplus(x))."""
+    p, loss = x.sigmoid(), F.softplus(x)
+    loss.mul_(p).mul_(p).mul_(weight)
+    slope = loss.addcmul(loss, p, value=-1).mul_(2)
+    return loss, slope.add_(p.pow_(3), alpha=weight)
+
+
+def _focal_weights(alpha: float) -> tuple[float, float]:
+    """Of objects and of background. A negative alpha weights them alike."""
+    return (1.0, 1.0) if alpha < 0 else (alpha, 1 - alpha)
+
+
 def focal(logits: Tensor, matches: Matches, alpha: float) -> Sums:
-    """Sigmoid focal loss with gamma 2. A negative alpha weights objects and background alike."""
-    object_weight, background_weight = (1.0, 1.0) if alpha < 0 else (alpha, 1 - alpha)
-
-    def as_background(x: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-        """p^2 softplus(x), and its derivative p^2 (p + 2 (1 - p) softplus(x))."""
-        p, loss = x.sigmoid(), F.softplus(x)
-        loss.mul_(p).mul_(p).mul_(weight)
-        slope = loss.addcmul(loss, p, value=-1).mul_(2)
-        return loss, slope.add_(p.pow_(3), alpha=weight)
-
+    """Sigmoid focal loss with gamma 2."""
+    object_weight, background_weight = _focal_weights(alpha)
     own = logits.detach().gather(-1, matches.classes[..., None])
-    own_loss, own_slope = as_background(-own, object_weight)
-    return _with_objects(matches, as_background(logits.detach(), background_weight), (own_loss, -own_slope))
+    own_loss, own_slope = _as_background(-own, object_weight)
+    return _with_objects(matches, _as_background(logits.detach(), background_weight), (own_loss, -own_slope))
+
+
+def token_focal(logits: Tensor, is_own: Tensor, is_text: Tensor, alpha: float) -> Sums:
+    """`focal` for a query that should score on every token of its phrase. Padding, which is -inf, is left out."""
+    object_weight, background_weight = _focal_weights(alpha)
+    x = logits.detach().masked_fill(~is_text, 0)
+    loss, slope = _as_background(torch.where(is_own, -x, x), 1.0)
+    weight = (is_text * background_weight).to(x.dtype).masked_fill(is_own & is_text, -object_weight)
+    return Sums(_total(loss.mul_(weight.abs())), slope.mul_(weight))
+
+
+def iou_aware(logits: Tensor, matches: Matches, iou: Tensor, alpha: float) -> Sums:
+    """A matched query should score a blend of its own score and its IoU. Background is as in `focal`."""
+    own = logits.detach().gather(-1, matches.classes[..., None])
+    quality = (own.sigmoid() ** alpha * iou[..., None] ** (1 - alpha)).clamp(min=0.01)
+    objects = F.softplus(own) - quality * own, own.sigmoid() - quality
+    return _with_objects(matches, _as_background(logits.detach(), 1.0), objects)
 
 
 def varifocal(
@@ -102,9 +124,23 @@ def varifocal(
     x, iou = logits.detach(), iou[..., None]
     own = x.gather(-1, matches.classes[..., None])
     objects = iou * (F.softplus(own) - iou * own), iou * (own.sigmoid() - iou)
+    return _with_objects(matches, _weighted_background(x, alpha, gamma, counted), objects)
+
+
+def matchability_aware(
+    logits: Tensor, matches: Matches, iou: Tensor, alpha: float, gamma: float, counted: Tensor | None
+) -> Sums:
+    """MAL: as `varifocal`, but a matched query should score a power of its IoU, and a poor match counts in full."""
+    x, wanted = logits.detach(), iou[..., None] ** gamma
+    own = x.gather(-1, matches.classes[..., None])
+    objects = F.softplus(own) - wanted * own, own.sigmoid() - wanted
+    return _with_objects(matches, _weighted_background(x, alpha, gamma, counted), objects)
+
+
+def _weighted_background(x: Tensor, alpha: float, gamma: float, counted: Tensor | None) -> tuple[Tensor, Tensor]:
     p = x.sigmoid()
     weight = p.pow(gamma).mul_(alpha if counted is None else alpha * counted[:, None].to(x.dtype))  # has no gradient
-    return _with_objects(matches, (F.softplus(x).mul_(weight), p.mul_(weight)), objects)
+    return F.softplus(x).mul_(weight), p.mul_(weight)
 
 
 def _with_objects(matches: Matches, background: tuple[Tensor, Tensor], objects: tuple[Tensor, Tensor]) -> Sums:

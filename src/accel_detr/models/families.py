@@ -9,18 +9,20 @@ import transformers
 from accel_detr.engine.override import Override
 from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.d_fine import DFineCriterion
+from accel_detr.losses.deimv2 import Deimv2Criterion
 from accel_detr.losses.detr import CrossEntropyCriterion, FocalCriterion
+from accel_detr.losses.proposing import GroupedCriterion, PhraseCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
 from accel_detr.models.compat import transformers4
 from accel_detr.models.forwards.deformable_detr import DeformableDetrForward, LastLayerHeads
 from accel_detr.models.forwards.detr import DetrForward
-from accel_detr.models.forwards.grounding_dino import GroundingDinoForward
+from accel_detr.models.forwards.grounding_dino import GroundingDinoForward, PhraseLoss
 from accel_detr.models.forwards.lw_detr import LwDetrForward
 from accel_detr.models.forwards.mask2former import PixelDecoderForward
 from accel_detr.models.forwards.omdet_turbo import OmDetDecoder
 from accel_detr.models.forwards.rt_detr import Deimv2Forward, RTDetrForward
 from accel_detr.models.layers import attention, backbone, deformable, perceiver, positions, vit
-from accel_detr.models.layers.encoder_layer import EncoderLayer, TableEncoderLayer
+from accel_detr.models.layers.encoder_layer import EncoderLayer, GroundingDinoLayer, TableEncoderLayer
 
 Overrides = dict[str, type[Override]]
 GUARANTEES = {
@@ -97,6 +99,8 @@ _D_FINE_HEADS = (*_RT_DETR_HEADS, "pre_bbox_head", "integral", "lqe_layers")
 _GROUNDING_DINO: Overrides = {
     **_DEFORMABLE,
     "Model": GroundingDinoForward,
+    "ForObjectDetection": PhraseLoss,
+    "DeformableLayer": GroundingDinoLayer,
     "SinePositionEmbedding": positions.SinePositions,
     "EncoderLayer": positions.TextPositions,
     **({"SwinLayer": transformers4.SwinWindowMask} if _V4 else {}),
@@ -215,16 +219,24 @@ FAMILIES = {
             "MultiscaleDeformableAttention": deformable.DFineAttention,
         },
         _D_FINE_HEADS,
+        Deimv2Criterion,
         usual_size=(640, 640),
     ),
     "grounding-dino": Family(
-        "Grounding DINO", "GroundingDino", _GROUNDING_DINO, _GROUNDING_DINO_HEADS, takes_mask=True, scoring="phrases"
+        "Grounding DINO",
+        "GroundingDino",
+        _GROUNDING_DINO,
+        _GROUNDING_DINO_HEADS,
+        PhraseCriterion,
+        takes_mask=True,
+        scoring="phrases",
     ),
     "mm-grounding-dino": Family(
         "MM Grounding DINO",
         "MMGroundingDino",
         _GROUNDING_DINO,
         _GROUNDING_DINO_HEADS,
+        PhraseCriterion,
         takes_mask=True,
         scoring="phrases",
     ),
@@ -238,6 +250,7 @@ FAMILIES = {
             "ViTEmbeddings": vit.ResizedPositions,
         },
         _LW_DETR_HEADS,
+        GroupedCriterion,
         usual_size=(640, 640),
         scoring="top 100",
     ),
@@ -248,6 +261,7 @@ FAMILIES = {
         | dict.fromkeys(["Dinov2Attention", "Dinov2SelfAttention"], attention.InterfaceAttention)
         | {"Dinov2Layer": vit.Dinov2Layer, "Dinov2Embeddings": vit.ResizedPositions},
         _LW_DETR_HEADS,
+        GroupedCriterion,
         usual_size=(560, 560),
     ),
     "omdet-turbo": Family(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from accel_detr.errors import InputError
+from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.targets import BUCKETS, pad_targets
 from accel_detr.models.rewrite import find_detector
 
@@ -17,11 +18,14 @@ class Collator:
     A sample has `pixel_values` [3,H,W] and `labels`, as a processor makes them for one image by itself. Images are
     padded to a `multiple` of pixels with the mask set, and labels to one of `buckets`. Boxes stay relative to the
     unpadded image, which is how the model predicts them; a processor that pads a batch rescales them wrongly.
+
+    For a Grounding DINO, `prompt` has the token ids that every image gets.
     """
 
-    def __init__(self, model: Any, multiple: int = 128, buckets: Sequence[int] = BUCKETS) -> None:
+    def __init__(self, model: Any, multiple: int = 128, buckets: Sequence[int] = BUCKETS, prompt: Any = None) -> None:
         detector, family = find_detector(model)
-        self._takes_mask, self._classes = family.takes_mask, detector.config.num_labels  # type: ignore[union-attr]
+        self._takes_mask, self._classes = family.takes_mask, (family.criterion or Criterion).classes_of(detector.config)
+        self._prompt = None if prompt is None else torch.as_tensor(prompt).view(1, -1)
         self._multiple, self._buckets = multiple, buckets
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -29,7 +33,9 @@ class Collator:
         labels = [sample["labels"][0] if isinstance(sample["labels"], list) else sample["labels"] for sample in samples]
         if any("pixel_mask" in sample and not torch.as_tensor(sample["pixel_mask"]).all() for sample in samples):
             raise InputError("The processor has padded a sample and moved its boxes. Call it with do_pad=False.")
-        batch = {"labels": pad_targets(labels, self._classes, self._buckets)}  # type: ignore[arg-type]
+        batch: dict[str, Any] = {"labels": pad_targets(labels, self._classes, self._buckets)}  # type: ignore[arg-type]
+        if self._prompt is not None:
+            batch["input_ids"] = self._prompt.repeat(len(samples), 1)
         if not (self._takes_mask or samples[0].get("is_framed")):
             if len(sizes := {tuple(image.shape[1:]) for image in images}) > 1:
                 raise InputError(

@@ -33,7 +33,7 @@ from accel_detr.training.recipe import NEW_CLASSES_LR, Recipe
 from accel_detr.training.samples import Samples
 from accel_detr.training.schedule import Schedule
 from accel_detr.training.settings import Settings
-from accel_detr.training.start import class_sources, load_start, rows_by_name
+from accel_detr.training.start import class_sources, load_start, prompt_for, rows_by_name, takes_prompts
 from accel_detr.training.trainable import choose_parameters, switch_dropout_off
 from accel_detr.training.trainer import kit_of, make_arguments, make_optimizer, make_trainer
 
@@ -98,7 +98,8 @@ def train(
         checked = ranks.from_first(
             lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed, settings.crowds)
         )
-        known = rows_by_name(detector, checked.train.classes, renames)
+        prompt = prompt_for(detector, processor, checked.train.classes) if takes_prompts(detector) else None
+        known = rows_by_name(detector, checked.train.classes, renames) if prompt is None else [None]
         recipe = ranks.from_first(
             lambda: Recipe.read(latest, folder.may_be_first_format()) if latest else Recipe.for_classes(known)
         )
@@ -120,7 +121,7 @@ def train(
             warnings.warn(change, stacklevel=2)
 
         optimize(detector, settings.backend, settings.precision)
-        if not latest:
+        if not latest and prompt is None:
             sources, summary = ranks.from_first(lambda: class_sources(detector, processor, checked.train, known))
             torch.manual_seed(settings.seed)
             new = [index for index, row in enumerate(known) if row is None]
@@ -162,7 +163,7 @@ def train(
             model=detector,
             args=arguments,
             train_dataset=Samples(checked.train, preprocessing, settings.augment),
-            data_collator=Collator(detector, buckets=schedule.label_buckets),
+            data_collator=Collator(detector, buckets=schedule.label_buckets, prompt=prompt),
             processing_class=processor,
             optimizers=(optimizer, None),
             callbacks=[

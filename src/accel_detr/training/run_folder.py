@@ -21,6 +21,14 @@ from accel_detr.jobs.files import changed_setting, make_durable, read_settings, 
 _FORMAT = 2  # 1 has no start, no recipe and no average of the weights
 _MARKER = "complete"
 _MODEL_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+#: What a model with text prompts has besides, or in place of its preprocessor_config.json.
+_TEXT_FILES = (
+    "processor_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.txt",
+    "special_tokens_map.json",
+)
 
 
 class RunFolder:
@@ -134,7 +142,7 @@ def _seal(checkpoint: Path) -> None:
 
 def _publish(checkpoint: Path, target: Path) -> None:
     """As copies: a user who writes over one must not change the others."""
-    for name in _MODEL_FILES:
+    for name in [name for name in (*_TEXT_FILES, *_MODEL_FILES) if (checkpoint / name).exists()]:
         with replacing(target / name) as scratch:
             shutil.copyfile(checkpoint / name, scratch)
             make_durable(scratch)

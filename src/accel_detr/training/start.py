@@ -4,13 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import known_rows
 from accel_detr.checkpoints.preprocessing import Preprocessing, is_usable_as_saved, with_sizing
-from accel_detr.checkpoints.readout import PROMPTED, scoring_of
+from accel_detr.checkpoints.readout import PROMPTED, PhraseReadout, scoring_of
 from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.detection.detector import Detector
-from accel_detr.errors import UnsupportedModelError
+from accel_detr.errors import InputError, UnsupportedModelError
 from accel_detr.training.lookalikes import find_lookalikes
 from accel_detr.training.settings import Settings
 
@@ -21,9 +23,10 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
     Both are saved with the weights, so they must describe the images that training and validation see.
     """
     model = loading.load_model(source, settings.allow_pickle)
-    if scoring_of(model) in PROMPTED or "Segmentation" in type(model).__name__:
-        raise UnsupportedModelError(f"{type(model).__name__} needs text or masks to train. Choose a plain detector.")
-    processor, changes = loading.load_processor(source), []
+    if scoring_of(model) == "phrases with NMS" or "Segmentation" in type(model).__name__:
+        raise UnsupportedModelError(f"{type(model).__name__} needs masks, or has no loss. Choose a plain detector.")
+    whole, changes = loading.load_processor(source, with_tokenizer=takes_prompts(model)), []
+    processor = getattr(whole, "image_processor", whole)
     sizing = Preprocessing.of(processor, model.config).sizing
     if settings.size and not resumed:
         processor = with_sizing(processor, sizing.with_shorter_side(settings.size))
@@ -33,7 +36,25 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
     if settings.size and getattr(model.config, "anchor_image_size", None):
         model.config.anchor_image_size = None
         changes.append("The config's anchor_image_size is dropped: the anchors follow the size of the image.")
-    return model, processor, changes
+    if takes_prompts(model):
+        whole.image_processor = processor
+    return model, whole if takes_prompts(model) else processor, changes
+
+
+def takes_prompts(model: Any) -> bool:
+    return scoring_of(model) in PROMPTED
+
+
+def prompt_for(model: Any, processor: Any, classes: Sequence[str]) -> Tensor:
+    """The tokens that name all classes. The config keeps the names, as the model's default prompt."""
+    readout = PhraseReadout(model, processor.tokenizer, classes)
+    if len(passes := readout.passes()) > 1:
+        raise InputError(
+            f"The names of these {len(classes)} classes need {len(passes)} prompts, and training takes one. "
+            "Pick fewer, or give them shorter names, with --classes."
+        )
+    model.config.id2label, model.config.label2id = dict(enumerate(classes)), {name: i for i, name in enumerate(classes)}
+    return readout.text_inputs(1)["input_ids"][0].cpu()
 
 
 def rows_by_name(model: Any, classes: Sequence[str], renames: Mapping[str, str] | None) -> list[int | None]:

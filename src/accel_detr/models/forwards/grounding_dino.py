@@ -1,6 +1,8 @@
 """Grounding DINO and MM Grounding DINO."""
 
+import dataclasses
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ import transformers
 from torch import Tensor
 
 from accel_detr.common.autocast import widen
-from accel_detr.models.forwards.common import PaddedPyramidForward, select
+from accel_detr.engine.override import Override, by_name
+from accel_detr.models.forwards.common import PaddedPyramidForward, box_logits_of, select
 from accel_detr.models.layers.attention import additive_mask
 
 
@@ -122,3 +125,45 @@ class GroundingDinoForward(PaddedPyramidForward):
             mask = additive_mask(same_phrase[:, None], self.level_embed.dtype)
         hidden = self.text_backbone(input_ids, mask, types, places, return_dict=True).last_hidden_state
         return self.text_projection(hidden), is_text, same_phrase, places
+
+
+class PhraseLoss(Override):
+    """The detector with padded labels. Stock finds the prompt's phrases on the host."""
+
+    @classmethod
+    def _class_attributes(cls, stock: Any) -> dict[str, Any]:
+        module = sys.modules[stock.__module__]
+        output_class = next(kind for name, kind in vars(module).items() if name.endswith("DinoObjectDetectionOutput"))
+        return {"_separator_ids": (*module.SPECIAL_TOKENS, 0), "_output_class": output_class}
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        named = by_name(self, args, kwargs)
+        labels, as_dict, input_ids = named.pop("labels", None), named.pop("return_dict", None), named.get("input_ids")
+        if not isinstance(labels, Mapping) or not (self.config.return_dict if as_dict is None else as_dict):
+            return super().forward(*args, **kwargs)
+        assert input_ids is not None
+        is_text = torch.ones_like(input_ids) if named.get("attention_mask") is None else named["attention_mask"]
+        outputs, is_text = self.model(**named, return_dict=True), is_text.bool()[:, : self.config.max_text_len]
+        references = [outputs.init_reference_points, *outputs.intermediate_reference_points.unbind(1)]
+        logits, boxes, text = [], [], outputs.encoder_last_hidden_state_text
+        for level, states in enumerate(outputs.intermediate_hidden_states.unbind(1)):
+            logits.append(self.class_embed[level](states, text, is_text))
+            boxes.append((self.bbox_embed[level](states) + box_logits_of(references[level])).sigmoid())
+        loss, terms, auxiliary = self.loss_function(
+            *(logits[-1], labels, self.device, boxes[-1], self.config),
+            *(self._phrase_of_each(input_ids[:, : is_text.shape[1]]), is_text),
+            outputs_class=torch.stack(logits),
+            outputs_coord=torch.stack(boxes),
+            encoder_logits=outputs.encoder_logits,
+            encoder_pred_boxes=outputs.encoder_pred_boxes,
+        )
+        own = {"loss": loss, "loss_dict": terms, "auxiliary_outputs": auxiliary, "input_ids": input_ids}
+        passed_on = {field.name for field in dataclasses.fields(self._output_class)}
+        inner = {name: value for name, value in outputs.items() if name in passed_on}
+        return self._output_class(logits=logits[-1], pred_boxes=boxes[-1], **own, **inner)
+
+    def _phrase_of_each(self: Any, input_ids: Tensor) -> Tensor:
+        """[B,T]: a token's phrase, counted from 0. -1 for separators."""
+        separators = torch.stack([input_ids == i for i in self._separator_ids]).any(0)
+        starts = ~separators & torch.cat([torch.zeros_like(separators[:, :1]), separators[:, :-1]], 1)
+        return (starts.int().cumsum(1) - 1).masked_fill(separators, -1)

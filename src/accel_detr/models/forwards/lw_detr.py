@@ -1,4 +1,4 @@
-"""LW-DETR and RF-DETR in eval mode. Training, with its groups of queries, takes the stock forward."""
+"""LW-DETR and RF-DETR. Training has several groups of queries, each with proposals of its own."""
 
 import math
 from typing import Any
@@ -20,11 +20,6 @@ _TEMPERATURE = 10000  # fixed in transformers' decoder
 
 
 class LwDetrForward(OwnForward, Float32Proposals):
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.training:
-            return super(OwnForward, self).forward(*args, **kwargs)
-        return super().forward(*args, **kwargs)
-
     def _run(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, **options: Any) -> Any:
         stages = self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))
         extras = {}
@@ -35,15 +30,13 @@ class LwDetrForward(OwnForward, Float32Proposals):
         visible = None if pixel_mask is None else torch.cat([mask.flatten(1) for _, mask in stages], 1)
         anchors, unusable, ratios = self._anchors(shapes, visible, memory)
 
-        features = self.enc_output_norm[0](self.enc_output[0](memory.masked_fill(unusable, 0)))
-        scores = self.enc_out_class_embed[0](features).masked_fill(unusable, -math.inf)
-        best = torch.topk(scores.max(-1).values, self.num_queries, dim=1)[1]
-        box_head, chosen = self.enc_out_bbox_embed[0], select(features, best)
-        is_observed = any([gate.is_observed(part) for part in box_head.modules()])  # noqa: C419
-        steps = select(box_head(features), best) if is_observed else box_head(chosen)  # nobody would see the others
-        proposals = _moved(select(anchors.expand(best.shape[0], -1, -1), best), steps)
-        references = _moved(proposals.detach(), self.reference_point_embed.weight[: self.num_queries])
-        queries = self.query_feat.weight[: self.num_queries].expand(memory.shape[0], -1, -1)
+        usable, groups = memory.masked_fill(unusable, 0), range(self.group_detr if self.training else 1)
+        selected = [self._propose(group, usable, anchors, unusable) for group in groups]
+        chosen, proposals = (
+            torch.cat(parts, 1) if self.training else parts[0] for parts in zip(*selected, strict=True)
+        )
+        references = _moved(proposals.detach(), self.reference_point_embed.weight[: chosen.shape[1]])
+        queries = self.query_feat.weight[: chosen.shape[1]].expand(memory.shape[0], -1, -1)
 
         if stack := self._stack(self.decoder, memory, options):
             decoded = self._decode(stack, queries, stack.narrow(memory), visible, references, shapes, ratios)
@@ -65,6 +58,16 @@ class LwDetrForward(OwnForward, Float32Proposals):
             **decoded,
             **extras,
         )
+
+    def _propose(self: Any, group: int, memory: Tensor, anchors: Tensor, unusable: Tensor) -> tuple[Tensor, Tensor]:
+        """The features and boxes of the positions that score best."""
+        features = self.enc_output_norm[group](self.enc_output[group](memory))
+        scores = self.enc_out_class_embed[group](features).masked_fill(unusable, -math.inf)
+        best = torch.topk(scores.max(-1).values, self.num_queries, dim=1)[1]
+        box_head, chosen = self.enc_out_bbox_embed[group], select(features, best)
+        is_observed = any([gate.is_observed(part) for part in box_head.modules()])  # noqa: C419
+        steps = select(box_head(features), best) if is_observed else box_head(chosen)  # nobody would see the others
+        return chosen, _moved(select(anchors.expand(best.shape[0], -1, -1), best), steps)
 
     def _anchors(self, shapes: Shapes, visible: Tensor | None, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Boxes [B,S,4], where they are of no use [B,S,1], and the unpadded share of each level [B,L,2]."""

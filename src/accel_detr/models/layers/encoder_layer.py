@@ -60,6 +60,9 @@ class EncoderLayer(Override):
             else:
                 with torch.no_grad():  # so that autograd keeps no copy for it
                     x.clamp_(-limit, limit)
+        return self._result(x, weights, arguments)
+
+    def _result(self, x: Tensor, weights: Tensor | None, arguments: dict[str, Any]) -> Any:
         if not self._returns_tuple:
             return x
         return (x, weights) if arguments.get("output_attentions") else (x,)
@@ -115,3 +118,8 @@ class TableEncoderLayer(EncoderLayer):
 
     def _pre_norm_block(self: Any, x: Tensor) -> Tensor:
         return x + self._feed_forward(self.final_layer_norm(x))
+
+
+class GroundingDinoLayer(EncoderLayer):
+    def _result(self, x: Tensor, weights: Tensor | None, arguments: dict[str, Any]) -> Any:
+        return x, weights
