@@ -91,3 +91,16 @@ def test_training_sees_what_detection_sees(checkpoint, tmp_path):
     learnt = samples[Draw(0, (96, 64), 0)]["pixel_values"].permute(1, 2, 0)
     assert_shows((learnt - torch.tensor(settings.offset)) / torch.tensor(settings.gain), LEVELS)
     assert_shows(prepare(path, settings).canvas, LEVELS)
+
+
+def test_a_hot_pixel_an_opened_file_and_separate_planes():
+    grey, colour = ((picture * 4095).round().astype(np.uint16) for picture in (LEVELS, COLOURS))
+    grey[-1, -1] = 65535
+    assert_shows(load_image(tiff(grey)), LEVELS)
+    for source in (Image.open(io.BytesIO(png(colour))), take(Image.open(io.BytesIO(png(colour))))):
+        assert_shows(load_image(source), COLOURS)
+    for compression in (None, "zlib"):
+        with pytest.raises(ValueError, match="separate planes"):
+            load_image(
+                tiff(colour.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", compression=compression)
+            )

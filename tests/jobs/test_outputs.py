@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 from PIL import Image
 
 from accel_detr.jobs.files import exclusive
 from accel_detr.jobs.journal import Journal
 from tests.support.commands import files_limited_to
-from tests.support.photos import contents, photo, records, save_checkpoint
+from tests.support.photos import SMALL, contents, photo, records, save_checkpoint
 from tests.support.server import serving
 
 
@@ -86,7 +87,8 @@ def test_settings_that_cannot_be_checked_are_named(detect):
     code, _, messages = detect("photos", "-o", "out.jsonl", "--resume")
     assert (code, ".out.jsonl.settings is damaged" in messages) == (1, True)
     os.unlink(".out.jsonl.settings")
-    assert "warning: .out.jsonl.settings is missing" in detect("photos", "-o", "out.jsonl", "--resume")[2]
+    for flags in (["--size", 96], []):  # a guess does not become the run's own
+        assert "warning: .out.jsonl.settings was missing" in detect("photos", "-o", "out.jsonl", "--resume", *flags)[2]
     assert len(records("out.jsonl")) == 7
 
 
@@ -187,3 +189,32 @@ def test_boxes_are_drawn_on_the_picture_that_a_url_gave(detect, tmp_path, monkey
     assert [Image.open(path).size for path in contents(Path("seen"))] == [(96, 64)]
     shutil.copy("photos/000.png", "camera.png")
     assert "camera.png has changed" in detect("camera.png", "--save-images", "seen")[1]
+
+
+def test_a_mistyped_source_adds_no_row_when_resuming(detect, tmp_path):
+    detect("photos", "-o", "out.csv")
+    before = contents(tmp_path)
+    assert (detect("fotos", "-o", "out.csv", "--resume")[0], contents(tmp_path)) == (1, before)
+
+
+def test_overwrite_covers_the_pictures_that_were_there_and_no_later_ones(detect):
+    flags = ["-o", "out.jsonl", "--save-images", "seen"]
+    os.mkdir("seen")
+    photo().save("seen/001.png.boxes.jpg")
+    detect("photos/000.png", *flags, "--overwrite")
+    assert detect("photos/001.png", *flags, "--resume")[0] == 0
+    photo().save("seen/002.png.boxes.jpg")
+    os.truncate("seen/002.png.boxes.jpg", 500)
+    assert "is not from this run" in detect("photos", *flags, "--resume")[2]
+
+
+def test_the_first_releases_pictures_stay_its_own_and_its_other_boxes_are_named(detect, tmp_path):
+    model = save_checkpoint(tmp_path / "model")
+    transformers.DetrImageProcessor(size=SMALL, pad_size={"height": 128, "width": 128}).save_pretrained(model)
+    flags = ["-o", "out.jsonl", "--save-images", "seen", "--resume", "--model", model]
+    detect("photos/000.png", *flags)
+    as_the_first_release_left_it("out.jsonl")
+    for name in ("001.png", "002.png"):
+        photo().save(f"seen/{name}.boxes.jpg")
+        code, _, messages = detect(f"photos/{name}", *flags)
+        assert (code, "did not follow this model's processor" in messages) == (0, True)

@@ -156,7 +156,7 @@ def assert_same_run(result, unbroken):
         ("accel_detr.training.averaging.save_file", 2),
         ("accel_detr.training.run_folder._publish", 2),  # the start, as the best so far
         ("accel_detr.training.run_folder._publish", 4),
-        ("shutil.rmtree", 7),
+        ("shutil.rmtree", 3),
     ],
 )
 def test_a_run_cut_off_while_saving_ends_with_the_same_weights(

@@ -126,3 +126,10 @@ def test_validation_never_borrows_training_pictures_or_loses_a_class_silently(tm
 def test_the_held_out_images_have_the_classes_that_were_picked(tmp_path, seed):
     write_split(tmp_path, 12, boxes=(1,))
     assert check_data(*find_splits(tmp_path), {"red": "red"}, queries=12, seed=seed).validation.box_counts() == {0: 1}
+
+
+def test_a_file_of_no_split_does_not_get_the_training_pictures(tmp_path):
+    write_split(tmp_path / "train", 2)
+    (tmp_path / "annotations").mkdir()
+    file = write_json(tmp_path / "annotations/holdout.json", write_split(tmp_path / "images", 2))
+    assert {Path(image.path).parent.name for image in read_coco(file).images} == {"images"}

@@ -64,6 +64,11 @@ def test_a_checkpoint_that_lacks_a_part_is_refused(train, name, damage):
     assert (code, messages.count("\n"), name in messages) == (1, 1, True)
 
 
+def test_a_checkpoint_without_its_model_is_refused(train):
+    os.unlink("run/checkpoints/checkpoint-2/model.safetensors")
+    assert "Cannot resume from run/checkpoints/checkpoint-2/model.safetensors" in train("--resume")[2]
+
+
 def test_the_model_is_known_by_its_files_and_the_pictures_by_theirs(train):
     shutil.move("data", "moved")
     assert train("--resume", "--data", "moved", "--model", shutil.copytree("model", "copy") + "/")[0] == 0
@@ -114,3 +119,9 @@ def test_an_image_that_vanishes_under_a_worker_gives_one_line(train, monkeypatch
     code, _, messages = train("-o", "new", "--workers", 1, "--quiet")
     assert (code, messages.splitlines()[-1]) == (1, "error: Image data/train/0.png does not exist. Check the path.")
     assert "Traceback" not in messages
+
+
+def test_resuming_a_finished_run_leaves_a_changed_model(train):
+    Path("run/last/config.json").write_text("mine")
+    before = contents(Path("run"))
+    assert (train("--resume")[0], contents(Path("run"))) == (0, before)

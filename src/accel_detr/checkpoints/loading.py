@@ -82,7 +82,15 @@ def fingerprint(source: Source) -> str:
 
 def files_of(source: Source) -> list[Path]:
     """Those of a model's folder that make up the model."""
-    kinds = ("*config.json", "*.safetensors*", "pytorch_model*", "*token*.json", "vocab.json", "run.json")
+    kinds = (
+        "*config.json",
+        "*.safetensors*",
+        "pytorch_model*",
+        "tokenizer.json",
+        "*_tokens*.json",
+        "vocab.json",
+        "run.json",
+    )
     return [path for kind in kinds for path in Path(source).expanduser().glob(kind)]
 
 

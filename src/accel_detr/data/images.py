@@ -45,6 +45,7 @@ def load_image(source: Source) -> Image.Image:
 
 def read_picture(source: Source, needed: Callable[[Size], Size] | None = None) -> Picture:
     """`needed` gives the size that the caller will resize to, from the upright size."""
+    source = file_behind(source) or source
     with _opened(source) as image:
         if image is not source and is_deep_colour(image):
             image = with_low_bytes(image, _identify(io.BytesIO(_contents(image.fp))))
@@ -61,6 +62,12 @@ def read_picture(source: Source, needed: Callable[[Size], Size] | None = None) -
         if orientation in _TURNS:
             image = image.transpose(_TURNS[orientation])
         return Picture(image, size)
+
+
+def file_behind(source: Any) -> bytes | None:
+    """The contents of a file with deep colours that the caller has opened, and Pillow would cut to 8 bits."""
+    is_unread = isinstance(source, Image.Image) and getattr(source, "fp", None) and getattr(source, "tile", None)
+    return _contents(source.fp) if is_unread and not source.tell() and is_deep_colour(source) else None
 
 
 def read_header(source: Source) -> Header:

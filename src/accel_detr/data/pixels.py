@@ -10,6 +10,7 @@ from accel_detr.errors import InputError
 
 _OVERSHOOT = 1.1  # interpolation and filters pass white a little
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF's tag and its value
+_BITS, _PLANAR = 258, 284
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
 
 
@@ -55,6 +56,8 @@ def _to_8_bit(image: Image.Image) -> Image.Image:
     pixels = np.asarray(image, dtype=np.float32)
     known = np.isfinite(pixels)
     low, high = (float(pixels.min(where=known, initial=0)), float(pixels.max(where=known, initial=0)))
+    if image.mode.startswith("I;16") and high == 65535 and (pixels == high).mean() < 0.001:  # hot or dead pixels
+        high = float(pixels.max(where=pixels < high, initial=0))
     black, white = (0, _white_of_sensor(high)) if image.mode.startswith("I;16") else _range_of(low, high, image.mode)
     gain = 255 / (white - black)
     levels = (np.where(known, pixels, black) * gain - black * gain).round().clip(0, 255).astype(np.uint8)
@@ -81,13 +84,18 @@ def _range_of(low: float, high: float, mode: str) -> tuple[float, float]:
 
 def is_deep_colour(image: Any) -> bool:
     """Whether a file that is not yet decoded has 16 bits for each colour. Pillow keeps the high 8."""
-    return image.mode in ("RGB", "RGBA") and any(_raw_mode(tile)[-4:] in _OTHER_BYTE for tile in image.tile)
+    is_deep = 16 in getattr(image, "tag_v2", {}).get(_BITS, ())
+    return image.mode in ("RGB", "RGBA") and (is_deep or any(_raw_mode(t)[-4:] in _OTHER_BYTE for t in image.tile))
 
 
 def with_low_bytes(image: Any, twin: Any) -> Image.Image:
     """`image`, scaled from its true depth. `twin` is the same file opened again, and is decoded for the low bytes."""
+    is_planar, is_raw = getattr(image, "tag_v2", {}).get(_PLANAR) == 2, image.tile[0][0] == "raw"
     high = np.asarray(image)
-    if high[..., :3].max() >= 64:
+    is_bright = high[..., :3].max() >= 64
+    if is_planar and (is_raw or not is_bright):
+        raise OSError("Pillow misreads 16-bit colours in separate planes; save them interleaved")
+    if is_bright:
         return image
     mode = _raw_mode(twin.tile[0])
     other = "RGBA" if mode == "LA;16B" else mode[:-4] + _OTHER_BYTE[mode[-4:]]

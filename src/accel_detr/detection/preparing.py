@@ -10,7 +10,7 @@ from torch import Tensor
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.common.limits import LONGEST_SIDE
 from accel_detr.data.download import Fetched, is_url
-from accel_detr.data.images import Size, Source
+from accel_detr.data.images import Size, Source, file_behind
 from accel_detr.data.pixels import from_array, to_rgb
 from accel_detr.data.resizing import resize
 from accel_detr.detection.results import Detections
@@ -41,7 +41,8 @@ def take(image: Any) -> Source | InputError:
         if isinstance(image, bytearray) or hasattr(image, "read"):
             return bytes(image if isinstance(image, bytearray) else image.read())
         if isinstance(image, Image.Image):
-            return (to_rgb(image) if image.format == "TIFF" else image).copy()  # a copy lacks its tags
+            # A copy lacks a TIFF's tags.
+            return file_behind(image) or (to_rgb(image) if image.format == "TIFF" else image).copy()
         if hasattr(image, "ndim"):
             return from_array(image)
         return InputError(

@@ -27,9 +27,12 @@ def prepend(model: Any, settings: Preprocessing) -> None:
     """To an `onnx.ModelProto`, whose inputs it then computes from `images`."""
     needed = [value.name for value in model.graph.input]
     graph = onnx.parser.parse_graph(_text(settings, needed))
-    read = {*needed, *(name for node in graph.node for name in node.input)}
-    for unread in [node for node in graph.node if node.output[0] not in read]:  # runtimes warn of these
-        graph.node.remove(unread)
+    read = set(needed)
+    for node in reversed(list(graph.node)):
+        if node.output[0] in read:
+            read.update(node.input)
+        else:  # runtimes warn of these
+            graph.node.remove(node)
     graph = onnx.compose.add_prefix_graph(graph, "prelude_", rename_inputs=False, rename_outputs=False)
     nodes = [*graph.node, *model.graph.node]
     del model.graph.input[:], model.graph.node[:]

@@ -15,7 +15,6 @@ from accel_detr.data.images import Size
 from accel_detr.engine.float32 import Float32Head
 from accel_detr.errors import one_line
 from accel_detr.exporting.traced import Traced, to_onnx
-from accel_detr.jobs.files import writing
 from accel_detr.models.families import FAMILIES
 from accel_detr.models.layers.deformable import DeformableAttention
 
@@ -62,8 +61,7 @@ class Writer:
             model = self._convert(settings, canvas, is_free)
         except Exception as error:  # each of torch's and ONNX's stages has errors of its own
             raise Unfaithful(f"torch could not export it ({one_line(error.__cause__ or error)[:200]})") from error
-        with writing(file):
-            onnx.save(model, file, "protobuf")
+        onnx.save(model, file, "protobuf")
 
         # Other sizes: a tall one whose feature maps have odd sides, and a wide one.
         step = sizing.multiple

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -64,6 +65,12 @@ class DetectJob:
         with Outputs(self.output, self.pictures, settings, self.resume, self.overwrite) as outputs:
             todo, pictures = ranks.from_first(lambda: self._plan(outputs, summary))
             detector = self.load_detector() if todo else None
+            if detector and outputs.is_from_first_release and _was_prepared_otherwise(detector):
+                warnings.warn(
+                    f"An earlier release began {self.output}, and did not follow this model's processor. Its boxes "
+                    "differ from those that are added now. To have only right ones, start again with --overwrite.",
+                    stacklevel=1,
+                )
             ranks.from_first(outputs.start)
             results = ranks.share(todo, lambda names: self._results(detector, names, pictures) if detector else [])
             with progress_bar(summary.images + len(todo), self.progress and ranks.is_first, summary.images) as bar:
@@ -80,11 +87,13 @@ class DetectJob:
 
     def _plan(self, outputs: Outputs, summary: Summary) -> tuple[list[str], PictureFolder | None]:
         images = find_images(self.sources)
-        has_earlier_results = self.resume and self.output and os.path.exists(self.output)
-        if images and not has_earlier_results and not any(is_url(name) or os.path.lexists(name) for name in images):
-            others = f", nor do the {len(images) - 1} other sources" * (len(images) > 1)
-            raise InputError(f"{images[0]} does not exist{others}. Check the path.")
-        todo = outputs.plan(images, [*self.sources, *map(str, self.inputs)], summary.add)
+        is_void = images and not any(is_url(name) or os.path.lexists(name) for name in images)
+        may_be_done = self.resume and self.output and os.path.exists(self.output)
+        inputs = [*self.sources, *map(str, self.inputs)]
+        todo = images if is_void and not may_be_done else outputs.plan(images, inputs, summary.add)
+        if is_void and todo:
+            others = f", nor do the {len(todo) - 1} other sources" * (len(todo) > 1)
+            raise InputError(f"{todo[0]} does not exist{others}. Check the path.")
         summary.resumed = summary.images
         return todo, outputs.pictures
 
@@ -104,3 +113,8 @@ class DetectJob:
         if pictures:
             results = map_in_threads(pictures.save, results, detector.workers, ahead=detector.workers)
         return ((result.to_json(), stamps.popleft()) for result in results)
+
+
+def _was_prepared_otherwise(detector: Detector) -> bool:
+    settings = detector.preprocessing
+    return bool(settings.sizing.frame) or not settings.antialias or detector.model.config.model_type == "lw_detr"

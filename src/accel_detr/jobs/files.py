@@ -14,22 +14,21 @@ from accel_detr.errors import AccelDetrError, InputError, one_line
 
 
 @contextlib.contextmanager
-def writing(target: Path, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+def writing(target: Path, also: tuple[type[Exception], ...] = (), resumable: bool = True) -> Iterator[None]:
     """`also` names the errors in which a library wraps the system's."""
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
     except failures as error:
-        raise AccelDetrError(
-            f"Cannot write {target} ({one_line(error)}). Make room or choose another place; --resume goes on from here."
-        ) from None
+        advice = "Make room or choose another place" + "; --resume goes on from here" * resumable
+        raise AccelDetrError(f"Cannot write {target} ({one_line(error)}). {advice}.") from None
 
 
 @contextlib.contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, resumable: bool = True) -> Iterator[Path]:
     """Yields a scratch path, which takes the target's place if all goes well."""
     scratch = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
-    with writing(target):
+    with writing(target, resumable=resumable):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -52,6 +51,11 @@ def exclusive(target: Path, shown_as: Path | None = None) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def followed(path: Path) -> Path:
+    """A link stands for its target, which is what gets locked and replaced."""
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
 
 
 def read_settings(path: Path) -> dict[str, Any] | None:

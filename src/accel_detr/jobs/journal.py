@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from accel_detr.data.sources import identity
 from accel_detr.errors import InputError
-from accel_detr.jobs.files import difference, exclusive, make_durable, read_settings, replacing, writing
+from accel_detr.jobs.files import difference, exclusive, followed, make_durable, read_settings, replacing, writing
 from accel_detr.jobs.stamps import Stamp, read_stamps
 
 _LINE_START = b'{"image": '
@@ -40,16 +40,18 @@ class Journal(contextlib.ExitStack):
     def check_settings(self) -> None:
         """Also reads the notes."""
         path = next(filter(os.path.lexists, (self._settings_path, self._settings_beside_link)), None)
-        if path is None:
+        earlier = {"notes": {"unchecked": True}} if path is None else read_settings(path)
+        if earlier is None or not isinstance(notes := earlier.get("notes", {}), dict):
+            raise InputError(f"{path} is damaged. Delete it to go on unchecked, or start again with --overwrite.")
+        if notes.get("unchecked"):  # for good: the settings of a later run say nothing of the first lines
             if any(True for _ in self.records()):
+                self.notes = notes
                 warnings.warn(
-                    f"{self._settings_path} is missing, so it cannot be checked that {self.path} was begun with this "
+                    f"{self._settings_path} was missing, so it cannot be checked that {self.path} was begun with this "
                     "model and these settings. If it was not, start again with --overwrite.",
                     stacklevel=2,
                 )
             return
-        if (earlier := read_settings(path)) is None or not isinstance(notes := earlier.get("notes", {}), dict):
-            raise InputError(f"{path} is damaged. Delete it to go on unchecked, or start again with --overwrite.")
         if change := difference(earlier, self._settings):
             raise InputError(
                 f"{self.path} was begun with {change}. Resume with the same, or start again with --overwrite."
@@ -129,11 +131,6 @@ class Journal(contextlib.ExitStack):
     def finish(self) -> None:
         with writing(self.path):
             os.fsync(self._file.fileno())
-
-
-def followed(path: Path) -> Path:
-    """A link stands for its target, which is what gets locked and replaced."""
-    return Path(os.path.realpath(path)) if os.path.islink(path) else path
 
 
 def _beside(journal: Path, kind: str) -> Path:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,8 +14,8 @@ from typing import Any
 from accel_detr.data.sources import ANNOTATED_SUFFIX, identity
 from accel_detr.errors import InputError
 from accel_detr.jobs.exports import EXPORTS
-from accel_detr.jobs.files import checksum, exclusive, replacing, writing
-from accel_detr.jobs.journal import Journal, followed
+from accel_detr.jobs.files import checksum, exclusive, followed, replacing, writing
+from accel_detr.jobs.journal import Journal
 from accel_detr.jobs.pictures import PictureFolder
 from accel_detr.jobs.stamps import Stamp
 
@@ -61,16 +62,19 @@ class Outputs(contextlib.ExitStack):
             resumed.check_settings()
         else:
             self._check_files_are_free(files)
-        is_first_release = resumed is not None and not resumed.notes
-        if resumed and is_first_release:
+        if resumed and not resumed.notes:
+            resumed.notes["first release"] = True
             self._note_unedited_export(resumed)
         passed_over = set(images) - set(images := self._place_pictures(images, resumed))
         todo = self._left_to_do(resumed, images, on_done) if resumed else images
         if self.pictures:
             _check_replaceable(list(map(self.pictures.path_for, todo)), [*{*inputs} - passed_over, *images])
-            self._check_pictures_are_free(self.pictures, todo, resumed, is_first_release)
+            self._check_pictures_are_free(self.pictures, todo, resumed.notes if resumed else {})
         if journal and not resumed:
-            journal.notes |= {"overwrite": self._overwrite, "export": self._export and checksum(self._export)}
+            journal.notes |= {
+                "replaces until": self._overwrite and time.time(),
+                "export": self._export and checksum(self._export),
+            }
         return todo
 
     def _check_files_are_free(self, files: list[Path]) -> None:
@@ -141,21 +145,17 @@ class Outputs(contextlib.ExitStack):
                 warnings.warn(f"{journal.path} {remark.format(len(names), min(names))}.", stacklevel=1)
         return [name for name in images if identity(name) not in seen or identity(name) in outdated]
 
-    def _check_pictures_are_free(
-        self, pictures: PictureFolder, todo: list[str], resumed: Journal | None, is_first_release: bool
-    ) -> None:
-        if self._overwrite or (resumed and resumed.notes.get("overwrite")):
-            return
-        for name in todo:
-            if (path := pictures.path_for(name)).exists() and not (
-                self._resume
-                and (
-                    pictures.is_own(name)
-                    or pictures.is_cut_off(name)
-                    or (is_first_release and pictures.is_unsigned(name))
-                )
-            ):
+    def _check_pictures_are_free(self, pictures: PictureFolder, todo: list[str], notes: dict[str, Any]) -> None:
+        for name in [] if self._overwrite else todo:
+            if not (path := pictures.path_for(name)).exists():
+                continue
+            is_own = pictures.is_own(name) or (notes.get("first release") and pictures.is_unsigned(name))
+            if not ((self._resume and is_own) or path.stat().st_mtime < notes.get("replaces until", 0)):
                 raise InputError(f"{path} exists, and is not from this run. Move it away, or pass --overwrite.")
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return bool(self._journal and self._journal.notes.get("first release"))
 
     def add(self, record: dict[str, Any], line: str, stamp: Stamp | None) -> None:
         if self._journal is None:

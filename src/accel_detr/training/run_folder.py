@@ -1,7 +1,7 @@
 """The output folder, which is in order whenever the process is killed.
 
 A checkpoint counts only once it holds a marker, which is written after all else in it is on the disk. The best model
-and `last/` are copies of its files, and are published again on resuming, in case that was cut short. The model
+and `last/` are copies of its files, and are published again on resuming if that was cut short. The model
 from before the first step waits in `checkpoints/start` until the first checkpoint, and is the best until it is beaten.
 """
 
@@ -19,7 +19,7 @@ from accel_detr.errors import InputError, one_line
 from accel_detr.jobs.files import changed_setting, make_durable, read_settings, replacing, writing
 
 _FORMAT = 2  # 1 has no start, no recipe and no average of the weights
-_MARKER = "complete"
+_MARKER, _PUBLISHED = "complete", "published"
 _MODEL_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 #: What a model with text prompts has besides, or in place of its preprocessor_config.json.
 _TEXT_FILES = (
@@ -99,13 +99,15 @@ class RunFolder:
         return 0 if has_start and 0 in scores and (best is None or scores[best] <= scores[0]) else best
 
     def _keep_only(self, checkpoint: Path | None) -> None:
-        if checkpoint:
+        if checkpoint and not ((checkpoint / _PUBLISHED).exists() and self.last.exists()):
             best = self.best_step(validation_scores(read_history(checkpoint)))
             _publish(checkpoint, self.last)
             if best == _step_of(checkpoint):
                 _publish(checkpoint, self.path)
             elif best == 0 and (self.start / _MARKER).exists():
                 _publish(self.start, self.path)
+            with writing(checkpoint):
+                (checkpoint / _PUBLISHED).touch()
         for other in [*self._numbered(), self.start]:
             if other != checkpoint and other.is_dir() and not other.is_symlink():
                 (other / _MARKER).unlink(missing_ok=True)
@@ -118,11 +120,12 @@ def _step_of(checkpoint: Path) -> int:
 
 def _check_whole(checkpoint: Path) -> None:
     """Without its optimizer or schedule, Trainer would begin them again in silence."""
-    for name in ("trainer_state.json", "optimizer.pt", "scheduler.pt"):
+    for name in ("trainer_state.json", "optimizer.pt", "scheduler.pt", "config.json", "model.safetensors"):
         try:
+            (checkpoint / name).stat()
             if name.endswith(".pt"):
                 torch.load(checkpoint / name, "cpu", weights_only=True, mmap=True)
-            else:
+            elif name == "trainer_state.json":
                 validation_scores(read_history(checkpoint))
         except Exception as error:  # each of JSON, zip and torch has errors of its own
             raise InputError(

@@ -43,6 +43,8 @@ def boxes(dataset):
         ("annotations", {"bbox": ["10", "20.0", 30, 40], "area": 0, "iscrowd": False}),
         ("annotations", {"bbox": [], "segmentation": [[10, 20, 40, 25], [15, 60]]}),
         ("annotations", {"attributes": {"rotation": "left"}, "ignore": 0, "score": float("nan")}),
+        ("images", {"image_id": 1, "category_id": 3}),
+        ("annotations", {"area": 1200 * 255}),
         ("categories", {"name": "dog"}),
     ],
 )
@@ -169,7 +171,7 @@ def save_with(tmp_path, document, name, encoding, stray):
     return tmp_path / "labels.json"
 
 
-@pytest.mark.parametrize("name", ["Äpfel", "crème", "niño", "größe", "maçã", "œuf", "5€"])
+@pytest.mark.parametrize("name", ["Äpfel", "crème", "niño", "größe", "maçã", "œuf", "5€", "pääö", "“é”", "100€"])
 def test_windows_western_encoding_is_read_and_named(tmp_path, document, name):
     dataset = read_coco(save_with(tmp_path, document, name, "cp1252", b"\x81"))
     assert dataset.classes[0] == name

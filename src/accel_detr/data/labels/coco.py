@@ -72,7 +72,8 @@ def read_coco(
 
 def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
     """An annotation without its mask, which is nine tenths of a file."""
-    if "image_id" not in entry or "category_id" not in entry:
+    is_image = "bbox" not in entry and ("file_name" in entry or "coco_url" in entry)
+    if is_image or "image_id" not in entry or "category_id" not in entry:
         return entry
     slim = {key: entry[key] for key in _KEPT if key in entry}
     mask, attributes = entry.get("segmentation"), entry.get("attributes")
@@ -182,8 +183,11 @@ class _Reader:
         stated = _number(entry.get("area") or 0, "area")
         scaled = stated * (_area(box) / _area(given)) if stated > 0 and _area(given) else _area(box)
         area = stated if stated > 0 and box == given else scaled
-        if not area <= min(4 * max(_area(box), math.prod(labelled.size)), dataset.MAX_AREA):
+        if not area <= dataset.MAX_AREA:
             raise InputError(f"its area of {area:g} is far larger than its image")
+        if area > 4 * max(_area(box), math.prod(labelled.size)):  # as from adding up a mask of 0 and 255
+            area = _area(box)
+            self._counts["resized"] += 1
         self._counts["turned"] += _ROTATION in entry
         labelled.annotations.append(Annotation(name, index, box, area, is_crowd, is_ignored))
 
@@ -206,6 +210,8 @@ class _Reader:
                 f"every box of {list(self.classes)[min(only_crowds)]!r} has iscrowd, and so does not count. "
                 "If they are single objects, pass --crowds objects"
             )
+        if count := self._counts["resized"]:
+            yield f"{count} boxes state an area far larger than their image, so their own area is used"
         if count := self._counts["turned"]:
             yield f"{count} turned boxes were replaced by the upright boxes that enclose them"
         if self._federated:

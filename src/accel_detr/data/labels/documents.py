@@ -13,6 +13,7 @@ from accel_detr.common.text import encoding_of
 from accel_detr.errors import InputError, one_line
 
 MAX_BYTES = 8 * 10**9
+_QUOTES = "\u201c\u201d\u201e\u00ab\u00bb"
 _BEYOND_ASCII = re.compile(r"[^\0-\x7f]+")
 
 
@@ -58,7 +59,7 @@ def check_names(file: Path, encoding: str, names: Iterable[str]) -> list[str]:
     doubtful = [] if encoding.lower().startswith("utf") else [name for name in names if not name.isascii()]
     for name in doubtful:
         as_utf8 = name.encode(encoding, "replace").decode(errors="replace")
-        if "\ufffd" not in as_utf8 or re.search(r"[^\0-\x7f]{3}", name):
+        if "\ufffd" not in as_utf8 or re.fullmatch(r"[^a-zA-Z]{3,}", name.strip(_QUOTES + " 0123456789")):
             raise InputError(
                 f"{file} is not valid UTF-8 throughout, and in the encoding {encoding} it has the class {name!r}. "
                 "Save all of it as UTF-8."

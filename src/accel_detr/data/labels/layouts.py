@@ -46,7 +46,7 @@ def split_of(file: Path) -> Split:
         root, inside = file.parent, Path(file.name)
     else:
         root, inside = Path(os.path.normpath(file.parent / "..")), Path("annotations", file.name)
-    split = next((name for name in _WORDS if _belongs(inside, name)), "train")
+    split = next((name for name in _WORDS if _belongs(inside, name)), "")
     return Split(file, list(dict.fromkeys([file.parent, *_split(root, root / inside, split).folders])))
 
 
@@ -79,7 +79,7 @@ def _ambiguity(root: Path, files: dict[str, list[Path]], purpose: str) -> InputE
 
 
 def _belongs(path: Path, split: str) -> bool:
-    return not set(re.findall("[a-z]+", str(path).lower())).isdisjoint(_WORDS[split])
+    return not set(re.findall("[a-z]+", str(path).lower())).isdisjoint(_WORDS.get(split, ()))
 
 
 def _may_be_coco(file: Path) -> bool:
