@@ -142,6 +142,14 @@ class Backend:
         """Prepare a convolution for inference at any input size, in `conv.precision`."""
         return conv
 
+    def fuses_learning(self, x: Tensor) -> bool:
+        """Whether, with gradients on, the convolutions that follow this feature map should go to `learning_conv`."""
+        return False
+
+    def learning_conv(self, conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
+        """`conv(x, residual)`, with each filter times its `gain`. All but `gain` may need a gradient."""
+        return conv.scaled(gain)(x, residual)
+
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
         """Pack a linear layer for inference in `linear.precision`. None runs it as it is."""
         return None

@@ -41,7 +41,7 @@ def with_current_loss(stock):
     return stock
 
 
-def assert_same_training(stock, optimized):
+def assert_same_training(stock, optimized, tolerance=2e-3):
     """The same loss and gradients. Families that take no box labels are pulled along fixed random directions."""
     inputs = padded_batch(with_current_loss(stock))
     if stock.config.model_type not in ("omdet-turbo", "mask2former"):
@@ -62,7 +62,7 @@ def assert_same_training(stock, optimized):
             losses.append({"loss": sum((head * torch.randn(head.shape)).mean() for head in heads)})
         losses[-1]["loss"].backward()
     torch.testing.assert_close(losses[1], losses[0], rtol=1e-3, atol=1e-4)
-    assert_same_gradients(stock, optimized)
+    assert_same_gradients(stock, optimized, tolerance)
 
 
 def assert_survives_diverged_predictions(model, inputs, labels):

@@ -17,10 +17,18 @@ from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.models.families import FAMILIES
+from accel_detr.training.trainable import choose_parameters
 
 
 def bench_training(
-    model: Any, size: tuple[int, int], batch: int, boxes: int, runs: int, backend: str, **options: Any
+    model: Any,
+    size: tuple[int, int],
+    batch: int,
+    boxes: int,
+    runs: int,
+    backend: str,
+    freeze: str | None = None,
+    **options: Any,
 ) -> Comparison:
     family = FAMILIES[model.config.model_type]
     if family.criterion is None:
@@ -28,6 +36,10 @@ def bench_training(
     chosen = registry.select(backend, model.device).backend
     device = chosen.device_for(model.device)
     model.config.auxiliary_loss = True
+    if freeze:
+        choose_parameters(model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and not (freeze == "backbone" and "backbone." in name))
     models = {"optimized": optimize(copy.deepcopy(model), backend, **options), "stock": model.to(device)}
     inputs: dict[str, Any] = {name: t.to(device) for name, t in random_inputs(model.config, batch, *size).items()}
     inputs["labels"] = LossProblem(model.config, [boxes] * batch, device).labels
@@ -49,7 +61,7 @@ def bench_training(
         chosen.synchronize(device)
 
     timings = time_side_by_side({name: partial(step, name) for name in models}, runs)
-    kept = 3 * sum(parameter.nbytes for parameter in model.parameters()) / 2**20  # with AdamW's two moments
+    kept = sum(p.nbytes * (1 + 2 * p.requires_grad) for p in model.parameters()) / 2**20  # with AdamW's two moments
     peaks = {name: kept + growth for name in models if (growth := peak_growth(partial(step, name), device)) is not None}
     with OperatorCounts() as operators:
         step("optimized")
@@ -61,12 +73,16 @@ def bench_training(
         and operators.native_kernel_calls < 2 * layers
     ):
         raise AccelDetrError(f"Only {operators.native_kernel_calls} of {2 * layers} calls ran the native kernel.")
+    fuses = report.convolutions.fused and report.precision == "fp32" and chosen.fuses_learning(inputs["pixel_values"])
+    if fuses and not options.get("compile") and not operators.dense_kernel_calls:
+        raise AccelDetrError("No convolution ran on the dense kernels.")
     return Comparison(
         work=f"{report.model} training step, batch {batch}, {size[0]}x{size[1]}, {boxes} boxes each",
         setup=f"{report.backend} backend, {report.precision}, {report.mode}; {describe_device(device)}",
         stock=timings["stock"],
         optimized=timings["optimized"],
         differences={"loss": difference},
-        fast_paths=f"{family.criterion.summary}; native kernel calls: {operators.native_kernel_calls}",
+        fast_paths=f"{family.criterion.summary}; native kernel calls: {operators.native_kernel_calls}; "
+        f"dense kernel calls: {operators.dense_kernel_calls.total()}",
         peak_megabytes=peaks,
     )

@@ -29,6 +29,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--classes", nargs="+", metavar="NAME", help="with --images, the classes or phrases to look for"
     )
+    parser.add_argument("--freeze", choices=("stem", "backbone"), help="with --train: as `train` does, or all of it")
     parser.add_argument("--boxes", type=at_least(1), default=7, help="per image, in training (default: %(default)s)")
     parser.add_argument("--size", type=image_size, help="height x width (default: the family's usual size)")
     parser.add_argument("--batch-size", type=at_least(1), default=1, help="default: %(default)s")
@@ -135,7 +136,11 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     options = {name: getattr(arguments, name) for name in ("backend", "precision", "graphs", "compile")}
     size = arguments.size or FAMILIES[model.config.model_type].usual_size
     if arguments.train:
-        return [bench_training(model, size, arguments.batch_size, arguments.boxes, arguments.runs, **options)]
+        return [
+            bench_training(
+                model, size, arguments.batch_size, arguments.boxes, arguments.runs, freeze=arguments.freeze, **options
+            )
+        ]
     return [bench_inference(model, size, arguments.batch_size, arguments.runs, **options)]
 
 

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from accel_detr.backend import Backend, FusedConv
 from accel_detr.common import library
+from accel_detr.common.autocast import is_autocasting
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import convolution, deformable, layers, native, onednn, precisions, table
+from accel_detr.cpu import convolution, deformable, layers, learning, native, onednn, precisions, table
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
 from accel_detr.errors import Notice
@@ -88,6 +89,15 @@ class CpuBackend(Backend):
         if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
             return convolution.NativeConv(conv)
         return onednn.fuse(conv)
+
+    def fuses_learning(self, x: Tensor) -> bool:
+        suits = layers.is_plain(x, torch.float32) and x.numel() >= learning.FEWEST_NUMBERS and not is_autocasting(_CPU)
+        return suits and self.has_dense_kernels() and _has_kernel()
+
+    def learning_conv(self, conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
+        if convolution.fits(conv) and layers.is_plain(x, torch.float32):
+            return learning.convolve(conv, gain, x, residual)
+        return super().learning_conv(conv, gain, x, residual)
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
         return precisions.prepare_linear(linear) if self._has_rows(linear.precision) else None

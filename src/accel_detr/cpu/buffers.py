@@ -6,8 +6,9 @@ The C allocator hands large blocks back to the system, and every forward then pa
 import contextlib
 import ctypes
 import math
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ _LINE = 64  # bytes in a cache line
 SMALLEST_POOLED = 2**18
 #: A block that has served none of this many requests, which is several forwards, goes back to the system.
 _PATIENCE = 1024
+_this_thread = threading.local()
 
 
 def _aligned(count: int) -> Any:
@@ -41,8 +43,20 @@ def _trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@contextlib.contextmanager
+def for_one_call() -> Iterator[None]:
+    """Weights that are packed inside this block do not last, and come from the pool."""
+    _this_thread.is_brief = True
+    try:
+        yield
+    finally:
+        _this_thread.is_brief = False
+
+
 def lasting(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An uninitialised tensor outside any pool, for weights."""
+    if getattr(_this_thread, "is_brief", False):
+        return empty(*shape, dtype=dtype)
     if math.prod(shape) * dtype.itemsize >= SMALLEST_POOLED:
         _trim_heap()
     return _as_tensor(_aligned(math.prod(shape) * dtype.itemsize), shape, dtype)

@@ -60,6 +60,13 @@ def obstacle(path: FastPath, *modules: nn.Module, float32_on: torch.device | Non
     return None if runtime is None else runtime.callers_graph()
 
 
+def allows_learning() -> bool:
+    """Whether a call with gradients may run a fused plan, whose backward is our own."""
+    if is_being_recorded() or not torch.is_grad_enabled():
+        return False
+    return allows(FastPath.OPERATOR) and not (has_global_hooks() or _has_global_backward_hooks())
+
+
 def obstacle_inside(module: nn.Module, harmless: tuple[str, ...] = (), assume_eval: bool = False) -> str | None:
     """Why a plan or graph may not stand in for this module, which lies inside the one that it was prepared for."""
     if module.training and not assume_eval:
@@ -81,13 +88,17 @@ def is_observed(module: nn.Module) -> bool:
     """Whether a hook of the user's would see this call of the module, going forward or backward."""
     if _has_forward_hooks(module, ("transformers.",)) or has_global_hooks():
         return True
+    has_own = bool(module._backward_hooks or module._backward_pre_hooks)
+    return torch.is_grad_enabled() and (has_own or _has_global_backward_hooks())
+
+
+def _has_global_backward_hooks() -> bool:
     tables = ("_global_backward_hooks", "_global_backward_pre_hooks")
-    has_global = any([getattr(nn.modules.module, table, None) for table in tables])  # noqa: C419
-    return torch.is_grad_enabled() and bool(module._backward_hooks or module._backward_pre_hooks or has_global)
+    return any([getattr(nn.modules.module, table, None) for table in tables])  # noqa: C419
 
 
 def is_observed_inside(module: nn.Module) -> bool:
-    """In inference. `modules()` would also build the name of each."""
+    """By a forward hook. `modules()` would also build the name of each."""
     pending = list(module._modules.values())
     while pending:
         if (part := pending.pop()) is not None:

@@ -73,9 +73,9 @@ class RootForward(WatchesWeights):
 
     def _wanted_outputs(self, *args: Any, **kwargs: Any) -> Any:
         run = self._compiled_forward if self._runtime.compile else self._inner_forward
-        if torch.is_grad_enabled():
-            return wanted.trimmed(run(*args, **kwargs))
-        self._runtime.is_observed = gate.is_observed_inside(self)
+        # With gradients, a copy of a hidden state that is made afterwards could not retain its gradient.
+        returns_maps = kwargs.get("output_hidden_states") or getattr(self.config, "output_hidden_states", False)
+        self._runtime.is_observed = bool(returns_maps) or gate.is_observed_inside(self)
         outputs = wanted.trimmed(run(*args, **kwargs))
         return outputs if wanted.names_now() else map_tensors(as_stock_lays_it_out, outputs)
 

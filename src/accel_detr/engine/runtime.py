@@ -33,7 +33,7 @@ class Runtime:
     graph_obstacle: str | None = None
     #: Of the latest call with gradients, for islands that its backward runs again.
     training_precision: Precision = Precision.FP32
-    #: Whether a hook could see feature maps in the latest call without gradients.
+    #: Whether a hook or the caller could see the feature maps inside the latest call.
     is_observed: bool = False
     has_noticed_float_call: bool = False
     has_met_callers_graph: bool = False

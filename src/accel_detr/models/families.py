@@ -212,7 +212,7 @@ FAMILIES = {
         {
             **_ENCODER_LAYER,
             "Model": Deimv2Forward,
-            "DINOv3ViTRopePositionEmbedding": vit.RotaryPositions,
+            **dict.fromkeys(["DINOv3ViTRopePositionEmbedding", "DINOv3ViTRotaryEmbedding"], vit.RotaryPositions),
             "SinePositionEmbedding": positions.UncachedGridPositions,
             "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,

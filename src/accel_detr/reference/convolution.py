@@ -63,6 +63,10 @@ class FoldedConv:
         weight, bias = self.weight * scale[:, None, None, None], (self.bias - mean) * scale + shift
         return replace(self, weight=weight, bias=bias, has_bias=True)
 
+    def scaled(self, gain: Tensor | None) -> "FoldedConv":
+        """With each filter times its gain, and the same bias."""
+        return self if gain is None else replace(self, weight=self.weight * gain[:, None, None, None])
+
     def plus(self, smaller: "FoldedConv") -> "FoldedConv":
         """The sum of two branches whose kernels are centred on the same input pixels."""
         rows, columns = ((a - b) // 2 for a, b in zip(self.weight.shape[2:], smaller.weight.shape[2:], strict=True))

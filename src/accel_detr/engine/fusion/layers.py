@@ -54,3 +54,13 @@ def fold(conv: Any, norm: Any) -> FoldedConv:
     gain = torch.ones_like(bias) if norm.weight is None else norm.weight
     shift = torch.zeros_like(bias) if norm.bias is None else norm.bias
     return folded.normalised(norm.running_mean, norm.running_var, getattr(norm, "eps", _FROZEN_NORM_EPS), gain, shift)
+
+
+def scale_and_shift(conv: Any, norm: Any) -> tuple[torch.Tensor | None, torch.Tensor]:
+    """What a norm that does not learn multiplies the weights by, and the bias after it, which has its gradient."""
+    bias = conv.weight.new_zeros(len(conv.weight)) if conv.bias is None else conv.bias
+    if norm is None:
+        return None, bias
+    scale = torch.rsqrt(norm.running_var + getattr(norm, "eps", _FROZEN_NORM_EPS))
+    scale = scale if norm.weight is None else scale * norm.weight
+    return scale, (bias - norm.running_mean) * scale + (0 if norm.bias is None else norm.bias)

@@ -13,7 +13,7 @@ from accel_detr.backend import Backend
 from accel_detr.common.autocast import compute_dtype, without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import as_stock_lays_it_out
-from accel_detr.engine.fusion import layers, patterns
+from accel_detr.engine.fusion import layers, learning, patterns
 from accel_detr.engine.fusion.trace import Graph, Node
 from accel_detr.reference.convolution import FoldedConv
 
@@ -31,13 +31,18 @@ class _Step(NamedTuple):
 
 class Plan:
     def __init__(
-        self, graph: Graph, backend: Backend, device: torch.device, precision: Precision = Precision.FP32
+        self,
+        graph: Graph,
+        backend: Backend,
+        device: torch.device,
+        precision: Precision = Precision.FP32,
+        learns: bool = False,
     ) -> None:
         slot = {node: index for index, node in enumerate(graph.nodes)}
         last_reader = {source: node for node in graph.nodes for source in node.inputs if source not in graph.outputs}
         self._steps = [
             _Step(
-                _bind(node, graph, backend, device, precision),
+                learning.bind(node, backend) if learns else _bind(node, graph, backend, device, precision),
                 [slot[source] for source in node.inputs],
                 [slot[source] for source in node.inputs if last_reader.get(source) is node],
                 node.kind not in ("add", "conv"),

@@ -1,4 +1,4 @@
-"""Modules that run a fused plan for inference, and their stock forward for everything else."""
+"""Modules that run a fused plan where they may, and else their stock forward."""
 
 import inspect
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Region(WatchesWeights):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        plan = self._plan_for(args[0]) if len(args) == 1 and not kwargs else None
+        plan = (self._plan_for(args[0]) or self._learning_plan(args[0])) if len(args) == 1 and not kwargs else None
         if plan is not None:
             try:
                 return plan(args[0], self._runtime.is_observed)
@@ -46,6 +46,14 @@ class Region(WatchesWeights):
             return None
         precision = runtime.precision.in_effect(x.device)
         return runtime.cache.get(self, (precision, last_only), lambda: self._make_plan(x.device, precision, last_only))
+
+    def _learning_plan(self, x: Any) -> Plan | None:
+        """Traced for each call, which costs little beside a large input."""
+        backend = self._runtime.backend
+        if not (gate.allows_learning() and type(x) is Tensor and x.ndim == 4 and backend.fuses_learning(x)):
+            return None
+        graph = trace(self, lambda child: isinstance(child, Region), learning=True)
+        return None if graph is None else Plan(patterns.fuse(graph), backend, x.device, learns=True)
 
     def _make_plan(self, device: torch.device, precision: Precision, last_only: bool) -> Plan | None:
         graph = _fused_graph(self)

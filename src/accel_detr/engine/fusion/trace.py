@@ -71,8 +71,13 @@ def _node_of(value: Any) -> Node:
     return value._node
 
 
-def trace(module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bool = False) -> Graph | None:
-    """What `module` does in eval mode, looking inside the descendants that `enter` accepts. None if that is unknown."""
+def trace(
+    module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bool = False, learning: bool = False
+) -> Graph | None:
+    """What `module` does in eval mode, looking inside the descendants that `enter` accepts. None if that is unknown.
+
+    With `learning`, it is what the module does in the mode that it is in, and a norm that still learns is opaque.
+    """
     nodes: list[Node] = []
 
     def run(parent: nn.Module, x: Any) -> Any:
@@ -81,7 +86,7 @@ def trace(module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bo
 
     def call(child: nn.Module, x: Any) -> Any:
         source = _node_of(x)
-        if gate.obstacle_inside(child, assume_eval=assume_eval):
+        if gate.obstacle_inside(child, assume_eval=assume_eval or learning) or (learning and _must_be_called(child)):
             return _Placeholder(nodes, Node("opaque", [source], child))
         if type(child) is nn.Identity:
             return x
@@ -90,7 +95,9 @@ def trace(module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bo
     def copy_of(original: nn.Module) -> nn.Module:
         stand_in = object.__new__(original._stock_class if isinstance(original, Override) else type(original))
         hooks: dict[str, Any] = {name: {} for name in original.__dict__ if name.endswith("_hooks")}
-        stand_in.__dict__.update(original.__dict__, **hooks, training=False, _compiled_call_impl=None)
+        stand_in.__dict__.update(
+            original.__dict__, **hooks, training=learning and original.training, _compiled_call_impl=None
+        )
         stand_in.__dict__["forward"] = partial(call, original)
         stand_in.__dict__["_modules"] = {
             name: None if child is None else copy_of(child) for name, child in original._modules.items()
@@ -104,6 +111,13 @@ def trace(module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bo
         return Graph(nodes, [_node_of(result)], None)
     except Exception:  # a placeholder can make foreign code fail in any way
         return None
+
+
+def _must_be_called(module: nn.Module) -> bool:
+    is_live_norm = isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm) and (
+        module.training or any(parameter.requires_grad for parameter in module.parameters())
+    )
+    return is_live_norm or gate.is_observed(module)
 
 
 def _leaf(module: nn.Module, source: Node) -> Node:

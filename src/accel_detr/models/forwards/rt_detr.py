@@ -24,6 +24,8 @@ class RTDetrForward(OwnForward, Float32Anchors):
         self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, labels: Any = None, **options: Any
     ) -> Any:
         encoded, encoded_maps = self._encode(pixel_values, pixel_mask, options)
+        if torch.is_grad_enabled():  # before they are used, so that the returned ones can retain their gradients
+            encoded_maps = [level.contiguous() for level in encoded_maps]
         # Levels beyond the encoder's are all made from its coarsest.
         coarsest = len(encoded_maps) - 1
         maps = [project(encoded_maps[min(level, coarsest)]) for level, project in enumerate(self.decoder_input_proj)]

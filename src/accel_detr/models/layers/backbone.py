@@ -18,7 +18,9 @@ class KeepsNaN(Override):
 
     def forward(self, pixel_values: Tensor, *args: Any, **kwargs: Any) -> Any:
         stages = super().forward(pixel_values, *args, **kwargs)
-        if torch.is_grad_enabled() or gate.is_being_recorded():
+        if gate.is_being_recorded() or (
+            torch.is_grad_enabled() and not self._runtime.backend.fuses_learning(pixel_values)
+        ):
             return stages
         features, *rest = stages[-1] if isinstance(stages[-1], tuple) else [stages[-1]]
         features = with_nan_of(pixel_values, features)

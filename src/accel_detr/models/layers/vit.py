@@ -93,4 +93,5 @@ class RotaryPositions(Override):
 
     def forward(self, pixel_values: Tensor) -> Any:
         key, embed = (*pixel_values.shape[2:], pixel_values.dtype), super().forward
-        return constant(self, key, pixel_values.device, lambda: embed(pixel_values), of=self)
+        with without_autocast(pixel_values.device):
+            return constant(self, key, pixel_values.device, lambda: embed(pixel_values), of=self)
