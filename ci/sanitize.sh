@@ -18,7 +18,7 @@ deformable._forward(torch.ones(1, 4, 1, 16), [5, 1], torch.full((1, 1, 1, 1, 2),
 ' 2>&1 || true)"
 grep -q heap-buffer-overflow <<<"$report" || { echo "The sanitizer missed a planted overflow: $report"; exit 1; }
 
-LD_PRELOAD="$runtime" .venv/bin/python -m pytest -q --capture=sys tests/cpu/test_{deformable,dense,int8,bf16,zeros}.py -k "not opcheck"
+LD_PRELOAD="$runtime" .venv/bin/python -m pytest -q --capture=sys tests/cpu/test_{deformable,dense,int8,bf16,zeros}.py tests/cpu/test_learning.py::test_results_and_gradients -k "not opcheck"
 
 # The CUDA kernels, on the emulator.
 emulated() { # preloaded libraries, then arguments for Python

@@ -20,6 +20,7 @@ pytestmark = needs_dense_kernels
 @pytest.fixture(autouse=True)
 def _any_size(monkeypatch):
     monkeypatch.setattr(learning, "FEWEST_NUMBERS", 1)
+    monkeypatch.setattr(learning, "_PATCHES_AT_ONCE", 11)
 
 
 def random_case(seed):
@@ -31,6 +32,8 @@ def random_case(seed):
         draw.choice([1, 1, 2]),
         draw.choice([1, 1, 2]),
     )
+    if seed % 4 == 0:  # for Winograd's method
+        (inputs, outputs), kernel, stride, gap = draw.choice([(32, 64), (96, 32)]), (3, 3), 1, 1
     padding = tuple(draw.choice([0, side // 2, side]) for side in kernel)
     settings = (stride, stride), padding, (gap, gap), 1, draw.choice(["relu", None])
     x, weight = torch.randn(draw.randint(1, 2), inputs, 15, 18), torch.randn(outputs, inputs, *kernel) / inputs
@@ -56,6 +59,7 @@ def test_results_and_gradients(seed):
             (y.square() / 2).sum().backward()  # which has no gradient where rounding could tip a ReLU
         results.append([y.double(), *(leaf.grad.double() for leaf in leaves if leaf is not None)])
         assert bool(ops.count("accel_detr_cpu::convolve")) == (dtype == torch.float32)
+        assert ops.count("winograd_gradient") or seed % 4 or dtype != torch.float32
     for actual, expected in zip(*results, strict=True):
         assert (actual - expected).norm() <= 2e-5 * expected.norm()
 

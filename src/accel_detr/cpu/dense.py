@@ -146,6 +146,21 @@ def convolve_winograd(*arguments: Any) -> None:
     _call_with_workspace(native.library(), "convolve_winograd", problem)
 
 
+@_operator("Tensor x, Tensor upstream, int[] window, int first, Tensor(a!) inputs, Tensor(b!) gradients")
+def winograd_gradient_patches(
+    x: Tensor, upstream: Tensor, window: Any, first: int, inputs: Tensor, gradients: Tensor
+) -> None:
+    problem = Convolution.of(x, upstream, window)
+    _call(native.library().winograd_gradient_patches, problem, first, inputs.shape[1] - 1, inputs, gradients)
+
+
+def winograd_gradient_taps(spectra: Tensor) -> Tensor:
+    """[36,K,C] -> [3,3,K,C]."""
+    taps = spectra.new_empty(3, 3, *spectra.shape[1:])
+    _call(native.library().winograd_gradient_taps, spectra, *spectra.shape[1:], taps)
+    return taps
+
+
 @_operator("Tensor x, Tensor(a!) output, int[] window")
 def max_pool(x: Tensor, output: Tensor, window: Sequence[int]) -> None:
     _call(native.library().max_pool, Convolution.of(x, output, (*window, 1, 1, 0)))

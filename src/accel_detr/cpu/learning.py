@@ -1,17 +1,21 @@
-"""A convolution that learns. Its result and its input's gradient come from our kernels, and the rest from torch's."""
+"""A convolution that learns. Its result and its gradients come from our kernels, or from plain products."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from accel_detr.cpu import buffers, convolution
+from accel_detr.cpu import buffers, convolution, dense
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.reference.convolution import FoldedConv
 
 #: With a smaller input, packing the weights for each call does not pay.
 FEWEST_NUMBERS = 2**17
+_PATCHES_AT_ONCE = 256
 
 
 def convolve(conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -40,16 +44,15 @@ class _Convolution(torch.autograd.Function):
         conv, (of_x, of_weight, of_bias, of_residual, *_) = replace(ctx.conv, weight=weight), ctx.needs_input_grad
         upstream = upstream if y is None else torch.ops.aten.threshold_backward(upstream, y, 0)
         grad_x = grad_weight = None
-        if _is_ordinary(upstream):
+        if _is_ordinary(upstream) and not convolution.reads_rows(conv):
             upstream = upstream.contiguous(memory_format=torch.channels_last)
-            if of_x and (mirror := _mirrored(conv, gain)):
-                grad_x, of_x = _run(mirror, upstream), False
-        if of_x or of_weight:
-            filters = conv.scaled(gain if of_x else None).weight
-            geometry = conv.stride, conv.padding, conv.dilation, False, (0, 0), 1
-            found = torch.ops.aten.convolution_backward(upstream, x, filters, None, *geometry, (of_x, of_weight, False))
-            grad_x = found[0] if of_x else grad_x
-            grad_weight = replace(conv, weight=found[1]).scaled(gain).weight if of_weight else None
+            grad_x = _of_input(conv.scaled(gain), x, upstream) if of_x else None
+            grad_weight = _of_weight(conv, x, upstream) if of_weight else None
+        elif of_x or of_weight:
+            geometry, wanted = (conv.stride, conv.padding, conv.dilation, False, (0, 0), 1), (of_x, of_weight, False)
+            filters = conv.scaled(gain).weight
+            grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(upstream, x, filters, None, *geometry, wanted)
+        grad_weight = grad_weight if grad_weight is None or gain is None else grad_weight * gain[:, None, None, None]
         return (
             grad_x,
             grad_weight,
@@ -68,13 +71,55 @@ def _is_ordinary(gradient: Tensor) -> bool:
         return False
 
 
-def _mirrored(conv: FoldedConv, gain: Tensor | None) -> FoldedConv | None:
-    """The convolution that takes the result's gradient to the input's. None for one that skips pixels."""
+def _of_input(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
+    """Without a stride, this is a convolution too, with the weights mirrored."""
     spans = (gap * (taps - 1) for gap, taps in zip(conv.dilation, conv.weight.shape[2:], strict=True))
-    padding = tuple(span - pad for span, pad in zip(spans, conv.padding, strict=True))
-    if max(conv.stride) > 1 or min(padding) < 0:
-        return None
-    weight = conv.scaled(gain).weight.transpose(0, 1)
-    weight = weight.flip(2, 3) if weight.shape[2:] != (1, 1) else weight
-    mirror = FoldedConv(weight, weight.new_zeros(len(weight)), conv.stride, padding, conv.dilation, 1)
-    return mirror if convolution.fits(mirror) else None
+    padding, weight = (
+        tuple(span - pad for span, pad in zip(spans, conv.padding, strict=True)),
+        conv.weight.transpose(0, 1),
+    )
+    if max(conv.stride) == 1 and min(padding) >= 0 and weight[0, 0].numel() <= dense.MAX_TAPS:
+        weight = weight.flip(2, 3) if weight.shape[2:] != (1, 1) else weight
+        return _run(FoldedConv(weight, weight.new_zeros(len(weight)), conv.stride, padding, conv.dilation, 1), upstream)
+    (batch, channels, height, width), (top, left), rows = x.shape, conv.padding, dense.channels_last(upstream)
+    padded = x.new_zeros(batch, height + 2 * top, width + 2 * left, channels)
+    for read, matrix in zip(_taps(conv, padded, rows), conv.weight.flatten(2).permute(2, 0, 1), strict=True):
+        read += rows @ matrix.contiguous()
+    return padded[:, top : top + height, left : left + width].permute(0, 3, 1, 2)
+
+
+def _of_weight(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
+    """A product for each tap. oneDNN's own gradient reaches a third of that speed with channels last."""
+    pixels, rows, (top, left) = dense.channels_last(x), dense.channels_last(upstream), conv.padding
+    if convolution.suits_winograd(conv):
+        return _by_winograd(conv, pixels, rows)
+    padded = F.pad(pixels, (0, 0, left, left, top, top)) if top or left else pixels
+    products = [rows.flatten(0, 2).T @ read.flatten(0, 2) for read in _taps(conv, padded, rows)]
+    return (torch.stack(products, -1) if len(products) > 1 else products[0]).view(conv.weight.shape)
+
+
+def _taps(conv: FoldedConv, padded: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """For each tap, a view of the pixels that it reads."""
+    for tap in itertools.product(*map(range, conv.weight.shape[2:])):
+        down, across = (
+            slice(i * gap, None, step) for i, gap, step in zip(tap, conv.dilation, conv.stride, strict=True)
+        )
+        yield padded[:, down, across][:, : rows.shape[1], : rows.shape[2]]
+
+
+def _by_winograd(conv: FoldedConv, pixels: Tensor, rows: Tensor) -> Tensor:
+    (batch, height, width, outputs), channels = rows.shape, pixels.shape[3]
+    patches, window = batch * -(-height // 4) * -(-width // 4), (3, 3, 1, 1, *conv.padding, 1, 1, channels)
+    size = -(-patches // -(-patches // _PATCHES_AT_ONCE))
+    spectra, room = (
+        rows.new_empty(36, outputs, channels),
+        [buffers.empty(36 * (size + 1) * n) for n in (channels, outputs)],
+    )
+    for first in range(0, patches, size):
+        count = min(size, patches - first)
+        inputs, gradients = (
+            part.view(36 * (size + 1), -1)[: 36 * (count + 1)].view(36, count + 1, -1) for part in room
+        )
+        dense.winograd_gradient_patches(pixels, rows, window, first, inputs, gradients)
+        spectra.baddbmm_(gradients[:, :count].mT, inputs[:, :count], beta=int(first > 0))
+    return dense.winograd_gradient_taps(spectra).permute(2, 3, 0, 1)

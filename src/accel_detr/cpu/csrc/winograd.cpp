@@ -13,12 +13,12 @@ using simd::Wide;
 
 // The polynomials are evaluated at 0, ±kA, ±kB and infinity. These round less than the textbook's ±1 and ±2.
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
+constexpr float kOverA = 1 / (2 * kAA * (kAA - kBB)), kOverB = 1 / (2 * kBB * (kBB - kAA));
 constexpr int kPlaces = 36, kRows = UsualFloat32::kRows, kColumns = UsualFloat32::kColumns;
 
 // The three transforms along one axis, in place, on vectors that lie `step` apart.
 inline void transform_weights(Wide* g, int step) {
   const Wide g0 = g[0], g1 = g[step], g2 = g[2 * step];
-  constexpr float kOverA = 1 / (2 * kAA * (kAA - kBB)), kOverB = 1 / (2 * kBB * (kBB - kAA));
   g[0] = g0 / (kAA * kBB);
   g[step] = (g0 + kAA * g2 + kA * g1) * kOverA;
   g[2 * step] = (g0 + kAA * g2 - kA * g1) * kOverA;
@@ -44,6 +44,22 @@ inline void transform_output(Wide (&m)[6]) {
   m[1] = kA * odd_a + kB * odd_b;
   m[2] = kAA * even_a + kBB * even_b;
   m[3] = m[5] + kAA * kA * odd_a + kBB * kB * odd_b;
+}
+
+// For the gradient of the weights, the transposes of two of them: 4 numbers become 6, and 6 become 3.
+inline void transform_output_back(Wide (&y)[6]) {
+  const Wide even_a = y[0] + kAA * y[2], odd_a = kA * (y[1] + kAA * y[3]);
+  const Wide even_b = y[0] + kBB * y[2], odd_b = kB * (y[1] + kBB * y[3]);
+  y[5] = y[3];
+  y[1] = even_a + odd_a, y[2] = even_a - odd_a, y[3] = even_b + odd_b, y[4] = even_b - odd_b;
+}
+
+inline void transform_weights_back(Wide (&u)[6]) {
+  const Wide even_a = (u[1] + u[2]) * kOverA, odd_a = (u[1] - u[2]) * kOverA;
+  const Wide even_b = (u[3] + u[4]) * kOverB, odd_b = (u[3] - u[4]) * kOverB;
+  u[0] = u[0] / (kAA * kBB) + even_a + even_b;
+  u[1] = kA * odd_a + kB * odd_b;
+  u[2] = kAA * even_a + kBB * even_b + u[5];
 }
 
 struct Patch {
@@ -117,6 +133,28 @@ void write_patch(const Convolution& c, T* output, const Patch& patch, const floa
         if (residual.data) residual.typed([&](const auto* numbers) ALWAYS_INLINE { y += simd::load(numbers + at); });
         simd::store(output + at, activate(y));
       }
+    }
+  }
+}
+
+// `c.output` holds the gradient of the result.
+void read_gradient_patch(const Convolution& c, const Patch& patch, float* target, int64_t stride) {
+  const int64_t channels = c.out_channels, row_stride = c.out_width * channels;
+  const float* corner = static_cast<const float*>(c.output.data) +
+                        (patch.image * c.out_height + patch.top) * row_stride + patch.left * channels;
+  for (int64_t channel = 0; channel < channels; channel += kLanes) {
+    Wide half[6][6], line[6];
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      UNROLLED for (int j = 0; j < 4; ++j) {
+        const bool inside = patch.top + i < c.out_height && patch.left + j < c.out_width;
+        line[j] = inside ? simd::load(corner + i * row_stride + j * channels + channel) : Wide{};
+      }
+      transform_output_back(line);
+      UNROLLED for (int j = 0; j < 6; ++j) half[j][i] = line[j];
+    }
+    UNROLLED for (int j = 0; j < 6; ++j) {
+      transform_output_back(half[j]);
+      UNROLLED for (int i = 0; i < 6; ++i) simd::store(target + (i * 6 + j) * stride + channel, half[j][i]);
     }
   }
 }
@@ -246,5 +284,40 @@ extern "C" void convolve_winograd(const Convolution* problem, float* workspace, 
     const int64_t first = block * b.tiles / b.blocks * kRows;
     const int64_t end = std::min(b.patches, (block + 1) * b.tiles / b.blocks * kRows);
     convolve_block(c, first, end - first, inputs, products, b.shared ? *threads : kOneThread);
+  });
+}
+
+// Transforms `count` patches of the input and of the result's gradient. Each is [36, count + 1, its channels]: the spare
+// row keeps the places out of step in the cache. Their products, summed over all patches, are the weights' spectra.
+extern "C" void winograd_gradient_patches(const Convolution* problem, int64_t first, int64_t count, float* inputs,
+                                          float* gradients, const Threads* threads) {
+  const Convolution& c = *problem;
+  const int64_t tasks = std::min(count, 4 * threads->count);
+  parallel_for(*threads, tasks, [&](int64_t task) {
+    for (int64_t i = task * count / tasks; i < (task + 1) * count / tasks; ++i) {
+      const Patch patch(c, first + i);
+      read_patch<float>(c, nullptr, patch, inputs + i * c.channels, (count + 1) * c.channels);
+      read_gradient_patch(c, patch, gradients + i * c.out_channels, (count + 1) * c.out_channels);
+    }
+  });
+}
+
+// [36, rows, channels] -> [9, rows, channels].
+extern "C" void winograd_gradient_taps(const float* spectra, int64_t rows, int64_t channels, float* taps,
+                                       const Threads* threads) {
+  const int64_t size = rows * channels;
+  parallel_for(*threads, rows, [&](int64_t row) {
+    for (int64_t at = row * channels; at < (row + 1) * channels; at += kLanes) {
+      Wide half[3][6], line[6];
+      UNROLLED for (int i = 0; i < 6; ++i) {
+        UNROLLED for (int j = 0; j < 6; ++j) line[j] = simd::load(spectra + (i * 6 + j) * size + at);
+        transform_weights_back(line);
+        UNROLLED for (int j = 0; j < 3; ++j) half[j][i] = line[j];
+      }
+      UNROLLED for (int j = 0; j < 3; ++j) {
+        transform_weights_back(half[j]);
+        UNROLLED for (int i = 0; i < 3; ++i) simd::store(taps + (i * 3 + j) * size + at, half[j][i]);
+      }
+    }
   });
 }
