@@ -43,7 +43,8 @@ def main() -> None:
     processor = transformers.AutoImageProcessor.from_pretrained(options.model)
 
     def inputs_of(path: str) -> dict[str, Any]:
-        return dict(processor(load_image(path), return_tensors="np"))
+        inputs = processor(load_image(path), return_tensors="pt")
+        return {name: inputs[name].numpy() for name in ("pixel_values", "pixel_mask")}
 
     with tempfile.TemporaryDirectory() as folder:
         example = tuple(torch.from_numpy(np.concatenate([x, x])) for x in inputs_of(dataset.images[0].path).values())

@@ -34,7 +34,7 @@ def optimize(
 ) -> Model:
     """Make a Hugging Face detector fast, in place, and return it.
 
-    Its parameters, `state_dict` and outputs stay as they were. Convolutions are fused in eval mode with gradients
+    Its parameters, `state_dict` and outputs stay as they were. Inference is fastest in eval mode with gradients
     off. A second call replaces the first one's settings; it is also needed after editing weights through `.data`,
     or in place if they were created under `inference_mode`.
 

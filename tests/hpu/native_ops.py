@@ -13,7 +13,8 @@ bitwise_and.Tensor bitwise_not bitwise_or.Tensor bmm cat clamp clamp_ clamp_min 
 convolution_backward copy_ cos cumsum div.Scalar div.Tensor div.Tensor_mode div_.Scalar div_.Tensor embedding
 embedding_dense_backward empty.memory_format eq.Scalar eq.Tensor exp exp_ expand expm1 fill_.Scalar fill_.Tensor flip
 floor floor_divide floor_divide_.Tensor gather ge.Scalar ge.Tensor gelu gelu_backward grid_sampler_2d gt.Scalar
-gt.Tensor index.Tensor index_select isinf isnan le.Scalar le.Tensor lerp_.Scalar linalg_vector_norm log logical_and
+gt.Tensor index.Tensor index_select isinf isnan le.Scalar le.Tensor lerp_.Scalar linalg_vector_norm log log_
+logical_and
 logical_and_ logical_or_ logit lt.Scalar lt.Tensor masked_fill.Scalar masked_fill_.Scalar max max.dim
 max_pool2d_with_indices max_pool2d_with_indices_backward maximum mean.dim minimum mm mul.Scalar mul.Tensor mul_.Tensor
 mv nan_to_num native_batch_norm native_batch_norm_backward native_dropout native_dropout_backward native_group_norm

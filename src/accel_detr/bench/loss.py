@@ -24,8 +24,11 @@ class LossProblem:
     def __init__(self, config: Any, counts: list[int], device: torch.device, seed: int = 0) -> None:
         self.config, self._device = config, device
         self._generator = torch.Generator().manual_seed(seed)
+        self._classes = min(
+            config.num_labels, (getattr(config, "max_text_len", 2**31) - 2) // 3
+        )  # a prompt must hold them
         self.labels = [
-            {"class_labels": (self._uniform(count) * config.num_labels).long(), "boxes": self._boxes(count)}
+            {"class_labels": (self._uniform(count) * self._classes).long(), "boxes": self._boxes(count)}
             for count in counts
         ]
         criterion = FAMILIES[config.model_type].criterion
@@ -59,9 +62,7 @@ class LossProblem:
         """A phrase of two tokens for each class. Returns transformers' label maps and text mask."""
         self.predictions["encoder_logits"] = self._logits(batch, queries, self.config.max_text_len)
         self.predictions["encoder_pred_boxes"] = self._boxes(batch, queries)
-        token, phrase = (
-            torch.arange(n, device=self._device) for n in (self.config.max_text_len, self.config.num_labels)
-        )
+        token, phrase = (torch.arange(n, device=self._device) for n in (self.config.max_text_len, self._classes))
         is_text = token < 3 * len(phrase) + 2
         for name in ("outputs_class", "encoder_logits"):
             self.predictions[name].masked_fill_(~is_text, -torch.inf)

@@ -73,7 +73,11 @@ def bench_training(
         and operators.native_kernel_calls < 2 * layers
     ):
         raise AccelDetrError(f"Only {operators.native_kernel_calls} of {2 * layers} calls ran the native kernel.")
-    fuses = report.convolutions.fused and report.precision == "fp32" and chosen.fuses_learning(inputs["pixel_values"])
+    fuses = (
+        bool(report.convolutions and report.convolutions.fused)
+        and report.precision == "fp32"
+        and chosen.fuses_learning(inputs["pixel_values"])
+    )
     if fuses and not options.get("compile") and not operators.dense_kernel_calls:
         raise AccelDetrError("No convolution ran on the dense kernels.")
     return Comparison(

@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     names = class_names(arguments.classes)
     options = {name: value for name, value in vars(arguments).items() if name != "run"}
-    result = export(**options | {"classes": names[0] if names and len(names) == 1 else names})
+    options["classes"] = names[0] if names and len(names) == 1 else names
+    result = export(**options)
     lines = [f"Wrote {result.path} ({result.path.stat().st_size / 1e6:.1f} MB)."]
     for title, shapes in (("Inputs", result.inputs), ("Outputs", result.outputs)):
         lines.append(

@@ -74,7 +74,7 @@ class Check:
     def __call__(self, count: int, size: Size) -> dict[str, Difference]:
         """`size` is the pictures' for a file that resizes them, and else the canvas."""
         images = pictures(count, size)
-        given = {"images": torch.from_numpy(np.stack(images))}
+        given = {"images": torch.from_numpy(np.array(images))}
         if not self._prepared:
             given = model_inputs(self._settings, count, size, "pixel_mask" in self._inputs)
         names = [*self._outputs, *self._picks, *self._prepared]

@@ -108,4 +108,6 @@ class Matcher:
 def focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
     """What a score loses as an object's, less what it loses as background."""
     p = logits.sigmoid()
-    return (1 - alpha) * p**gamma * (1 - p + 1e-8).log() - alpha * (1 - p) ** gamma * (p + 1e-8).log()
+    rest = 1 - p
+    as_background = (rest + 1e-8).log_().mul_(p**gamma).mul_(1 - alpha)
+    return as_background.addcmul_(rest.pow_(gamma), p.add_(1e-8).log_(), value=-alpha)

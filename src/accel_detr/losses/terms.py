@@ -103,10 +103,12 @@ def focal(logits: Tensor, matches: Matches, alpha: float) -> Sums:
 def token_focal(logits: Tensor, is_own: Tensor, is_text: Tensor, alpha: float) -> Sums:
     """`focal` for a query that should score on every token of its phrase. Padding, which is -inf, is left out."""
     object_weight, background_weight = _focal_weights(alpha)
-    x = logits.detach().masked_fill(~is_text, 0)
-    loss, slope = _as_background(torch.where(is_own, -x, x), 1.0)
-    weight = (is_text * background_weight).to(x.dtype).masked_fill(is_own & is_text, -object_weight)
-    return Sums(_total(loss.mul_(weight.abs())), slope.mul_(weight))
+    sign = is_own.to(logits.dtype).mul_(-2).add_(1)
+    loss, slope = _as_background((logits.detach() * sign).masked_fill_(~is_text, 0), 1.0)
+    # The background's weight where the sign is 1, and minus the objects' where it is -1.
+    middle, reach = (background_weight - object_weight) / 2, (background_weight + object_weight) / 2
+    weight = sign.mul_(reach).add_(middle).mul_(is_text)
+    return Sums(_total(loss.mul_(weight).abs_()), slope.mul_(weight))
 
 
 def iou_aware(logits: Tensor, matches: Matches, iou: Tensor, alpha: float) -> Sums:
