@@ -29,7 +29,7 @@ def test_loads_the_class_that_was_saved_in_fp32(case, tmp_path):
 def test_pickled_weights_load_only_on_request(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    with pytest.raises(AccelDetrError, match="--allow_pickle"):
+    with pytest.raises(AccelDetrError, match="--allow-pickle"):
         load_model(folder)
     assert_same_outputs(stock_model("detr-native"), load_model(folder, allow_pickle=True))
 

@@ -10,13 +10,12 @@ from PIL import Image
 
 from accel_detr import Detector, Notice
 from accel_detr.bench.agreement import QuerySelection
-from accel_detr.bench.synthetic import random_model
 from accel_detr.checkpoints import preprocessing
 from tests.support import tiny
 from tests.support.photos import photo
 
 PROCESSORS = {
-    "detr-native": "Detr",
+    "detr": "Detr",
     "conditional-native": "ConditionalDetr",
     "deformable": "DeformableDetr",
     "rt-detr": "RTDetr",
@@ -73,7 +72,9 @@ def test_pixels_mask_and_boxes_are_the_processors(case):
         sharp_picture(),
     )
     for settings in SETTINGS:
-        if (case, settings) == ("rf-detr", {"resample": 1}):  # which its processor refuses
+        if case == "rf-detr" and (
+            settings.get("resample") == 1 or "do_rescale" in settings
+        ):  # which its processor refuses
             continue
         processor = processor_for(case, **settings)
         expected = processor(image, return_tensors="pt")
@@ -110,7 +111,7 @@ def test_no_setting_is_unknown_to_us(case):
 @pytest.mark.parametrize(
     ("case", "settings", "notice", "shape"),
     [
-        ("detr-native", {"do_center_crop": True, "size_divisor": 64}, "do_center_crop=True, size_divisor=64", (64, 96)),
+        ("detr", {"do_center_crop": True, "size_divisor": 64}, "do_center_crop=True, size_divisor=64", (64, 96)),
         (
             "rt-detr",
             {"size": {"height": 500, "width": 100}},
@@ -143,7 +144,7 @@ def test_a_processor_of_the_users_is_named():
     ],
 )
 def test_sizes_that_transformers_itself_refuses(settings, size, shape):
-    detector = Detector(tiny.stock_model(shallow=True), processor_for("detr-native", **settings), size=size)
+    detector = Detector(tiny.stock_model(shallow=True), processor_for("detr", **settings), size=size)
     assert fed(detector, sharp_picture())[1]["pixel_values"].shape[2:] == shape
 
 
@@ -165,8 +166,9 @@ def test_lw_detr_runs_at_each_size_that_its_windows_allow(case):
 def test_anchors_of_another_size_do_not_tie_the_model(case):
     results = []
     for tie in (None, [128, 128]):
-        config = tiny.stock_model(case).config
-        config.anchor_image_size = tie
-        model = random_model(config)
+        untied = tiny.stock_model(case)
+        untied.config.anchor_image_size = tie
+        model = type(untied)(untied.config)
+        model.load_state_dict(untied.state_dict())
         results.append(Detector(model, processor_for("rt-detr"), threshold=0)(photo()).boxes)
     np.testing.assert_allclose(*results, atol=1e-3)

@@ -72,7 +72,7 @@ def test_the_loss_alone(capsys, family):
     table = capsys.readouterr().out
     assert "6 layers, batch 2, 9 boxes each" in table
     assert "solver calls: 1" in table
-    assert main(["bench", "--loss", "--family", "grounding-dino"]) == 1
+    assert main(["bench", "--loss", "--family", "omdet-turbo"]) == 1
     assert "keeps transformers' loss" in capsys.readouterr().err
 
 

@@ -61,7 +61,7 @@ def test_a_file_agrees_with_stock_at_another_batch_and_size(case, tmp_path):
 
     width, height = exported.canvas or ((203, 261) if case.startswith(WITH_MASK) else (224, 96))
     inputs = {"pixel_values": torch.randn(3, 3, height, width), "pixel_mask": torch.ones(3, height, width, dtype=int)}
-    inputs["pixel_mask"][1, :, width // 2 :] = 0
+    inputs["pixel_mask"][1, :, width // 2 + 3 :] = 0  # at the very middle, resizing the mask is a tie
     inputs, readout = {name: inputs[name] for name in exported.inputs}, detector.readout()
     expected = readout.by_class(stock(**inputs, **readout.text_inputs(3)))
     assert_same_queries(run(exported.path, **inputs), expected, 1e-3)

@@ -36,5 +36,4 @@ def is_plain_parameter(value: Any) -> bool:
 
 def as_stock_lays_it_out(tensor: Tensor) -> Tensor:
     """Fused layers give channels-last maps, on which `view` fails."""
-    is_channels_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
-    return tensor.contiguous() if is_channels_last else tensor
+    return tensor.contiguous() if tensor.ndim == 4 and tensor.stride(1) == 1 else tensor
