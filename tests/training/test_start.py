@@ -142,7 +142,7 @@ def test_a_canvas_is_learnt_on_as_the_processor_would_have_it(case, size, data, 
     for index in range(4):
         notes = [note | {"area": 1} for note in document["annotations"] if note["image_id"] == index]
         image = Image.open(data / f"train/{index}.png")
-        expected = processor(image, {"image_id": 0, "annotations": notes}, return_tensors="pt")
+        expected = processor(image, annotations={"image_id": 0, "annotations": notes}, return_tensors="pt")
         pixels, mask, boxes = min(seen, key=lambda sample: (sample[0] - expected.pixel_values[0]).abs().mean())
         assert (pixels.shape[1], (pixels - expected.pixel_values[0]).abs().max() < 0.04) == (size or 96, True)
         assert mask.equal(expected.pixel_mask[0].bool())
