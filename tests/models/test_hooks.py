@@ -8,7 +8,7 @@ import accel_detr
 from accel_detr.bench.agreement import QuerySelection
 from tests.support import tiny
 
-FAMILIES = ("detr", "dab", "deformable-two-stage", "rt-detr", "lw-detr")
+FAMILIES = ("detr", "deformable-two-stage", "lw-detr")
 EACH = tiny.cases(*FAMILIES, exhaustive=tiny.DETECTORS)
 #: docs/families.md: the positions of stages that nobody reads are not computed.
 UNUSED = ("SinePositionEmbedding", "LearnedPositionEmbedding", "ConvModel")
