@@ -22,6 +22,8 @@ from tests.support.tiny import cases, stock_model
 
 SIZES = ((96, 64), (50, 80), (120, 60), (64, 64), (70, 200))
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*sizes are rounded to that")
+
 
 def parts(folder, case="detr", count=20, step_size=2, augment="full", cropped_epochs=3, **options):
     write_split(folder, count, sizes=SIZES, **options)
