@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
@@ -64,5 +65,7 @@ def _host_group(world: Any) -> Any:
 def leave() -> None:
     """At the end of a program. Without it, torch may abort while Python exits."""
     if dist.is_available() and dist.is_initialized():
+        # Gloo's threads need the GIL to free the last tensors, and torch 2.7 holds it while it waits for them.
+        time.sleep(0.5)
         _host_group.cache_clear()
         dist.destroy_process_group()
