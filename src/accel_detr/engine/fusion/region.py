@@ -66,7 +66,7 @@ def last_output(module: nn.Module, x: Tensor) -> Tensor | None:
     """`module(x)[-1]`, which frees the other outputs early. None if the module has to be called."""
     plan = module._plan_for(x, True) if isinstance(module, Region) and gate.allows(FastPath.SHORTCUT, module) else None
     with suppress(NotATensorError):
-        return plan(x, module._runtime.is_observed) if plan else None  # type: ignore[union-attr]
+        return plan(x, module._runtime.is_observed) if plan else None  # type: ignore[arg-type, union-attr]
     return None
 
 
