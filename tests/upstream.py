@@ -22,8 +22,6 @@ from tests.support import tiny
 
 CASES = "detr-native table-transformer-native conditional-native dab deformable-two-stage rt-detr rt-detr-v2 d-fine"
 CASES += " deimv2 lw-detr rf-detr grounding-dino mm-grounding-dino omdet-turbo mask2former"
-#: Test -> the difference, which docs/optimize.md states.
-KNOWN = {}
 
 
 def load_mixin(folder):
@@ -109,8 +107,8 @@ def main(folder, *cases):
             with optimizing(suite.all_model_classes[0], made):
                 failure = failure_of(suite(name))
             verdict = "pass" if len(made) > before else "pass without a model"
-            counts[verdict if not failure else "differ as documented" if name in KNOWN else "fail through us"] += 1
-            if failure and name not in KNOWN:
+            counts[verdict if not failure else "fail through us"] += 1
+            if failure:
                 print(f"{case}: {name}", *failure.strip().splitlines()[-6:], sep="\n    ", flush=True)
     print(dict(counts))
     return bool(counts["fail through us"]) or not counts["pass"]
