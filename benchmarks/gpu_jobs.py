@@ -70,7 +70,7 @@ def detector(bench: Bench, names: Sequence[str]) -> None:
             )
 
 
-def _step(bench: Bench, name: str, optimized: bool) -> Work:
+def _step(bench: Bench, name: str, optimized: bool, graphs: bool = False) -> Work:
     """In fp16 with a gradient scaler, as `Trainer(fp16=True)` trains."""
     model, device = bench.model(name), bench.device
     inputs = random_inputs(model.config, bench.training_batch, *bench.cases[name].size)
@@ -79,7 +79,7 @@ def _step(bench: Bench, name: str, optimized: bool) -> Work:
     classes = torch.arange(_BOXES, device=device) % 2
     inputs["labels"] = [{"class_labels": classes, "boxes": each} for each in boxes.to(device)]
     if optimized:
-        stock, model = partial(bench.model(name), **inputs), accel_detr.optimize(model, "cuda")
+        stock, model = partial(bench.model(name), **inputs), accel_detr.optimize(model, "cuda", graphs=graphs)
         with exact_float32():
             expected, actual = run_alike(stock, partial(model, **inputs))
         require(Difference.by_norm(expected["loss"], actual["loss"], 1e-3))
@@ -100,10 +100,14 @@ def _step(bench: Bench, name: str, optimized: bool) -> Work:
             step()
         layers = accel_detr.explain(model).replaced.get("deformable attention layers", 0)
         assert operators.counts["accel_detr::deformable_attention_backward"] == layers, operators.counts
+    if graphs:
+        step()
+        assert accel_detr.explain(model).replays, accel_detr.explain(model)
     return step
 
 
 def training(bench: Bench, names: Sequence[str]) -> None:
     for name in names:
         rows = {"stock": partial(_step, bench, name, False), "ours": partial(_step, bench, name, True)}
+        rows["ours, graphs"] = partial(_step, bench, name, True, True)
         bench.table(f"{name}, a training step, batch {bench.training_batch}, fp16", rows, runs=min(bench.runs, 10))

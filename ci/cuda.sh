@@ -50,6 +50,7 @@ checks() {
     start kernels "${pytest[@]}" tests/cuda/test_{driver,deformable,around,layers,assignment}.py
     start graphs "${pytest[@]}" tests/cuda/test_{graph,detector}.py -m "not slow"
     start models "${pytest[@]}" tests/cuda/test_{models,convolution,backend}.py -m "not slow"
+    start steps "${pytest[@]}" tests/cuda/test_steps.py
     start slow "${pytest[@]}" tests/cuda/test_{graph,models}.py -m slow
     wait_for_all
 }

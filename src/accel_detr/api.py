@@ -44,7 +44,7 @@ def optimize(
         precision: "fp32", "bf16", "fp16", "auto" for the fastest of these that the device has, or "int8" for inference
             on a CPU. Weights keep their type; coordinates, boxes and losses stay in fp32.
         graphs: Record the inference forward once per input shape and replay it. None: wherever that works. A Gaudi
-            in eager mode compiles instead.
+            in eager mode compiles instead. On a GPU, True also records training steps.
         compile: Run the forward through `torch.compile`.
 
     An option that the backend or hardware lacks is left off, with one `Notice`.
@@ -97,6 +97,7 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
     if may_compile and (graphs or (graphs is None and "one_graph" not in family.lacks)):
         problems["graphs"] = runtime.graph_obstacle = f"{problems['graphs']}, so torch.compile is used instead"
         compile = True
+    runtime.records_steps = bool(graphs) and "graphs" not in problems and runtime.backend.captures_steps
     graphs = "graphs" not in problems if graphs is None else graphs
     for option, wanted in (("graphs", graphs), ("compile", compile)):
         if wanted and option in problems:

@@ -70,6 +70,8 @@ class Backend:
     compiles_each_shape: ClassVar[bool] = False
     #: Whether the device works while Python goes on, so that a replay or a batch should start as early as it can.
     runs_ahead: ClassVar[bool] = False
+    #: Whether `capture` can hold a backward pass, and draws new random numbers at each replay.
+    captures_steps: ClassVar[bool] = False
     #: Whether torch's fused optimizers run on the device.
     fuses_optimizers: ClassVar[bool] = True
     #: Set by the registry if the backend was asked for by name. A missing kernel is then an error.

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from accel_detr.cpu import learning
 from accel_detr.reference.convolution import FoldedConv
+from accel_detr.training.trainable import choose_parameters
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_training
 from tests.support.dense import needs_dense_kernels
@@ -119,3 +120,38 @@ def test_a_broken_image_still_spoils_the_loss_and_hooks_still_fire():
     model(**inputs).loss.backward()
     inputs["pixel_values"][0, 0, 0, 0] = torch.nan
     assert (seen, model(**inputs).loss.isnan()) == ([1], True)
+
+
+def test_frozen_pooling_and_attention_run_on_the_inference_kernels():
+    stock, optimized = tiny.model_pair("detr-native")
+    for model in (stock, optimized):
+        model.requires_grad_(False).class_labels_classifier.requires_grad_()
+    with RecordedOps() as ops:
+        for model in (stock, optimized):
+            model(**tiny.padded_batch(stock, 256, 256)).logits.sin().sum().backward()
+        pool = next(module for module in optimized.modules() if isinstance(module, torch.nn.MaxPool2d))
+        wide = torch.randn(1, 32, 8, 8).contiguous(memory_format=torch.channels_last)
+        assert_close(pool(wide), torch.nn.functional.max_pool2d(wide, 3, 2, 1))
+        assert pool(wide.requires_grad_()).requires_grad
+    assert all(ops.count(f"accel_detr_cpu::{name}") for name in ("max_pool", "linear", "attention"))
+    assert_same_gradients(stock, optimized)
+
+
+@pytest.mark.parametrize("rows", ["AVX-512 VNNI"])
+def test_in_bf16_frozen_layers_are_ours_and_gradients_are_as_close_as_stocks(use_rows, rows):
+    use_rows(rows, "bf16")
+    exact, optimized = tiny.model_pair("detr-native", precision="bf16")
+    stock, inputs = copy.deepcopy(exact), tiny.padded_batch(exact)
+
+    def gradients(model, autocast):
+        choose_parameters(model)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            logits = model(**inputs).logits
+        logits.float().sin().sum().backward()
+        return torch.cat([p.grad.flatten() for p in model.model.backbone.parameters() if p.grad is not None])
+
+    with RecordedOps() as ops:
+        actual = gradients(optimized, False)
+    expected = gradients(exact, False)
+    assert ops.count("accel_detr_cpu::convolve_bf16")
+    assert (actual - expected).norm() <= 2 * (gradients(stock, True) - expected).norm()

@@ -31,7 +31,7 @@ def test_the_host_benchmark_reaches_every_launch(monkeypatch):
         ("ours", "ours, graphs  ", 4),
         pytest.param("operators", "ours, linked", 6, marks=pytest.mark.exhaustive),
         pytest.param("detector", "Detector", 2, marks=pytest.mark.exhaustive),
-        pytest.param("training", "ours", 1, marks=pytest.mark.exhaustive),
+        pytest.param("training", "ours", 2, marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_step_checks_and_prints_its_rows(emulator, capsys, step, row, count):

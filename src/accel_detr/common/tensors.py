@@ -1,7 +1,7 @@
 """Finds the tensors in nested arguments and in modules."""
 
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,17 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, dict) and hasattr(value, "to_tuple"):  # transformers' outputs
         return type(value)(**{key: map_tensors(function, item) for key, item in value.items()})
     return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
+
+
+def with_tensors(structure: Any, tensors: Sequence[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), structure)
 
 
 def first_parameter(module: nn.Module) -> Tensor | None:

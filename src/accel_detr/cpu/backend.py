@@ -91,10 +91,16 @@ class CpuBackend(Backend):
         return onednn.fuse(conv)
 
     def fuses_learning(self, x: Tensor) -> bool:
-        suits = layers.is_plain(x, torch.float32) and x.numel() >= learning.FEWEST_NUMBERS and not is_autocasting(_CPU)
-        return suits and self.has_dense_kernels() and _has_kernel()
+        types = (torch.float32, torch.bfloat16) if is_autocasting(_CPU) else (torch.float32,)
+        if not (layers.is_plain(x, *types) and x.numel() >= learning.FEWEST_NUMBERS):
+            return False
+        if is_autocasting(_CPU):
+            return torch.get_autocast_dtype("cpu") == torch.bfloat16 and self._has_rows(Precision.BF16)
+        return self.has_dense_kernels() and _has_kernel()
 
     def learning_conv(self, conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
+        if is_autocasting(_CPU):
+            return learning.convolve_bf16(conv, gain, x, residual)
         if convolution.fits(conv) and layers.is_plain(x, torch.float32):
             return learning.convolve(conv, gain, x, residual)
         return super().learning_conv(conv, gain, x, residual)
@@ -126,6 +132,7 @@ class CpuBackend(Backend):
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
         takes = self._takes_either_type(x, residual) and all(layers.is_plain(t, torch.float32) for t in (gain, shift))
+        takes = takes and gate.allows_on((gain, shift), FastPath.KERNEL)
         y = layers.add_layer_norm(x, residual, gain, shift, eps) if takes else None
         return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
 
@@ -134,8 +141,8 @@ class CpuBackend(Backend):
         return super().max_pool(x, side, stride, padding) if y is None else y
 
     def _takes(self, *tensors: Tensor | None) -> bool:
-        """The dense kernels serve eager inference on plain fp32 tensors."""
-        if not gate.allows(FastPath.KERNEL, float32_on=_CPU):
+        """The dense kernels serve eager calls on plain fp32 tensors that need no gradient."""
+        if not gate.allows_on(tensors, FastPath.KERNEL, float32_on=_CPU):
             return False
         plain = all(tensor is None or layers.is_plain(tensor, torch.float32) for tensor in tensors)
         return plain and self.has_dense_kernels() and _has_kernel()
@@ -143,7 +150,7 @@ class CpuBackend(Backend):
     def _takes_either_type(self, first: Tensor, *others: Tensor | None) -> bool:
         if first.dtype != torch.bfloat16:
             return self._takes(first, *others)
-        if not gate.allows(FastPath.KERNEL) or Precision.BF16.in_effect(_CPU) is Precision.FP16:
+        if not gate.allows_on((first, *others), FastPath.KERNEL) or Precision.BF16.in_effect(_CPU) is Precision.FP16:
             return False
         plain = all(tensor is None or layers.is_plain(tensor, torch.bfloat16) for tensor in (first, *others))
         return plain and self._has_rows(Precision.BF16)

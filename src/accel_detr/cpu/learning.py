@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.cpu import buffers, convolution, dense
+from accel_detr.common.autocast import without_autocast
+from accel_detr.common.precision import Precision
+from accel_detr.cpu import buffers, convolution, dense, precisions
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.reference.convolution import FoldedConv
 
@@ -21,6 +23,16 @@ _PATCHES_AT_ONCE = 256
 def convolve(conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
     x = x if convolution.reads_rows(conv) else x.contiguous(memory_format=torch.channels_last)
     return _Convolution.apply(x, conv.weight, conv.bias, residual, gain, conv)
+
+
+def convolve_bf16(conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
+    """Under autocast. Our kernels have no bf16 gradients, so those are oneDNN's, of the folded convolution."""
+    conv = conv.scaled(gain)
+    if not any(tensor is not None and tensor.requires_grad for tensor in (conv.weight, conv.bias, x, residual)):
+        with buffers.for_one_call(), without_autocast(x.device):
+            if fused := precisions.fuse(replace(conv, precision=Precision.BF16).to(torch.bfloat16)):
+                return fused(x, residual)
+    return conv(x.contiguous(memory_format=torch.channels_last), residual)
 
 
 def _run(conv: FoldedConv, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -39,6 +39,7 @@ class CudaBackend(Backend):
     device_type = "cuda"
     has_kernels = True
     runs_ahead = True
+    captures_steps = True
 
     def unavailable_reasons(self) -> list[str]:
         if torch.version.cuda is None:

@@ -57,7 +57,11 @@ class MaxPool(Override):
     def forward(self: Any, input: Tensor) -> Any:
         window = (self.kernel_size, self.stride, self.padding)
         usual = self.dilation == 1 and not (self.ceil_mode or self.return_indices)
-        if gate.allows(FastPath.SHORTCUT, self) and usual and all(isinstance(number, int) for number in window):
+        if (
+            gate.allows_on([input], FastPath.SHORTCUT, self)
+            and usual
+            and all(isinstance(number, int) for number in window)
+        ):
             return self._runtime.backend.max_pool(input, *window)
         return super().forward(input)
 

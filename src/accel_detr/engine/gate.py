@@ -1,7 +1,9 @@
 """The one place that decides whether a call may take a fast path, and says why not."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import nn
@@ -58,6 +60,14 @@ def obstacle(path: FastPath, *modules: nn.Module, float32_on: torch.device | Non
         return "DataParallel copies the model for every call"
     runtime = vars(modules[0]).get("_runtime") if modules else None
     return None if runtime is None else runtime.callers_graph()
+
+
+def allows_on(tensors: Iterable[Any], path: FastPath, *modules: nn.Module, **options: Any) -> bool:
+    """`allows`, for work on these tensors alone. If none needs a gradient, a training step's call is like any other."""
+    if is_being_recorded() or not torch.is_grad_enabled() or any(t is not None and t.requires_grad for t in tensors):
+        return allows(path, *modules, **options)
+    with torch.no_grad():
+        return allows(path, *modules, **options)
 
 
 def allows_learning() -> bool:

@@ -1,4 +1,4 @@
-"""Which inference calls are recorded as graphs, and how they are replayed safely. Backends only do the recording."""
+"""Which calls are recorded as graphs, and how they are replayed safely. Backends only do the recording."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accel_detr.backend import Backend, Forward, TensorFunction
 from accel_detr.common.autocast import autocast
-from accel_detr.common.tensors import map_tensors
+from accel_detr.common.tensors import with_tensors
 from accel_detr.engine import constants
 from accel_detr.engine.recording import CaptureError, Recording
 from accel_detr.errors import InputError, one_line
@@ -28,6 +28,7 @@ _REMEMBERED_SHAPES = 1024
 _ATTEMPTS = 2
 #: A wrong guess costs a whole replay, so callers that alternate between settings get none.
 _CALLS_TO_GUESS_AGAIN = 8
+_NO_KEY = "an argument is no tensor, number or text, or a graph of the caller's is being captured"
 
 _one_capture_at_a_time = threading.Lock()
 
@@ -83,7 +84,7 @@ class GraphCache:
         self._guesses: dict[Hashable, _Graph | None] = {}
         self._streaks: dict[Hashable, tuple[_Graph, int]] = {}
         self._seen: OrderedDict[Hashable, _Shape] = OrderedDict()
-        self._cast_weights: dict[Hashable, Tensor] = {}
+        self._cast_weights: dict[Hashable, Tensor] | None = {}
         self._lock = threading.Lock()
         self._calls = 0
         self.replays = 0
@@ -119,7 +120,7 @@ class GraphCache:
         """`forward(**arguments)`, in tensors of the caller's own. `settings` is whatever else changes the result."""
         key, tensors = self._key(arguments, device, settings)
         if key is None:
-            self.obstacle = "an argument is no tensor, number or text, or a graph of the caller's is being captured"
+            self.obstacle = _NO_KEY
             return forward(**arguments)
         with self._lock:
             if (graph := self._graphs.get(key)) is not None:
@@ -137,10 +138,27 @@ class GraphCache:
                 self.obstacle = obstacle
             outputs = forward(**arguments)
         with self._lock:
-            self._seen.setdefault(key, _Shape())
-            if len(self._seen) > _REMEMBERED_SHAPES:
-                self._seen.popitem(last=False)
+            self._note(key)
         return outputs
+
+    def replay(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
+        """The same, but None where the call gets no graph."""
+        key, tensors = self._key(arguments, device, settings)
+        if key is None:
+            self.obstacle = _NO_KEY
+            return None
+        with _replayable_state(device), self._lock:
+            self.obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
+            if self.obstacle is None:
+                return self._replay(self._used(self._graphs[key]), tensors)
+            self._calls += 1
+            self._note(key)
+        return None
+
+    def _note(self, key: Hashable) -> None:
+        self._seen.setdefault(key, _Shape())
+        if len(self._seen) > _REMEMBERED_SHAPES:
+            self._seen.popitem(last=False)
 
     def _key(self, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> tuple[Any, list[Tensor]]:
         tensors: list[Tensor] = []
@@ -169,7 +187,7 @@ class GraphCache:
     def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
         copies = [output.clone() for output in graph.replay(tensors)]
         self._backend.mark_step()  # lazy copies must be made before the next replay
-        return _with_tensors(graph.outputs, copies)
+        return with_tensors(graph.outputs, copies)
 
     def _try_to_add(
         self, key: Hashable, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
@@ -214,7 +232,7 @@ class GraphCache:
             nonlocal outputs
             # torch.compile would trace the mode, and compile again.
             with nullcontext() if self._compiled else Recording(device, self._cast_weights), constants.holding(held):
-                outputs = forward(**_with_tensors(arguments, inputs))
+                outputs = forward(**with_tensors(arguments, inputs))
             results: list[Tensor] = []
             if _signature(outputs, results) is None:
                 raise CaptureError("the model returns an object that cannot be copied")
@@ -266,8 +284,3 @@ def _signature(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
         return None
     parts = tuple([_signature(item, tensors) for item in items])
     return None if None in parts else (type(value), names, parts)
-
-
-def _with_tensors(structure: Any, tensors: Sequence[Tensor]) -> Any:
-    remaining = iter(tensors)
-    return map_tensors(lambda _: next(remaining), structure)

@@ -21,10 +21,11 @@ class CaptureError(Exception):
 class Recording(TorchFunctionMode):
     """Refuses host reads, which a graph would freeze, and keeps autocast's casts of weights out of the graph.
 
-    Backends run a function once before they record it, so both happen before the recording begins.
+    Backends run a function once before they record it, so both happen before the recording begins. Weights that
+    learn must be cast inside the graph, and come with no `cast_weights`.
     """
 
-    def __init__(self, device: torch.device, cast_weights: dict[Hashable, Tensor]) -> None:
+    def __init__(self, device: torch.device, cast_weights: dict[Hashable, Tensor] | None) -> None:
         super().__init__()
         self._device, self._cast_weights = device, cast_weights
 
@@ -49,9 +50,20 @@ class Recording(TorchFunctionMode):
         return reads and args[0].device == self._device
 
     def _cast_once(self, operand: Any) -> Any:
-        if not is_plain_parameter(operand) or operand.dtype != torch.float32:
+        if self._cast_weights is None or not is_plain_parameter(operand) or operand.dtype != torch.float32:
             return operand
         key = (id(operand), torch.get_autocast_dtype(self._device.type))
         if key not in self._cast_weights:
             self._cast_weights[key] = operand.to(key[1])
         return self._cast_weights[key]
+
+
+class WithoutHostDraws(TorchFunctionMode):
+    """A graph would freeze what is drawn on the host. transformers draws for layer drop even at a rate of 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.rand and not kwargs and len(args) == 1 and args[0] == []:
+            return 1.0
+        if func in (torch.rand, torch.randn, torch.randint, torch.randperm) and "device" not in (kwargs or {}):
+            raise CaptureError("the model draws random numbers on the host")
+        return func(*args, **(kwargs or {}))

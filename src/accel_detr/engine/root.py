@@ -13,6 +13,7 @@ from accel_detr.engine.gate import FastPath
 from accel_detr.engine.graphs import HeadStart
 from accel_detr.engine.override import WatchesWeights, by_name
 from accel_detr.engine.replay import run_through_graphs, start_early
+from accel_detr.engine.steps import run_step
 from accel_detr.engine.tracing import FreeLengths
 from accel_detr.errors import one_line
 
@@ -24,6 +25,10 @@ class RootForward(WatchesWeights):
         head_start = start_early(self, args, kwargs)
         with self._runtime.backend.turn():
             return self._on_the_device(args, kwargs, head_start)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._runtime.steps = None  # they hold on to the weights' memory
+        return super()._apply(*args, **kwargs)
 
     def _on_the_device(self, args: Any, kwargs: dict[str, Any], head_start: HeadStart | None) -> Any:
         runtime, weight = self._runtime, first_parameter(self)
@@ -63,6 +68,8 @@ class RootForward(WatchesWeights):
             runtime.cache.drop()
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
             outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device, head_start)
+        elif training and runtime.records_steps and not args and kwargs.get("labels") is not None:
+            outputs = run_step(self, self._wanted_outputs, kwargs, device)
         else:
             if runtime.graphs:
                 runtime.graph_obstacle = obstacle

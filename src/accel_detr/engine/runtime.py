@@ -35,6 +35,9 @@ class Runtime:
     training_precision: Precision = Precision.FP32
     #: Whether a hook or the caller could see the feature maps inside the latest call.
     is_observed: bool = False
+    #: Whether training steps are recorded too, and their graphs.
+    records_steps: bool = False
+    steps: Any = None
     has_noticed_float_call: bool = False
     has_met_callers_graph: bool = False
 
@@ -80,7 +83,7 @@ class Runtime:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "compiled_forward": None}
+        return {**self.__dict__, "compiled_forward": None, "steps": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, precision=Precision(state["precision"]))  # the first release stored its name

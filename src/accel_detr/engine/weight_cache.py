@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from accel_detr.common.locks import PerProcessLock
-from accel_detr.common.tensors import map_tensors
+from accel_detr.common.tensors import tensors_in
 from accel_detr.engine.fingerprint import Fingerprint
 
 T = TypeVar("T")
@@ -44,8 +44,7 @@ class RecentTensors:
             return self._values[key][0]
 
     def put(self, key: Hashable, value: Any) -> None:
-        tensors: list[Tensor] = []
-        map_tensors(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+        tensors = tensors_in(value)
         with self._lock():
             # The extra bytes bound the number of small values.
             self._values[key] = value, sum(tensor.numel() * tensor.element_size() for tensor in tensors) + (64 << 10)

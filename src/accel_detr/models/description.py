@@ -27,7 +27,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
     stored = weight.dtype if weight.dtype == torch.float64 else Precision.of(weight.dtype)
     parts: list[Any] = [*(m for m in detector.modules() if isinstance(m, Override)), detector._criterion()]
     modes = [name for name, enabled in (("graphs", runtime.graphs), ("compiled", runtime.compile)) if enabled]
-    graphs = [value for value in runtime.cache.values() if isinstance(value, GraphCache)]
+    graphs = [value for value in (*runtime.cache.values(), runtime.steps) if isinstance(value, GraphCache)]
     return Explanation(
         *identity,
         backend=runtime.backend.name,

@@ -23,6 +23,7 @@ from accel_detr.cuda import (
     nvrtc,
     transfers,
 )
+from accel_detr.losses import targets
 from tests.cuda.emulator import build
 from tests.support.recording import Recording
 
@@ -193,6 +194,11 @@ def _cudnn_relu(x, weight, *rest):
     return _cudnn_add_relu(x, weight, 0, 0, *rest)
 
 
+def _unless_in_a_graph(is_readable):
+    """A graph's labels are on the device, but here they look as if they were on the host."""
+    return lambda *tensors: current_stream() is _DEFAULT_STREAM and is_readable(*tensors)
+
+
 @contextlib.contextmanager
 def emulated_gpu():
     """Yields the device whose tensors the backend called "cuda" now takes."""
@@ -208,6 +214,7 @@ def emulated_gpu():
             patch.setattr(module, "torch", _Torch())
         patch.setattr(torch.cuda, "is_current_stream_capturing", is_current_stream_capturing)
         patch.setattr(torch.Tensor, "record_stream", lambda *_: None, raising=False)
+        patch.setattr(targets, "_is_readable", _unless_in_a_graph(targets._is_readable))
         patch.setattr(nvrtc, "image_for", build.image_for)
         patch.setattr(kernels, "_outcomes", _modules)
         patch.setattr(convolution, "_verdicts", {})
