@@ -7,8 +7,11 @@ import argparse
 import copy
 import json
 import tempfile
+import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 from xml.etree import ElementTree
 
 import torch
@@ -19,12 +22,14 @@ from torchvision.transforms import v2
 
 import accel_detr
 from accel_detr.cli.arguments import DEFAULT_MODEL
+from accel_detr.training.collator import Collator
+from accel_detr.training.samples import Samples
 
 BATCH_SIZE = 4  # the default of `train`. The guide's is 8, which would halve its steps
 
 
 def to_coco(voc: Path, folder: Path) -> None:
-    """Writes train.json and val.json. Boxes without area are left out."""
+    """Writes train.json and val.json for the guide's script. Boxes without area are left out."""
     classes: dict[str, int] = {}
     for split in ("train", "val"):
         images: list[dict[str, Any]] = []
@@ -47,16 +52,29 @@ def to_coco(voc: Path, folder: Path) -> None:
 
 
 def with_accel_detr(options: argparse.Namespace, folder: Path) -> list[float]:
-    return accel_detr.train(
-        options.model,
-        output=folder / "run",
-        annotations=folder / "train.json",
-        val_annotations=folder / "val.json",
-        images=options.voc / "JPEGImages",
-        size=options.size,
-        epochs=options.epochs,
-        seed=options.seed,
-    ).ap_by_epoch
+    """Also prints how long the steps took, and how long reading, augmenting and batching."""
+    seconds: Counter[str] = Counter()
+
+    def timed(owner: Any, name: str, part: str) -> Any:
+        method = getattr(owner, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*args, **kwargs)
+            seconds[part] += time.perf_counter() - start
+            return result
+
+        return mock.patch.object(owner, name, call)
+
+    settings = {name: getattr(options, name) for name in ("size", "epochs", "seed", "backend")}
+    with (
+        timed(Samples, "__getitem__", "loading"),
+        timed(Collator, "__call__", "loading"),
+        timed(transformers.Trainer, "training_step", "steps"),
+    ):
+        result = accel_detr.train(options.model, options.voc, options.output or folder / "run", workers=0, **settings)
+    print(f"Forward and backward: {seconds['steps']:.0f} s. Loading and augmenting: {seconds['loading']:.1f} s.")
+    return result.ap_by_epoch
 
 
 class GuideSamples:
@@ -142,11 +160,15 @@ def main(arguments: list[str] | None = None) -> list[float]:
     parser.add_argument("--size", type=int, default=320)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", default="auto", help="`reference` trains by our recipe on torch's own layers")
+    parser.add_argument("--output", type=Path, help="where to keep the run of `train`")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         to_coco(options.voc, Path(scratch))
+        start = time.perf_counter()
         curve = recipes[options.recipe](options, Path(scratch))
     print(f"{options.recipe}, AP before training and after each epoch:", *(f"{ap:.3f}" for ap in curve))
+    print(f"In all: {time.perf_counter() - start:.0f} s.")
     return curve
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from accel_detr.detection.results import Detections
     from accel_detr.exporting.job import export
     from accel_detr.jobs.evaluate import evaluate
+    from accel_detr.jobs.predictions import evaluate_predictions
     from accel_detr.losses.targets import pad_targets
     from accel_detr.models.auxiliary import auxiliary_losses
     from accel_detr.training.collator import Collator
@@ -31,6 +32,7 @@ __all__ = [
     "UnsupportedModelError",
     "auxiliary_losses",
     "evaluate",
+    "evaluate_predictions",
     "explain",
     "export",
     "ops",
@@ -47,6 +49,7 @@ _LAZY = {
     "Detector": "detection.detector",
     "Detections": "detection.results",
     "evaluate": "jobs.evaluate",
+    "evaluate_predictions": "jobs.predictions",
     "export": "exporting.job",
     "Backend": "backend",
     "auxiliary_losses": "models.auxiliary",

@@ -21,9 +21,9 @@ def voc(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["accel_detr", "guide"])
-def test_both_recipes_give_a_curve_on_the_converted_labels(voc, recipe):
-    fine_tuning.to_coco(voc, voc)
-    dataset = read_coco(voc / "val.json", voc / "JPEGImages")
+def test_both_recipes_give_a_curve_on_the_converted_labels(voc, recipe, tmp_path_factory):
+    fine_tuning.to_coco(voc, converted := tmp_path_factory.mktemp("coco"))
+    dataset = read_coco(converted / "val.json", voc / "JPEGImages")
     assert (dataset.classes, [note.box for note in dataset.images[0].annotations]) == (["cell"], [(10, 5, 50, 35)])
     options = ["--model", str(save_model(voc / "model")), "--size", "64", "--epochs", "2"]
     assert len(fine_tuning.main([str(voc), recipe, *options])) == 3

@@ -9,6 +9,7 @@ from typing import Any
 from accel_detr.errors import InputError
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
+DATA_HELP = "a COCO, YOLO or Pascal VOC folder, a data.yaml, or a Hugging Face data set"
 PRECISIONS = ("fp32", "bf16", "fp16", "int8", "auto")
 
 
@@ -55,3 +56,8 @@ def add_label_options(add: Callable[..., Any]) -> None:
         help="what iscrowd marks (default: regions, but not in CVAT's masks)",
     )
     add("--max-detections", type=at_least(11), metavar="N", help="how many of a class count in an image (default: 100)")
+    add(
+        "--box-format",
+        choices=("xywh", "xyxy", "cxcywh", "yxyx"),
+        help="of a Hugging Face data set whose boxes do not show it",
+    )

@@ -2,15 +2,17 @@
 
 import argparse
 import json
+import sys
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
-from accel_detr.cli.arguments import add_label_options, user_path
+from accel_detr.cli.arguments import DATA_HELP, add_label_options, user_path
 from accel_detr.common.text import printable
 from accel_detr.errors import InputError
 
 if TYPE_CHECKING:
-    from accel_detr.jobs.evaluate import Evaluation
+    from accel_detr.data.labels.dataset import LabelledSet
+    from accel_detr.jobs.evaluation import Evaluation
 
 
 def register(commands: Any) -> None:
@@ -18,12 +20,20 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("eval", help=summary, description=summary)
     add = parser.add_argument
     labels = parser.add_mutually_exclusive_group(required=True).add_argument
-    labels("--data", type=user_path, metavar="DIR", help="a data set, in a layout that `train` takes")
+    labels("--data", type=user_path, metavar="PATH", help=DATA_HELP)
     labels("--annotations", type=user_path, metavar="FILE", help="or boxes in COCO's JSON format")
-    add("--split", choices=("train", "val", "test"), help="of --data (default: val, or the only one)")
+    add(
+        "--split",
+        choices=("train", "val", "valid", "validation", "test"),
+        help="of --data (default: val, or the only one)",
+    )
     add("--images", type=user_path, metavar="DIR", help="default: beside the annotations, or where the layout has them")
     add_label_options(add)
     add("--map", type=_pair, nargs="+", action="extend", default=[], metavar="YOURS=MODELS", help="match these classes")
+    add("--predictions", type=user_path, metavar="FILE", help="score this .jsonl, .csv or COCO file, and run no model")
+    add(
+        "--report", type=user_path, metavar="DIR", help="write a page that shows where the model fails, and its figures"
+    )
     add("--json", action="store_true", help="print JSON")
     detector_options.add_to(parser, compares_precisions=True)
     parser.set_defaults(run=run, crowds="auto", max_detections=100)
@@ -38,16 +48,38 @@ def _pair(text: str) -> tuple[str, str]:
 
 def run(arguments: argparse.Namespace) -> int:
     from accel_detr.data.labels.coco import read_coco
-    from accel_detr.data.labels.layouts import find_split
+    from accel_detr.data.labels.formats import read_labels
+    from accel_detr.jobs.report.page import PAGE, check_report_folder, write_report
 
-    if arguments.split and not arguments.data:
-        raise InputError("--split chooses among the files of --data. Leave it out with --annotations.")
-    file, folders = find_split(arguments.data, arguments.split) if arguments.data else (arguments.annotations, None)
-    dataset = read_coco(
-        file, arguments.images or folders, crowds=arguments.crowds
-    )  # before torch: a fault shows at once
+    if (arguments.split or arguments.box_format) and not arguments.data:
+        raise InputError("--split and --box-format are about the files of --data. Leave them out with --annotations.")
+    if arguments.data:  # before torch: a fault shows at once
+        dataset = read_labels(arguments.data, arguments.split, arguments.images, arguments.crowds, arguments.box_format)
+    else:
+        dataset = read_coco(arguments.annotations, arguments.images, crowds=arguments.crowds)
     dataset.warn()
+    if arguments.report:
+        check_report_folder(arguments.report)
+    result = (_score_file if arguments.predictions else _score_model)(arguments, dataset)
+    if arguments.report and result.detections:
+        best = write_report(result, arguments.report, str(arguments.predictions or arguments.model))["best"]
+        advice = f"F1 is highest, at {best['F1']:.3f}, with --threshold {best['threshold']:.2f}."
+        print(f"{advice} Wrote {printable(str(arguments.report / PAGE))}.", file=sys.stderr)
+    return 0
 
+
+def _score_file(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evaluation":
+    from accel_detr.jobs.predictions import evaluate_predictions
+
+    result = evaluate_predictions(
+        arguments.predictions, dataset, class_map=dict(arguments.map), max_detections=arguments.max_detections
+    )
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else _table(result))
+    return result
+
+
+def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evaluation":
+    """Of several precisions, the first one's."""
     from accel_detr.api import explain
     from accel_detr.jobs import ranks
     from accel_detr.jobs.evaluate import evaluate_in_turn
@@ -60,6 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         class_map=dict(arguments.map),
         progress=not arguments.quiet,
         max_detections=arguments.max_detections,
+        keep_detections=bool(arguments.report),
     )
     if ranks.Ranks().is_first and len(asked) == 1:
         print(json.dumps(results[0].to_dict(), indent=2) if arguments.json else _table(results[0]))
@@ -70,7 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
         }
         print(json.dumps(rows, indent=2) if arguments.json else _comparison(rows, results[0]))
     ranks.leave()
-    return 0
+    return results[0]
 
 
 def _cell(value: float | None) -> str:

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, add_label_options, at_least, class_names
+from accel_detr.cli.arguments import DATA_HELP, DEFAULT_MODEL, add_label_options, at_least, class_names
 from accel_detr.training.recipe import KNOWN_CLASSES_LR
 from accel_detr.training.settings import Settings
 
@@ -22,7 +22,7 @@ def register(commands: Any) -> None:
     add("--resume", action="store_true", help="go on from the last whole checkpoint in --output")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", metavar="DIR", help="a data set in COCO's or Roboflow's layout")
+    add("--data", metavar="PATH", help=DATA_HELP)
     add("--annotations", metavar="FILE", help="or a COCO file to train on")
     add("--images", metavar="DIR", help="its images (default: beside it)")
     add("--val-annotations", metavar="FILE", help="default: a tenth of the training images")
@@ -54,6 +54,7 @@ def register(commands: Any) -> None:
 
     add = parser.add_argument_group("running").add_argument
     add("--backend", help="a name from `accel-detr doctor` (default: auto)")
+    add("--graphs", action="store_true", help="on one NVIDIA GPU, replay each step as one graph")
     add("--save-every", type=at_least(1), metavar="STEPS", help=f"besides each epoch (default: {usual.save_every})")
     add("--workers", type=at_least(0), help="data loading processes (default: 0 on a CPU, else up to 8)")
     add("--report-to", nargs="+", metavar="LOGGER", help="Trainer's loggers, such as tensorboard or wandb")

@@ -13,7 +13,7 @@ from accel_detr.errors import InputError, one_line
 
 #: What annotated pictures end in. Folders and globs pass them over.
 ANNOTATED_SUFFIX = ".boxes.jpg"
-_EXTENSIONS = tuple(
+IMAGE_EXTENSIONS = tuple(
     f".{kind}"
     for kind in "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif jp2 ppm pgm mpo".split()  # noqa: SIM905
 )
@@ -103,7 +103,7 @@ def _is_image(path: str) -> bool:
     """A broken link counts, so that it is reported. A pipe or a device does not."""
     if path.endswith(ANNOTATED_SUFFIX) or (os.path.exists(path) and not os.path.isfile(path)):
         return False
-    return path.lower().endswith(_EXTENSIONS) or _has_image_header(path)
+    return path.lower().endswith(IMAGE_EXTENSIONS) or _has_image_header(path)
 
 
 def _has_image_header(path: str) -> bool:

@@ -49,7 +49,7 @@ class Tally:
                 for overlap in range(len(OVERLAPS)):
                     place, bit, labels = (category, area, overlap), bit_of(area, overlap), self._labels[category, area]
                     is_found = (found & bit) > 0
-                    precision[place] = _average_precision(is_found[(void & bit) == 0], labels)
+                    precision[place] = precisions(is_found[(void & bit) == 0], labels).mean()
                     recall[place] = (rank[is_found, None] < [1, 10, self._most]).sum(0) / labels
 
         def average_precisions(table: np.ndarray) -> Iterable[np.ndarray]:
@@ -66,12 +66,12 @@ class Tally:
         return dict(zip(names, map(_mean, parts), strict=True)), per_class
 
 
-def _average_precision(is_right: np.ndarray, labels: int) -> float:
+def precisions(is_right: np.ndarray, labels: int) -> np.ndarray:
     """At each of 101 recalls, the best precision at that recall or above. `is_right` has the most confident first."""
     places = np.flatnonzero(is_right)
     right = np.arange(1, len(places) + 1)
     best = np.maximum.accumulate(np.append(right / (places + 1), 0)[::-1])[::-1]
-    return float(best[np.searchsorted(right / labels, _RECALLS)].mean())
+    return best[np.searchsorted(right / labels, _RECALLS)]
 
 
 def _mean(values: np.ndarray) -> float | None:

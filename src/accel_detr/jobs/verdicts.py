@@ -30,16 +30,29 @@ def in_areas(areas: np.ndarray) -> np.ndarray:
     return (areas[:, None] >= AREAS[:, 0]) & (areas[:, None] <= AREAS[:, 1])
 
 
-def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
-    """`rows` is [N,6]: corners, score and class. Gives a VERDICT for the `most` confident of each class."""
+def counted_rows(rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `most` confident of each class, class by class, and their ranks in it."""
     rows = rows[np.lexsort((-rows[:, 4], rows[:, 5]))].astype(np.float64)
     rank = np.arange(len(rows)) - np.searchsorted(rows[:, 5], rows[:, 5])
-    rows, rank = rows[rank < most], rank[rank < most]
+    return rows[rank < most], rank[rank < most]
+
+
+def overlaps_with(image: LabelledImage, corners: np.ndarray) -> np.ndarray:
+    """[N,4] -> [N,labels]. With a crowd, it is the share of the detection that lies inside."""
+    if not (len(corners) and image.annotations):
+        return np.zeros((len(corners), len(image.annotations)))
+    labels = np.array([note.box for note in image.annotations], np.float64)
+    return iou(_with_sizes(corners), _with_sizes(labels), [note.is_crowd for note in image.annotations])
+
+
+def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
+    """`rows` is [N,6]: corners, score and class. Gives a VERDICT for the `most` confident of each class."""
+    rows, rank = counted_rows(rows, most)
     verdicts = np.zeros(len(rows), VERDICT)
     verdicts["score"], verdicts["category"], verdicts["rank"] = rows[:, 4], rows[:, 5], rank
     boxes = _with_sizes(rows[:, :4])
     if len(rows) and image.annotations:
-        _match(image, boxes, verdicts)
+        _match(image, overlaps_with(image, rows[:, :4]), verdicts)
     could_be_wrong = in_areas(boxes[:, 2] * boxes[:, 3]) @ _BITS_OF_AREA
     if image.complete is not None:
         could_be_wrong *= np.isin(verdicts["category"], list(image.complete))
@@ -47,12 +60,11 @@ def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
     return verdicts
 
 
-def _match(image: LabelledImage, boxes: np.ndarray, verdicts: np.ndarray) -> None:
+def _match(image: LabelledImage, overlaps: np.ndarray, verdicts: np.ndarray) -> None:
     """The most confident first, each takes the free label that it overlaps most; one that counts, if there is one."""
     notes = image.annotations
     is_crowd = [note.is_crowd for note in notes]
     counted = in_areas(np.array([note.area if note.counts else -1 for note in notes])) @ _BITS_OF_AREA
-    overlaps = iou(boxes, _with_sizes(np.array([note.box for note in notes], np.float64)), is_crowd)
     is_same_class = verdicts["category"][:, None] == np.array([note.category for note in notes])
     rows, labels = np.nonzero(is_same_class & (overlaps >= OVERLAPS[0]))
     order = np.lexsort((-labels, -overlaps[rows, labels], rows))

@@ -18,12 +18,15 @@ from accel_detr.checkpoints.class_head import replace_classes
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.common.text import printable
 from accel_detr.data.images import load_image
-from accel_detr.data.labels.layouts import Split, find_splits, split_of
+from accel_detr.data.labels.collecting import Part
+from accel_detr.data.labels.formats import training_splits, with_images
+from accel_detr.data.labels.layouts import Split, split_of
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError
 from accel_detr.jobs.evaluate import evaluate
 from accel_detr.jobs.files import exclusive, replacing
 from accel_detr.jobs.ranks import Ranks
+from accel_detr.jobs.report.page import write_report
 from accel_detr.training import callbacks, run_folder
 from accel_detr.training.averaging import WeightAverage, running_statistics
 from accel_detr.training.collator import Collator
@@ -71,13 +74,13 @@ def train(
     resume: bool = False,
     **options: Any,
 ) -> TrainingResult:
-    """Fine-tune a hub model or folder on COCO annotations. `options` are the fields of `training.settings.Settings`.
+    """Fine-tune a hub model or folder. `options` are the fields of `training.settings.Settings`.
 
-    Give either `data`, a folder in a known layout, or `annotations`. `classes` picks some classes by name; as a
-    mapping, it also renames them.
+    Give either `data` (a folder, data.yaml or hub id) or `annotations` (a COCO file). `classes` picks some classes by
+    name; as a mapping, it also renames them.
     """
     settings, folder = Settings(**options), run_folder.RunFolder(Path(output).expanduser())
-    splits = _splits(data, annotations, images, val_annotations, val_images)
+    splits = _splits(data, settings.box_format, annotations, images, val_annotations, val_images)
     classes = [classes] if isinstance(classes, str) else classes
     renames = classes if classes is None or isinstance(classes, Mapping) else {name: name for name in classes}
     backend = registry.select(settings.backend, torch.device("cpu")).backend
@@ -120,7 +123,7 @@ def train(
         for change in changes if ranks.is_first else []:
             warnings.warn(change, stacklevel=2)
 
-        optimize(detector, settings.backend, settings.precision)
+        optimize(detector, settings.backend, settings.precision, settings.graphs)
         if not latest and prompt is None:
             sources, summary = ranks.from_first(lambda: class_sources(detector, processor, checked.train, known))
             torch.manual_seed(settings.seed)
@@ -141,10 +144,18 @@ def train(
 
         def validate() -> dict[str, float]:
             _share_statistics(detector, ranks)
-            metrics = evaluate(
-                Detector(detector, processor), checked.validation, max_detections=settings.max_detections
-            ).metrics
-            return {f"eval_{name}": value for name, value in metrics.items() if value is not None}
+            result = evaluate(
+                Detector(detector, processor),
+                checked.validation,
+                max_detections=settings.max_detections,
+                keep_detections=True,
+            )
+            step = trainer.state.global_step
+            scores = run_folder.validation_scores(trainer.state.log_history) | {step: result.metrics["AP"] or 0}
+            if result.detections and folder.best_step(scores) == step:
+                when = f"after epoch {step // schedule.steps_per_epoch}" if step else "before training"
+                write_report(result, folder.path, f"{folder.path.name}, {when}")
+            return {f"eval_{name}": value for name, value in result.metrics.items() if value is not None}
 
         def detects() -> bool:
             with average.applied() if average else contextlib.nullcontext():
@@ -222,21 +233,25 @@ def _share_statistics(model: Any, ranks: Ranks) -> None:
             own.copy_(first)
 
 
-def _splits(data: Location | None, *explicit: Location | None) -> tuple[Split, Split | None]:
+def _splits(
+    data: Location | None, box_format: str | None, *explicit: Location | None
+) -> tuple[Split | Part, Split | Part | None]:
     annotations, images, val_annotations, val_images = (Path(path).expanduser() if path else None for path in explicit)
     if (data is None) == (annotations is None):
         raise InputError("Give either --data, a data set's folder, or --annotations, a COCO file.")
-    training, validation = (split_of(annotations), None) if annotations else find_splits(Path(data or "").expanduser())
-    training = training._replace(folders=[images]) if images else training
+    training, validation = (
+        (split_of(annotations), None) if annotations else training_splits(Path(data or "").expanduser(), box_format)
+    )
+    training = with_images(training, images)
     if val_annotations:
-        own = split_of(val_annotations).folders
+        own, others = split_of(val_annotations).folders, training.folders if isinstance(training, Split) else []
         # --images is where the user says that pictures are, and so comes before a layout's guesses.
-        validation = Split(val_annotations, [own[0], *[images] * bool(images), *own[1:], *training.folders])  # type: ignore[list-item]
+        validation = Split(val_annotations, [own[0], *filter(None, [images]), *own[1:], *others])
     if val_images and not validation:
         raise InputError(
             "--val-images names the folder of --val-annotations, which is not given. Give both or neither."
         )
-    return training, validation._replace(folders=[val_images]) if validation and val_images else validation
+    return training, validation and with_images(validation, val_images)
 
 
 def _report(findings: list[str], path: Path) -> list[str]:

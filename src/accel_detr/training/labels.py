@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from accel_detr.common.text import one_plain_line
 from accel_detr.data.images import read_picture
 from accel_detr.data.labels.class_names import ids_named
-from accel_detr.data.labels.coco import read_coco
+from accel_detr.data.labels.collecting import Part
 from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
+from accel_detr.data.labels.formats import read_split
 from accel_detr.data.labels.layouts import Split
 from accel_detr.detection.streams import available_cores, map_in_threads
 from accel_detr.errors import InputError
@@ -37,8 +38,8 @@ class CheckedData:
 
 
 def check_data(
-    train: Split,
-    validation: Split | None,
+    train: Split | Part,
+    validation: Split | Part | None,
     renames: Mapping[str, str] | None,
     queries: int,
     seed: int,
@@ -92,8 +93,8 @@ def check_data(
     return data
 
 
-def _read(split: Split, crowds: str, findings: list[str], checksums: dict[str, int | None]) -> LabelledSet:
-    dataset = read_coco(split.annotations, split.folders, lambda fault: findings.append(f"{fault}: left out"), crowds)
+def _read(split: Split | Part, crowds: str, findings: list[str], checksums: dict[str, int | None]) -> LabelledSet:
+    dataset = read_split(split, lambda fault: findings.append(f"{fault}: left out"), crowds)
     findings[:0] = dataset.remarks
     findings += dataset.adjustments
 

@@ -47,6 +47,10 @@ class Settings:
     crowds: str = "auto"
     #: How many detections of a class count in a validation image.
     max_detections: int = 100
+    #: On a GPU, replay each step as one graph.
+    graphs: bool = False
+    #: Of a Hugging Face data set whose boxes do not show it: "xywh", "xyxy", "cxcywh" or "yxyx".
+    box_format: str | None = None
 
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_size", "accumulate", "size", "seed", "save_every", "patience", "max_detections")

@@ -2,19 +2,19 @@
 
 import math
 import os
-import re
-import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from accel_detr.common.text import one_plain_line
-from accel_detr.data.images import MAX_SIDE, Header, read_header
+from accel_detr.data.images import read_header
 from accel_detr.data.labels import dataset
 from accel_detr.data.labels.dataset import Annotation, Box, LabelledImage, LabelledSet, OnFault, refuse
 from accel_detr.data.labels.documents import check_names, read_json
+from accel_detr.data.labels.geometry import around_turned, to_upright
 from accel_detr.data.labels.layouts import find_image, split_of
+from accel_detr.data.labels.values import as_id, finite, is_set, shown
 from accel_detr.errors import InputError
 
 CROWDS = ("auto", "regions", "objects")
@@ -51,10 +51,10 @@ def read_coco(
         for index, entry in enumerate(entries):
             entries[index] = None  # its memory is needed for what is made of it
             has_id = isinstance(entry, dict) and "id" in entry
-            name = f"{file}: {section}[{index}]" + (f" (id {_shown(entry['id'])})" if has_id else "")
+            name = f"{file}: {section}[{index}]" + (f" (id {shown(entry['id'])})" if has_id else "")
             try:
                 if not isinstance(entry, dict):
-                    raise InputError(f"it is {_shown(entry)}, and not an object")
+                    raise InputError(f"it is {shown(entry)}, and not an object")
                 read(entry, name)
             except InputError as fault:
                 on_fault(one_plain_line(f"{name}: {str(fault).rstrip('.')}"))
@@ -67,7 +67,7 @@ def read_coco(
             f"Every box in {file} lies within two pixels of the corner. COCO's bbox is in pixels, not fractions."
         )
     remarks += [f"{file}: {remark}" for remark in reader.remarks()]
-    return LabelledSet(list(reader.classes), found, reader.adjustments, remarks)
+    return LabelledSet(list(reader.classes), found, reader.adjustments, remarks, reader.class_ids())
 
 
 def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
@@ -126,43 +126,19 @@ class _Reader:
         if self._names_by_path.setdefault(path, file_name) != file_name:
             raise InputError(f"{file_name} and {self._names_by_path[path]} both lead to {path}")
         header = read_header(path)
-        stated = [_number(entry.get(side) or 0, side) for side in ("width", "height")]
-        self.images[key] = LabelledImage(path, header.size), self._to_upright(path, header, *stated)
+        width, height = [finite(entry.get(side) or 0, side) for side in ("width", "height")]
+        self.images[key] = (
+            LabelledImage(path, header.size, key=key),
+            to_upright(path, header, width, height, self.adjustments),
+        )
         lists = [entry.get(name) for name in ("neg_category_ids", "not_exhaustive_category_ids")]
         if any(isinstance(ids, list) for ids in lists):
             absent, partial = (self._classes_of(ids) for ids in lists)
             self._federated[key] = [absent if isinstance(lists[0], list) else set(self.classes.values()), partial]
 
     def _classes_of(self, ids: Any) -> set[int]:
-        found = (self._categories.get(_as_id(number)) for number in (ids if isinstance(ids, list) else []))
+        found = (self._categories.get(as_id(number)) for number in (ids if isinstance(ids, list) else []))
         return {index for index in found if index is not None}
-
-    def _to_upright(self, path: str, header: Header, width: float, height: float) -> Callable[[Box], Box]:
-        """The stated size shows whether the labeller saw the picture upright, and at the size of the file."""
-        if min(width, height) <= 0 or (width, height) == header.size:
-            return lambda box: box
-        if not 1 <= min(width, height) <= max(width, height) <= MAX_SIDE:
-            raise InputError(f"it is stated to be {width:g}x{height:g}, which no picture is")
-        orientation = (
-            header.orientation
-            if header.orientation > 4 and (width > height) != (header.size[0] > header.size[1])
-            else 1
-        )
-        if orientation == 1 and abs(math.log(width / height * header.size[1] / header.size[0])) > 0.05:
-            raise InputError(
-                f"it is stated to be {width:g}x{height:g}, but {path} is {header.size[0]}x{header.size[1]}"
-            )
-        how = "turned with its EXIF rotation" if orientation > 1 else "scaled to the file's size"
-        self.adjustments.append(f"{path} was labelled at {width:g}x{height:g}; its boxes were {how}")
-
-        def moved(box: Box) -> Box:
-            xs, ys = [x / width for x in box[0::2]], [y / height for y in box[1::2]]
-            xs, ys = (ys, xs) if orientation > 1 else (xs, ys)
-            left, right = sorted(header.size[0] * (1 - x if orientation in (6, 7) else x) for x in xs)
-            top, bottom = sorted(header.size[1] * (1 - y if orientation in (7, 8) else y) for y in ys)
-            return left, top, right, bottom
-
-        return moved
 
     def annotation(self, entry: dict[str, Any], name: str) -> None:
         image, category = _id(entry, "image_id"), _id(entry, "category_id")
@@ -174,13 +150,13 @@ class _Reader:
         if not (found := self.images[image]):
             return
         labelled, box = found[0], found[1](given)
-        is_crowd, is_ignored = _is_set(entry.get("iscrowd")), _is_set(entry.get("ignore"))
+        is_crowd, is_ignored = is_set(entry.get("iscrowd")), is_set(entry.get("ignore"))
         if is_crowd and (self._crowds == "objects" or (self._crowds == "auto" and _IS_BRUSHED in entry)):
             is_crowd = False
             self._counts["brushed"] += self._crowds == "auto"
         if not (is_crowd or is_ignored):
             dataset.check_on_picture(box, labelled.size)
-        stated = _number(entry.get("area") or 0, "area")
+        stated = finite(entry.get("area") or 0, "area")
         scaled = stated * (_area(box) / _area(given)) if stated > 0 and _area(given) else _area(box)
         area = stated if stated > 0 and box == given else scaled
         if not area <= dataset.MAX_AREA:
@@ -196,6 +172,10 @@ class _Reader:
             image = self.images[key][0]  # type: ignore[index]
             image.complete = frozenset((absent | {note.category for note in image.annotations}) - partial)
         return [image for image, _ in filter(None, self.images.values())]
+
+    def class_ids(self) -> dict[str, str]:
+        names = list(self.classes)
+        return {key: names[index] for key, index in self._categories.items() if index is not None}
 
     def remarks(self) -> Iterator[str]:
         if count := self._counts["brushed"]:
@@ -221,23 +201,8 @@ class _Reader:
             )
 
 
-def _shown(value: Any) -> str:
-    return reprlib.repr(value)[:200]
-
-
-def _is_set(flag: Any) -> bool:
-    return isinstance(flag, str | int | float) and str(flag).lower() in ("1", "1.0", "true")
-
-
-def _as_id(value: Any) -> str:
-    """7, 7.0 and "7" are one id. What can be none gives ""."""
-    if type(value) is int:
-        return str(value)
-    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) if isinstance(value, str | int | float) else ""
-
-
 def _id(entry: dict[str, Any], key: str) -> str:
-    if not (found := _as_id(entry.get(key))):
+    if not (found := as_id(entry.get(key))):
         raise InputError(f"it has no {key}")
     return found
 
@@ -250,20 +215,11 @@ def _new_id(entry: dict[str, Any], known: dict[str, Any]) -> str:
     return key
 
 
-def _number(value: Any, what: str) -> float:
-    try:
-        if math.isfinite(number := float(value)):
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise InputError(f"its {what} holds {_shown(value)}, which is not a finite number")
-
-
 def _around_polygons(polygons: list[Any]) -> list[float] | None:
     if not polygons or not all(isinstance(polygon, list) and len(polygon) > 1 for polygon in polygons):
         return None
     try:
-        xs, ys = ([_number(n, "segmentation") for polygon in polygons for n in polygon[axis::2]] for axis in (0, 1))
+        xs, ys = ([finite(n, "segmentation") for polygon in polygons for n in polygon[axis::2]] for axis in (0, 1))
     except InputError:
         return None
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
@@ -272,17 +228,14 @@ def _around_polygons(polygons: list[Any]) -> list[float] | None:
 def _box(entry: dict[str, Any]) -> Box:
     box = entry.get("bbox")
     if not isinstance(box, list) or len(box) != 4:
-        raise InputError(f"its bbox is {_shown(box)}, and not [left, top, width, height]")
-    left, top, width, height = [_number(number, "bbox") for number in box]
+        raise InputError(f"its bbox is {shown(box)}, and not [left, top, width, height]")
+    left, top, width, height = [finite(number, "bbox") for number in box]
     if min(width, height) < 0:
-        raise InputError(f"its bbox {_shown(box)} has a negative width or height")
-    if _ROTATION in entry:  # in degrees, about the centre
-        angle = math.radians(_number(entry[_ROTATION], "rotation"))
-        cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
-        wide, high = width * cos + height * sin, width * sin + height * cos
-        left, top, width, height = left + (width - wide) / 2, top + (height - high) / 2, wide, high
+        raise InputError(f"its bbox {shown(box)} has a negative width or height")
+    if _ROTATION in entry:
+        left, top, width, height = around_turned(left, top, width, height, finite(entry[_ROTATION], "rotation"))
     if not math.isfinite(left + width + top + height + width * height):
-        raise InputError(f"its bbox {_shown(box)} is infinite")
+        raise InputError(f"its bbox {shown(box)} is infinite")
     return left, top, left + width, top + height
 
 

@@ -37,6 +37,8 @@ class LabelledImage:
     annotations: list[Annotation] = field(default_factory=list)
     #: The classes of which every object here has a box. None if that holds for all. Others have no false alarms.
     complete: frozenset[int] | None = None
+    #: Its id, in a format that has ids.
+    key: str | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -47,6 +49,8 @@ class LabelledSet:
     adjustments: list[str]
     #: How the file as a whole was understood, where the user may disagree.
     remarks: list[str] = field(default_factory=list)
+    #: The name of each class id, in a format that has ids.
+    class_ids: dict[str, str] = field(default_factory=dict, compare=False)
 
     def warn(self) -> None:
         """Of all that was not taken literally."""

@@ -1,10 +1,11 @@
-"""Reads a JSON file of labels, within limits of size and nesting."""
+"""Reads files of labels, within limits of size and nesting."""
 
 import io
 import json
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from accel_detr.common.text import encoding_of
 from accel_detr.errors import InputError, one_line
 
 MAX_BYTES = 8 * 10**9
+#: Of one image's labels, and of a list of images.
+MAX_TEXT_BYTES, MAX_LIST_BYTES = 16 * 10**6, 500 * 10**6
 _QUOTES = "\u201c\u201d\u201e\u00ab\u00bb"
 _BEYOND_ASCII = re.compile(r"[^\0-\x7f]+")
 
@@ -20,6 +23,33 @@ _BEYOND_ASCII = re.compile(r"[^\0-\x7f]+")
 class Document(NamedTuple):
     content: Any
     encoding: str
+
+
+def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> Document:
+    """The errors leave the file's name to the caller."""
+    try:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+            raise InputError(f"it is not a file of at most {limit / 1e6:g} MB")
+        data = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"it cannot be read ({one_line(error)})") from None
+    return Document(data.decode(encoding := encoding_of(data), "replace"), encoding)
+
+
+def lines_of(file: Path, limit: int = MAX_TEXT_BYTES) -> list[tuple[int, str]]:
+    """Those that are not empty, each with its number."""
+    numbered = enumerate(re.split(r"\r\n|\r|\n", read_text(file, limit).content), 1)
+    return [(number, text) for number, line in numbered if (text := line.strip(" \t\xa0\ufeff\x1a"))]
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """For a file that all others depend on."""
+    try:
+        yield
+    except InputError as fault:
+        raise InputError(f"Cannot use {file}: {str(fault).rstrip('.')}. Correct that file.") from None
 
 
 def read_json(file: Path, slimmed: Callable[[dict[str, Any]], Any] | None = None) -> Document:

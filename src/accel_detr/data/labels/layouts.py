@@ -1,4 +1,4 @@
-"""Finds the annotations and images of a data set's folder."""
+"""Finds the annotations and images in a folder of COCO files, and tells splits by their names."""
 
 import mmap
 import os
@@ -50,6 +50,15 @@ def split_of(file: Path) -> Split:
     return Split(file, list(dict.fromkeys([file.parent, *_split(root, root / inside, split).folders])))
 
 
+def has_coco_files(root: Path) -> bool:
+    return os.path.isdir(root) and any(_files_by_split(root).values())
+
+
+def split_named(path: Path | str) -> str | None:
+    """The split that the last of its parts to name one names."""
+    return next((name for part in Path(path).parts[::-1] for name in _WORDS if _belongs(Path(part), name)), None)
+
+
 def find_image(folders: list[Path], file_name: str) -> str | None:
     if len(file_name) > _LONGEST_PATH:
         return None
@@ -75,6 +84,8 @@ def _ambiguity(root: Path, files: dict[str, list[Path]], purpose: str) -> InputE
     return InputError(
         f"Cannot tell which annotations in {root} to {purpose}; it has {', '.join(names[:6]) or 'no COCO file'}. "
         "Expected annotations/instances_train.json or train/_annotations.coco.json. Name them with --annotations."
+        + " YOLO labels need a data.yaml or classes.txt, and Pascal VOC's are .xml files."
+        * (not names)
     )
 
 
