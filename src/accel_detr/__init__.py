@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from accel_detr.api import explain, optimize, restore
     from accel_detr.backend import Backend
     from accel_detr.detection.detector import Detector
-    from accel_detr.detection.results import Detections
+    from accel_detr.detection.results import Detections, to_table
     from accel_detr.exporting.job import export
     from accel_detr.jobs.evaluate import evaluate
     from accel_detr.jobs.predictions import evaluate_predictions
@@ -39,6 +39,7 @@ __all__ = [
     "optimize",
     "pad_targets",
     "restore",
+    "to_table",
     "train",
 ]
 
@@ -48,6 +49,7 @@ _LAZY = {
     "train": "training.job",
     "Detector": "detection.detector",
     "Detections": "detection.results",
+    "to_table": "detection.results",
     "evaluate": "jobs.evaluate",
     "evaluate_predictions": "jobs.predictions",
     "export": "exporting.job",

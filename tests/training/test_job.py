@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -48,6 +49,7 @@ def test_the_command_leaves_a_model_that_everything_loads(cli, model, data, tmp_
     ):
         assert line in messages
     assert Image.open(out / "history.png").width > 500
+    assert json.loads((out / "report.json").read_bytes())["metrics"]["AP"] >= 0
     assert [folder.name for folder in (out / "checkpoints").iterdir()] == ["checkpoint-4"]
 
     plain, report = transformers.AutoModelForObjectDetection.from_pretrained(out, output_loading_info=True)

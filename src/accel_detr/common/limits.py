@@ -9,6 +9,7 @@ from accel_detr.errors import InputError
 LONGEST_SIDE = 2**15
 _RANGES = {
     "size": (32, LONGEST_SIDE // 2),
+    "tile": (64, LONGEST_SIDE),
     "batch_size": (1, 2**16),
     "seed": (0, 2**32 - 1),
     "workers": (1, 1024),

@@ -1,4 +1,4 @@
-"""Expands files, folders, globs, URLs and list files into the names of images."""
+"""Expands files, folders, globs, URLs and list files into the names of images and videos."""
 
 import glob
 import os
@@ -6,9 +6,11 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from accel_detr.common.text import encoding_of
-from accel_detr.data.download import is_url
+from accel_detr.data.addresses import has_scheme
+from accel_detr.data.video.names import ANNOTATED_VIDEO_SUFFIX, VIDEO_EXTENSIONS, addressed, has_video_name, is_camera
 from accel_detr.errors import InputError, one_line
 
 #: What annotated pictures end in. Folders and globs pass them over.
@@ -21,39 +23,70 @@ _LISTS = (".txt", ".lst", ".list")
 
 
 def identity(name: str) -> str:
-    return name if is_url(name) else os.path.abspath(name)
+    return name if has_scheme(name) or is_camera(name) else os.path.abspath(name)
 
 
-def find_images(sources: Iterable[str]) -> list[str]:
-    """In the order given, each folder sorted, and each image once."""
+def is_video(source: Any) -> bool:
+    """A picture with a video's name is a picture."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    return isinstance(name, str) and has_video_name(name) and not _has_image_header(os.path.expanduser(name))
+
+
+def names_several(source: Any) -> bool:
+    """Whether it is a folder, a list or a glob with matches."""
+    if not isinstance(source, str | os.PathLike) or has_scheme(path := os.path.expanduser(source)):
+        return False
+    is_list = path.lower().endswith(_LISTS) and os.path.isfile(path) and not _has_image_header(path)
+    return is_list or os.path.isdir(path) or (_is_glob(path) and any(_glob(path)))
+
+
+def find_images(sources: Iterable[str], videos: bool = False, live: bool = False) -> list[str]:
+    """In the order given, each folder sorted, and each once.
+
+    A video that is named is always taken, and those in folders with `videos`. With `live`, URLs are streams.
+    """
     found: dict[str, str] = {}
     for source in sources:
-        names = list(_expand(source))
+        names = [addressed(name, live) for name in _expand(source, videos)]
         if not names:
-            raise InputError(f"There are no images in {source}. Check the path.")
+            has_videos = source != "-" and any(_expand(source, True))
+            fix = "For its videos, pass --videos (videos=True)" if has_videos else "Check the path"
+            raise InputError(f"There are no images in {source}. {fix}.")
         for name in names:
-            found.setdefault(identity(name), name)
+            if getattr(found.setdefault(identity(name), name), "whole", None) != getattr(name, "whole", None):
+                raise InputError(
+                    f"Two sources differ only in what is kept secret of {name}. Give each a run of its own."
+                )
     return list(found.values())
 
 
-def _expand(source: str, in_list: bool = False) -> Iterator[str]:
+def _expand(source: str, videos: bool, in_list: bool = False) -> Iterator[str]:
     path = os.path.expanduser(source)
-    if is_url(source):
+    is_wanted = _is_image_or_video if videos or path.lower().endswith(VIDEO_EXTENSIONS) else _is_image
+    if has_scheme(source):
         yield source
     elif os.path.isdir(path):
-        yield from _images_in(path)
+        yield from _files_in(path, is_wanted)
     elif not in_list and (source == "-" or (path.lower().endswith(_LISTS) and not _has_image_header(path))):
         for entry in _read_list(path):
-            yield from _expand(entry, in_list=True)
-    elif not in_list and not os.path.exists(path) and any(mark in path for mark in "*?["):
+            yield from _expand(entry, videos, in_list=True)
+    elif not in_list and _is_glob(path):
         for match in sorted(_glob(path)):
-            yield from _images_in(match) if os.path.isdir(match) else filter(_is_image, [match])
+            yield from _files_in(match, is_wanted) if os.path.isdir(match) else filter(is_wanted, [match])
     else:
         yield path  # if it is missing, it gets an error of its own and the rest go on
 
 
-def _images_in(folder: str) -> Iterator[str]:
-    return (path for path in _walk(folder, frozenset(), set(), _is_image) if not path.endswith(os.sep))
+def _is_glob(path: str) -> bool:
+    return not os.path.exists(path) and any(mark in path for mark in "*?[")
+
+
+def _files_in(folder: str, is_wanted: Callable[[str], bool]) -> Iterator[str]:
+    return (path for path in _walk(folder, frozenset(), set(), is_wanted) if not path.endswith(os.sep))
+
+
+def _is_image_or_video(path: str) -> bool:
+    return _is_image(path) or (path.lower().endswith(VIDEO_EXTENSIONS) and not path.endswith(ANNOTATED_VIDEO_SUFFIX))
 
 
 def _walk(

@@ -1,9 +1,11 @@
 """`Detector`: images in, boxes out."""
 
+import copy
 import difflib
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -17,9 +19,14 @@ from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
 from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.labels.class_names import ids_named
+from accel_detr.data.sources import find_images, is_video, names_several
+from accel_detr.data.video.names import addressed
+from accel_detr.detection.devices import Device, move_to
 from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
 from accel_detr.detection.results import Detections
 from accel_detr.detection.streams import available_cores, map_in_started_batches, map_in_threads
+from accel_detr.detection.tiles import detect_in_tiles
+from accel_detr.detection.videos import Position, VideoOptions, follow
 from accel_detr.engine import gate, wanted
 from accel_detr.errors import InputError
 from accel_detr.models.rewrite import find_detector
@@ -40,7 +47,7 @@ class _Query:
 
 
 class Detector:
-    """Runs a detector over images. Decoding runs in threads, beside the model.
+    """Runs a detector over images and videos. Decoding runs in threads, beside the model.
 
     Args:
         model: A supported transformers detector. It is put in eval mode, and optimized unless it already is.
@@ -53,11 +60,14 @@ class Detector:
         clip: Cut boxes off at the image's edge.
         workers: Decoding threads. Default: one for each core, up to 16.
         keep_images: Whether a result holds on to an image that was given in memory or downloaded, for `draw`.
+        tile: Cut larger pictures into overlapping tiles of this many pixels. `size` then applies to each tile.
+        device: Such as "cpu" or "cuda:1". Default: that of the best backend.
     """
 
     #: Deformable and Conditional DETR's processors take the best 100 boxes. Dense scenes need more.
     least_candidates = 100
     keep_images = True
+    tile: int | None = None
 
     def __init__(
         self,
@@ -72,15 +82,20 @@ class Detector:
         clip: bool = True,
         workers: int | None = None,
         keep_images: bool = True,
+        tile: int | None = None,
+        device: Device = None,
     ) -> None:
-        check_whole_numbers(size=size, batch_size=batch_size, workers=workers)
+        check_whole_numbers(size=size, batch_size=batch_size, workers=workers, tile=tile)
         self.model: Any = find_detector(model)[0]
         self._prompted = PROMPTED.get(scoring_of(self.model))
         self._tokenizer = getattr(processor, "tokenizer", None)
         if self._prompted and self._tokenizer is None:
             raise InputError(f"{type(self.model).__name__} needs a processor with a tokenizer. Use AutoProcessor.")
         if not isinstance(find_detector(model)[0], Root):
-            optimize(model)
+            optimize(model, move_to(device, model))
+        elif device is not None:
+            was = self.model._runtime
+            optimize(model, move_to(device, model), str(was.precision), was.graphs and None, was.compile)
         model.eval()
 
         on_cpu = self.model.device.type == "cpu"
@@ -91,7 +106,7 @@ class Detector:
         self.preprocessing = replace(settings, sizing=replace(sizing, buckets=buckets))
         self.batch_size = batch_size or (1 if on_cpu else 8)
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
-        self.classes, self.clip, self.keep_images = classes, clip, keep_images
+        self.classes, self.clip, self.keep_images, self.tile = classes, clip, keep_images, tile
         self.workers = workers or min(16, available_cores())
         self._normaliser: tuple[Any, Any] = None, None
         if classes is not None or not self._prompted:
@@ -107,6 +122,7 @@ class Detector:
         graphs: bool | None = None,
         compile: bool = False,
         allow_pickle: bool = False,
+        device: Device = None,
         **options: Any,
     ) -> "Detector":
         """Load a hub model or folder and `optimize` it. Graphs default to on wherever they work.
@@ -115,7 +131,7 @@ class Detector:
         """
         model = loading.load_model(name_or_path, allow_pickle)
         processor = loading.load_processor(name_or_path, with_tokenizer=scoring_of(model) in PROMPTED)
-        return cls(optimize(model, backend, precision, graphs, compile), processor, **options)
+        return cls(optimize(model, move_to(device, model, backend), precision, graphs, compile), processor, **options)
 
     @property
     def takes_prompts(self) -> bool:
@@ -136,23 +152,75 @@ class Detector:
         threshold: float | None = None,
         classes: Classes = None,
         errors: Literal["raise", "record"] = "raise",
+        size: int | None = None,
+        stride: int = 1,
+        track: bool = False,
+        duration: float | None = None,
+        videos: bool = False,
+        live: bool = False,
     ) -> Any:
-        """`Detections` for one image, a list for a list or a 4-D array, and a lazy iterator for any other iterable.
+        """`Detections` for one image, a list for a list, folder, glob or 4-D array, and else a lazy iterator.
 
         An image is a path, URL, file's bytes, PIL image, or RGB array or tensor. With `errors="record"`, one that
         cannot be read gets a result with `error` set, and the rest go on.
+
+        Wherever there is a video, camera or stream, the result is an iterator, with every `stride`th frame of its first
+        `duration` seconds. `track` gives its objects ids. `videos` takes a folder's videos too, and `live` says that
+        a URL is a stream.
         """
         if errors not in ("raise", "record"):
             raise InputError(f"errors must be 'raise' or 'record', not {errors!r}.")
-        query = self._query(threshold, classes)
+        if size is not None:
+            check_whole_numbers(size=size)
+            self, sizing = copy.copy(self), self.preprocessing.sizing.with_shorter_side(size)
+            self.preprocessing = replace(self.preprocessing, sizing=sizing)
+        query, options = self._query(threshold, classes), VideoOptions(stride, track, duration)
+        images = find_images([os.fspath(images)], videos, live) if names_several(images) else addressed(images, live)
         if is_one_image(images) or not isinstance(images, Iterable):
-            return next(_checked(self._start([prepare(take(images), self.preprocessing)], query)(), errors))
+            if not is_video(images):
+                return next(_checked(self._detect([take(images)], query), errors))
+            images = [images]
         is_finite = isinstance(images, list | tuple) or hasattr(images, "ndim")
-        work = partial(prepare, settings=self.preprocessing)
-        prepared = map_in_threads(work, map(take, images), self.workers, ahead=self.workers + 2 * self.batch_size)
-        start, overlaps = partial(self._start, query=query), self.model._runtime.backend.runs_ahead
-        results = _checked(map_in_started_batches(start, prepared, _canvas_shape, self.batch_size, overlaps), errors)
-        return list(results) if is_finite else results
+        images = map(partial(addressed, live=live), images) if not is_finite else images
+        if isinstance(images, list | tuple):
+            images = [addressed(image, live) for image in images]
+            is_finite = not any(map(is_video, images))
+
+        def results() -> Iterator[Detections]:
+            for are_videos, run in itertools.groupby(images, is_video):
+                if not are_videos:
+                    yield from self._detect(map(take, run), query)
+                for name in run if are_videos else []:
+                    yield from self._follow(os.fspath(name), query, options, Position())
+
+        return list(_checked(results(), errors)) if is_finite else _checked(results(), errors)
+
+    def follow(self, video: str, options: VideoOptions, after: Position) -> Generator[Detections, None, None]:
+        """The results for a video from a position on, with errors recorded."""
+        return self._follow(addressed(video), self._query(None, None), options, after)
+
+    def _follow(
+        self, video: str, query: _Query, options: VideoOptions, after: Position
+    ) -> Generator[Detections, None, None]:
+        def detect(frames: Iterable[Any], threshold: float) -> Iterator[Detections]:
+            return self._detect(frames, replace(query, threshold=threshold))
+
+        return follow(video, detect, query.threshold, options, after)
+
+    def _detect(self, sources: Iterable[Any], query: _Query) -> Iterator[Detections]:
+        if self.tile is None:
+            return self._in_batches(sources, query)
+        results = detect_in_tiles(sources, self.tile, partial(self._in_batches, query=replace(query, threshold=0)))
+        kept = (result[result.scores >= query.threshold] for result in results)
+        return kept if self.keep_images else (replace(result, source=result.image) for result in kept)
+
+    def _in_batches(self, sources: Iterable[Any], query: _Query) -> Iterator[Detections]:
+        work, start = partial(prepare, settings=self.preprocessing), partial(self._start, query=query)
+        if isinstance(sources, list) and len(sources) == 1:  # threads would only delay it
+            return iter(start([work(sources[0])])())
+        prepared = map_in_threads(work, sources, self.workers, ahead=self.workers + 2 * self.batch_size)
+        overlaps = self.model._runtime.backend.runs_ahead
+        return map_in_started_batches(start, prepared, _canvas_shape, self.batch_size, overlaps)
 
     def warm_up(self, images: Any, *, classes: Classes = None) -> None:
         """Prepare kernels and capture graphs for images of these sizes, alone and in batches.

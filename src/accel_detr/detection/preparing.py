@@ -13,6 +13,7 @@ from accel_detr.data.download import Fetched, is_url
 from accel_detr.data.images import Size, Source, file_behind
 from accel_detr.data.pixels import from_array, to_rgb
 from accel_detr.data.resizing import resize
+from accel_detr.data.video.names import addressed
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError, one_line
 
@@ -37,7 +38,7 @@ def take(image: Any) -> Source | InputError:
     """Copies an image in memory at once, since a video reader may reuse it for the next frame."""
     try:
         if isinstance(image, str | os.PathLike | bytes):
-            return image
+            return addressed(image)
         if isinstance(image, bytearray) or hasattr(image, "read"):
             return bytes(image if isinstance(image, bytearray) else image.read())
         if isinstance(image, Image.Image):

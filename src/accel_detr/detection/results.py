@@ -1,21 +1,27 @@
 """What a `Detector` finds in one image."""
 
+import io
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 from PIL import Image
 
+from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.drawing import Detection, draw_detections
 from accel_detr.data.images import Source, load_image
 from accel_detr.errors import AccelDetrError, InputError
 
+COLUMNS = ("image", "width", "height", "label", "label_id", "score", "left", "top", "right", "bottom", "error")
+VIDEO_COLUMNS = ("frame", "time", "track_id")
+_SHOWN_SIDE = 1024
+
 
 @dataclass(eq=False)
 class Detections:
-    """The most confident first. Iterating gives (label, label_id, score, box) tuples."""
+    """The most confident first. Iterating gives (label, label_id, score, box) tuples. A slice or a mask selects."""
 
     #: The path or URL. None for an image that was given in memory.
     image: str | None
@@ -31,13 +37,82 @@ class Detections:
     #: Why the image could not be used, with `errors="record"`.
     error: str | None = None
     source: Source | None = None
+    #: Of a video: the frame's place in it, from 0, and its time in seconds.
+    frame: int | None = None
+    time: float | None = None
+    #: With tracking. -1 for a box that has no track yet.
+    track_ids: np.ndarray | None = None
+    #: How many frames of a live source were dropped just before this one.
+    dropped: int = 0
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Detections":
+        """The reverse of `to_dict`."""
+        found = record.get("detections", [])
+        boxes, scores, label_ids = (np.array([one[key] for one in found]) for key in ("box", "score", "label_id"))
+        tracks = [-1 if one["track_id"] is None else one["track_id"] for one in found if "track_id" in one]
+        return cls(
+            boxes=boxes.astype(np.float32).reshape(-1, 4),
+            scores=scores.astype(np.float32),
+            label_ids=label_ids.astype(np.int64),
+            labels=[one["label"] for one in found],
+            track_ids=np.array(tracks) if tracks else None,
+            source=None if "frame" in record else record["image"],
+            **{key: record[key] for key in ("image", "width", "height", "error", "frame", "time") if key in record},
+        )
+
+    @property
+    def xyxy(self) -> np.ndarray:
+        return self.boxes
+
+    @property
+    def xywh(self) -> np.ndarray:
+        """Left, top, width and height, as in COCO."""
+        return np.hstack([self.boxes[:, :2], self.boxes[:, 2:] - self.boxes[:, :2]])
+
+    @property
+    def cxcywh(self) -> np.ndarray:
+        """The centre, width and height, which Ultralytics calls xywh."""
+        return np.hstack([(self.boxes[:, :2] + self.boxes[:, 2:]) / 2, self.xywh[:, 2:]])
+
+    @property
+    def xyxyn(self) -> np.ndarray:
+        return self._as_fractions(self.boxes)
+
+    @property
+    def xywhn(self) -> np.ndarray:
+        return self._as_fractions(self.xywh)
+
+    @property
+    def cxcywhn(self) -> np.ndarray:
+        """As in YOLO's label files."""
+        return self._as_fractions(self.cxcywh)
+
+    def _as_fractions(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes / np.array([self.width, self.height] * 2, np.float32)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> Detection:
-        return Detection(
-            self.labels[index], int(self.label_ids[index]), float(self.scores[index]), self.boxes[index].tolist()
+    @overload
+    def __getitem__(self, index: int) -> Detection: ...
+
+    @overload
+    def __getitem__(self, index: slice | np.ndarray | list[int]) -> "Detections": ...
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, SupportsIndex) and not getattr(index, "ndim", 0):
+            box = self.boxes[index].tolist()
+            return Detection(self.labels[index], int(self.label_ids[index]), float(self.scores[index]), box)
+        kept = np.arange(len(self))[index if isinstance(index, slice | list) else np.asarray(index)]
+        return replace(
+            self,
+            boxes=self.boxes[kept],
+            scores=self.scores[kept],
+            label_ids=self.label_ids[kept],
+            labels=[self.labels[place] for place in kept],
+            track_ids=None if self.track_ids is None else self.track_ids[kept],
+            timings=dict(self.timings),
         )
 
     def __iter__(self) -> Iterator[Detection]:
@@ -46,16 +121,32 @@ class Detections:
     def __repr__(self) -> str:
         lines = (f"  {label} {score:.3f} {[round(x, 1) for x in box]}" for label, _, score, box in self)
         summary = self.error or f"{self.width}x{self.height}, {len(self)} found"
-        return "\n".join([f"Detections({self.image or 'image'}: {summary})", *lines])
+        name = (self.image or "image") + ("" if self.frame is None else f", frame {self.frame}")
+        return "\n".join([f"Detections({name}: {summary})", *lines])
+
+    def _repr_jpeg_(self) -> bytes | None:
+        """For notebooks, which show the text where there is no picture."""
+        try:
+            picture = self.draw()
+        except AccelDetrError:
+            return None
+        picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
+        picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
+        return encoded.getvalue()
 
     def to_dict(self) -> dict[str, Any]:
+        place: dict[str, Any] = {"image": self.image}
+        place |= {} if self.frame is None else {"frame": self.frame, "time": self.time}
+        place |= {"dropped": self.dropped} if self.dropped else {}
         if self.error:
-            return {"image": self.image, "error": self.error}
+            return place | {"error": self.error}
         detections = [
             {"label": label, "label_id": label_id, "score": round(score, 5), "box": [round(x, 2) for x in box]}
             for label, label_id, score, box in self
         ]
-        return {"image": self.image, "width": self.width, "height": self.height, "detections": detections}
+        for found, track in zip(detections, [] if self.track_ids is None else self.track_ids.tolist(), strict=False):
+            found["track_id"] = None if track < 0 else track
+        return place | {"width": self.width, "height": self.height, "detections": detections}
 
     def to_json(self) -> str:
         """One line, as `accel-detr detect` writes it."""
@@ -74,16 +165,48 @@ class Detections:
         except ImportError:
             raise AccelDetrError("to_supervision needs that package: pip install supervision") from None
         names = {"class_name": np.array(self.labels, dtype=str)}
-        return supervision.Detections(self.boxes, confidence=self.scores, class_id=self.label_ids, data=names)
+        return supervision.Detections(
+            self.boxes, confidence=self.scores, class_id=self.label_ids, tracker_id=self.track_ids, data=names
+        )
 
     def draw(self) -> Image.Image:
         """The upright picture with its boxes. A file is read again."""
+        return draw_detections(self._picture(), self, None if self.track_ids is None else self.track_ids.tolist())
+
+    def crops(self, margin: int = 0) -> list[Image.Image]:
+        """Each object at the picture's full resolution, with `margin` pixels around it as far as the picture goes."""
+        check_whole_numbers(least=0, margin=margin)
+        picture, size = self._picture(), np.array([self.width, self.height])
+        low = np.clip(np.floor(self.boxes[:, :2]) - margin, 0, size - 1)
+        high = np.clip(np.ceil(self.boxes[:, 2:]) + margin, low + 1, size)
+        return [picture.crop(tuple(box)) for box in np.hstack([low, high]).astype(int).tolist()]
+
+    def _picture(self) -> Image.Image:
         if self.error or self.source is None:
             raise AccelDetrError(f"There is no picture to draw on. {self.error or ''}".strip())
         picture = load_image(self.source)
         if self.width and picture.size != (self.width, self.height):
             raise InputError(f"{self.image} has changed since its boxes were found. Run the detector on it again.")
-        return draw_detections(picture, self)
+        return picture
+
+
+def table_rows(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """One for each box, or one for an image that has none."""
+    for found in record.get("detections") or [{}]:
+        yield record | found | dict(zip(COLUMNS[6:10], found.get("box", ()), strict=False))
+
+
+def to_table(results: Detections | Iterable[Detections]) -> Any:
+    """A pandas DataFrame with the rows and columns of `detect`'s CSV."""
+    try:
+        import pandas
+    except ImportError:
+        raise AccelDetrError("to_table needs that package: pip install pandas") from None
+    results = [results] if isinstance(results, Detections) else results
+    rows = [row for result in results for row in table_rows(result.to_dict())]
+    columns = [*COLUMNS, *(name for name in VIDEO_COLUMNS if any(name in row for row in rows))]
+    whole = {name: "Int64" for name in ("width", "height", "label_id", "frame", "track_id") if name in columns}
+    return pandas.DataFrame(rows, columns=columns).astype(whole)
 
 
 def coco_results(record: dict[str, Any], image_id: int | str) -> list[dict[str, Any]]:
@@ -92,4 +215,5 @@ def coco_results(record: dict[str, Any], image_id: int | str) -> list[dict[str, 
         left, top, right, bottom = found["box"]
         box = [left, top, round(right - left, 2), round(bottom - top, 2)]
         results.append({"image_id": image_id, "category_id": found["label_id"], "bbox": box, "score": found["score"]})
+        results[-1] |= {name: value for name, value in (record | found).items() if name in VIDEO_COLUMNS}
     return results

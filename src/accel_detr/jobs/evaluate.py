@@ -1,6 +1,7 @@
 """Measures a detector on a labelled set."""
 
 import copy
+import math
 import os
 import statistics
 import warnings
@@ -95,7 +96,8 @@ def evaluate_in_turn(
     def judged(place: int, result: Detections) -> _Judged:
         rows = match.rows(result.boxes, result.scores, result.label_ids)
         verdicts = judge(dataset.images[place], rows, max_detections)
-        return _Judged(verdicts, len(result), result.timings["model"], rows if keep_detections else None)
+        is_cut = len(verdicts) < len(rows)
+        return _Judged(verdicts, len(result), result.timings["model"], rows if keep_detections else None, is_cut)
 
     def detect(places: Sequence[int]) -> Iterator[tuple[Any, ...]]:
         paths = [dataset.images[place].path for place in places]
@@ -103,7 +105,7 @@ def evaluate_in_turn(
             detector(paths[:1])  # packing the weights is no part of the times
         return zip(*(map(judged, places, detector(iter(paths))) for detector in detectors), strict=True)
 
-    ranks, offered = Ranks(), 0
+    ranks, offered, cut = Ranks(), 0, 0
     tallies: list[tuple[Tally, list[float], list[Any]]] = [(Tally(dataset, max_detections), [], []) for _ in detectors]
     with progress_bar(len(dataset.images), progress and ranks.is_first, leave=False) as bar:
         for results in ranks.share(range(len(dataset.images)), detect):
@@ -112,9 +114,18 @@ def evaluate_in_turn(
                 times.append(result.model_ms)
                 kept.append(result.rows)
                 offered = max(offered, result.offered)
+            cut += results[0].is_cut
             bar.update()
-    for cap in _caps(dataset, offered, max_detections, detectors[0].model.config) if ranks.is_first else []:
+    is_tiled = detectors[0].tile is not None  # each tile has queries of its own
+    queries = math.inf if is_tiled else getattr(detectors[0].model.config, "num_queries", offered)
+    for cap in _caps(dataset, offered, max_detections, queries) if ranks.is_first else []:
         warnings.warn(cap, stacklevel=3)
+    if is_tiled and cut:
+        warnings.warn(
+            f"In {cut} images, the tiles found more than the {max_detections} detections of a class that the metric "
+            "counts. The least confident are left out; --max-detections keeps more.",
+            stacklevel=3,
+        )
     scored = ranks.from_first(lambda: [match.evaluation(tally, statistics.median(ms)) for tally, ms, _ in tallies])
     if not (keep_detections and ranks.is_first):
         return scored
@@ -128,14 +139,14 @@ class _Judged(NamedTuple):
     offered: int  # boxes, of any class
     model_ms: float
     rows: np.ndarray | None
+    is_cut: bool
 
 
-def _caps(dataset: LabelledSet, offered: int, max_detections: int, config: Any) -> Iterator[str]:
+def _caps(dataset: LabelledSet, offered: int, max_detections: int, queries: float) -> Iterator[str]:
     """Why even a faultless model could not score 1."""
     counts = {image.path: Counter(n.category for n in image.annotations if n.counts) for image in dataset.images}
     in_all = {path: classes.total() for path, classes in counts.items()}
     of_a_class = {path: max(classes.values(), default=0) for path, classes in counts.items()}
-    queries = getattr(config, "num_queries", offered)
     limits = [
         (in_all, queries, f"boxes than the model's {queries} queries", "A model with more queries can find them all."),
         (of_a_class, max_detections, f"boxes of a class than the {max_detections} that the metric counts", ""),

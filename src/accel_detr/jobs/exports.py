@@ -7,21 +7,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
-from accel_detr.detection.results import coco_results
+from accel_detr.detection.results import COLUMNS, VIDEO_COLUMNS, coco_results, table_rows
 
 Records = Callable[[], Iterable[dict[str, Any]]]
-_COLUMNS = ("image", "width", "height", "label", "label_id", "score", "left", "top", "right", "bottom", "error")
 
 
 def write_csv(records: Records, path: Path) -> None:
     """A row for each box, and one for each image that has none. The byte-order mark tells Excel that it is UTF-8."""
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
-        table = csv.DictWriter(file, _COLUMNS, extrasaction="ignore")
+        has_frames = any("frame" in record for record in records())
+        table = csv.DictWriter(file, COLUMNS + VIDEO_COLUMNS * has_frames, extrasaction="ignore")
         table.writeheader()
         for record in records():
-            for found in record.get("detections") or [{}]:
-                row = record | found | dict(zip(_COLUMNS[6:10], found.get("box", ()), strict=False))
-                table.writerow({name: _as_text(value) for name, value in row.items()})
+            table.writerows({name: _as_text(value) for name, value in row.items()} for row in table_rows(record))
 
 
 def _as_text(value: Any) -> Any:
@@ -34,7 +32,7 @@ def write_coco(records: Records, path: Path) -> None:
 
     def number(record: dict[str, Any]) -> int | None:
         stem = PurePath(record["image"]).stem
-        return int(stem) if stem.isdecimal() else None
+        return int(stem) if stem.isdecimal() and "frame" not in record else None
 
     uses = Counter(number(record) for record in records() if "detections" in record)
     numbered = None not in uses and max(uses.values(), default=1) == 1
@@ -42,7 +40,8 @@ def write_coco(records: Records, path: Path) -> None:
         separator = ""
         file.write("[")
         for record in records():
-            for entry in coco_results(record, number(record) if numbered else record["image"]):  # type: ignore[arg-type]
+            name = record["image"] + (f"#{record['frame']}" if "frame" in record else "")
+            for entry in coco_results(record, number(record) if numbered else name):  # type: ignore[arg-type]
                 file.write(f"{separator}\n{json.dumps(entry)}")
                 separator = ","
         file.write("\n]\n")

@@ -89,12 +89,12 @@ class Journal(contextlib.ExitStack):
         raise InputError(f"Line {number} of {self.path} is not a result of ours. Remove it, or choose another output.")
 
     def drop(self, images: Collection[str]) -> None:
-        """The lines of these identities, and each line that repeats an image."""
-        seen = set(images)
+        """The lines of these identities, and each line that repeats an image or a frame."""
+        seen: set[tuple[str, int | None]] = set()
         with replacing(self.path) as scratch:
             with scratch.open("wb") as kept:
                 for record, line in self._lines():
-                    if (key := identity(record["image"])) not in seen:
+                    if (key := (identity(record["image"]), record.get("frame"))) not in seen and key[0] not in images:
                         kept.write(line)
                         seen.add(key)
             make_durable(scratch)
@@ -138,6 +138,8 @@ def _beside(journal: Path, kind: str) -> Path:
 
 
 def _is_result(record: dict[str, Any]) -> bool:
+    if "frame" in record and not (type(record["frame"]) is int and type(record["time"]) in (int, float)):
+        return False
     if "detections" not in record:
         return isinstance(record["error"], str) and bool(record["error"])
     keys = {"label_id", "score", "box"}

@@ -7,16 +7,19 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from accel_detr.data.sources import ANNOTATED_SUFFIX, identity
+from accel_detr.data.sources import ANNOTATED_SUFFIX, identity, is_video
+from accel_detr.data.video.names import is_live
+from accel_detr.detection.videos import Position
 from accel_detr.errors import InputError
 from accel_detr.jobs.exports import EXPORTS
 from accel_detr.jobs.files import checksum, exclusive, followed, replacing, writing
 from accel_detr.jobs.journal import Journal
-from accel_detr.jobs.pictures import PictureFolder
+from accel_detr.jobs.pictures import PictureFolder, frame_name
 from accel_detr.jobs.stamps import Stamp
 
 _JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
@@ -47,6 +50,9 @@ class Outputs(contextlib.ExitStack):
         self._held: list[tuple[str, str, Stamp | None]] | None = None
         self._has_begun = self._has_grown = False
         self.pictures: PictureFolder | None = None
+        #: How far each video has come, by its identity.
+        self.positions: dict[str, Position] = {}
+        self._lines_of_videos: Counter[str] = Counter()
 
     def plan(self, images: list[str], inputs: Sequence[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
         """The images that are left to do. `on_done` gets the others' records. Changes no existing file."""
@@ -56,7 +62,7 @@ class Outputs(contextlib.ExitStack):
         if self._folder:
             self.enter_context(exclusive(self._folder / "pictures", shown_as=self._folder))
         files = [path for path in (self._export, journal and journal.path) if isinstance(path, Path)]
-        _check_replaceable(files, [*inputs, *images])
+        check_replaceable(files, [*inputs, *images])
         resumed = journal if self._resume and journal is not None and journal.path.exists() else None
         if resumed:
             resumed.check_settings()
@@ -68,8 +74,9 @@ class Outputs(contextlib.ExitStack):
         passed_over = set(images) - set(images := self._place_pictures(images, resumed))
         todo = self._left_to_do(resumed, images, on_done) if resumed else images
         if self.pictures:
-            _check_replaceable(list(map(self.pictures.path_for, todo)), [*{*inputs} - passed_over, *images])
-            self._check_pictures_are_free(self.pictures, todo, resumed.notes if resumed else {})
+            firsts = [frame_name(name, 0) if is_video(name) else name for name in todo]
+            check_replaceable(list(map(self.pictures.path_for, firsts)), [*{*inputs} - passed_over, *images])
+            self._check_pictures_are_free(self.pictures, firsts, resumed.notes if resumed else {})
         if journal and not resumed:
             journal.notes |= {
                 "replaces until": self._overwrite and time.time(),
@@ -123,8 +130,19 @@ class Outputs(contextlib.ExitStack):
     def _left_to_do(self, journal: Journal, images: list[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
         wanted, stamps, written = set(map(identity, images)), journal.stamps(), journal.path.stat().st_mtime
         seen, outdated, doubtful, has_repeats = set(), set(), [], False
+        filmed: set[str] = set()
         for record in journal.records():
             key = identity(name := record["image"])
+            if "frame" in record:
+                if key not in filmed and key in wanted and key in stamps and not stamps[key].fits(name):
+                    outdated.add(key)
+                filmed.add(key)
+                if record["frame"] <= self.positions.get(key, Position()).frame:
+                    has_repeats = True
+                elif key in wanted and key not in outdated:
+                    self._advance(key, record)
+                    on_done(record)
+                continue
             has_repeats |= key in seen
             if key in wanted and key not in seen:
                 if (key in stamps and not stamps[key].fits(name)) or (self.pictures and self.pictures.is_cut_off(name)):
@@ -135,6 +153,13 @@ class Outputs(contextlib.ExitStack):
                         key not in stamps and os.path.exists(name) and os.path.getmtime(name) > written
                     )
             seen.add(key)
+        # A video is done once it has its error, or all the lines that its stamp counts. A live one never is.
+        seen |= {
+            key
+            for key in filmed
+            if key not in wanted or getattr(stamps.get(key), "lines", None) == self._lines_of_videos[key]
+        }
+        seen -= {identity(name) for name in images if is_live(name)}
         self._outdated = outdated if outdated or has_repeats else None
         for names, remark in (
             (seen - wanted, "also has {} images that are not among the sources. They stay"),
@@ -144,6 +169,12 @@ class Outputs(contextlib.ExitStack):
             if names:
                 warnings.warn(f"{journal.path} {remark.format(len(names), min(names))}.", stacklevel=1)
         return [name for name in images if identity(name) not in seen or identity(name) in outdated]
+
+    def _advance(self, key: str, record: dict[str, Any]) -> None:
+        tracks = [found.get("track_id") or 0 for found in record.get("detections", ())]
+        highest = max([self.positions.get(key, Position()).track_id, *tracks])
+        self.positions[key] = Position(record["frame"], record["time"], highest)
+        self._lines_of_videos[key] += 1
 
     def _check_pictures_are_free(self, pictures: PictureFolder, todo: list[str], notes: dict[str, Any]) -> None:
         for name in [] if self._overwrite else todo:
@@ -160,6 +191,7 @@ class Outputs(contextlib.ExitStack):
     def add(self, record: dict[str, Any], line: str, stamp: Stamp | None) -> None:
         if self._journal is None:
             return
+        self._lines_of_videos.update([identity(record["image"])] * ("frame" in record))
         waiting = self._held if self._held is not None else []
         waiting.append((record["image"], line, stamp))
         if self._held is not None and "error" in record:
@@ -170,6 +202,19 @@ class Outputs(contextlib.ExitStack):
             if its_stamp:
                 self._journal.stamp(image, its_stamp)
             self._journal.append(text)
+
+    def end_video(self, name: str, stamp: Stamp | None) -> None:
+        if self._journal and self._has_begun:
+            lines = self._lines_of_videos[identity(name)]
+            self._journal.stamp(name, (stamp or Stamp(0, 0, None))._replace(lines=lines))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """The journal's."""
+        return self._journal.records() if self._journal else iter(())
+
+    def remembered(self, name: str, value: Any) -> Any:
+        """What the run noted under this name when it began."""
+        return self._journal.notes.setdefault(name, value) if self._journal else value
 
     def start(self) -> None:
         """Before the first picture is saved, a new run's journal must say where pictures go."""
@@ -213,7 +258,7 @@ def _set_aside(export: Path) -> None:
     warnings.warn(f"{export} may have been edited since it was written. That version is now {copy}.", stacklevel=1)
 
 
-def _check_replaceable(outputs: list[Path], inputs: list[str]) -> None:
+def check_replaceable(outputs: list[Path], inputs: list[str]) -> None:
     by_inode = {_inode(path): path for path in outputs if path.exists()}
     if by_inode and (clash := next((by_inode[key] for name in inputs if (key := _inode(name)) in by_inode), None)):
         raise InputError(f"{clash} is one of the inputs. Choose another output.")

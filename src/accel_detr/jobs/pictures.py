@@ -10,8 +10,9 @@ from pathlib import Path
 
 from PIL.JpegImagePlugin import JpegImageFile
 
-from accel_detr.data.download import is_url
+from accel_detr.data.addresses import has_scheme
 from accel_detr.data.sources import ANNOTATED_SUFFIX, identity
+from accel_detr.data.video.names import is_camera
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
 from accel_detr.jobs.files import replacing
@@ -29,13 +30,13 @@ class PictureFolder:
 
     def __init__(self, folder: Path, images: Sequence[str], root: str | None = None, run: str = "") -> None:
         self.folder, self._run = folder, run
-        parents = {os.path.dirname(os.path.abspath(name)) for name in images if not is_url(name)}
+        parents = {os.path.dirname(os.path.abspath(name)) for name in images if not _is_remote(name)}
         #: The inputs' folder that `folder` stands for.
         self.root = root or (os.path.commonpath(list(parents)) if parents else "")
 
     def path_for(self, image: str) -> Path:
         mark = _digest(image)
-        if is_url(image):
+        if _is_remote(image):
             last_part = urllib.parse.quote(image.partition("?")[0].rpartition("/")[2], safe="")
             return self.folder / f"{mark}-{last_part[:80]}{ANNOTATED_SUFFIX}"
         inside = Path(os.path.relpath(image, self.root))
@@ -45,6 +46,10 @@ class PictureFolder:
         path = self.folder / inside
         name = path.name if len(os.fsencode(path.name)) <= _LONGEST_NAME else f"{path.name[:50]}-{mark}"
         return path.with_name(name + ANNOTATED_SUFFIX)
+
+    def stem_for(self, image: str) -> Path:
+        """The same without its suffix, for other files that are made from the image."""
+        return Path(str(self.path_for(image)).removesuffix(ANNOTATED_SUFFIX))
 
     def is_own(self, image: str) -> bool:
         """Whether the picture that stands in its place is this run's, of this image."""
@@ -75,12 +80,22 @@ class PictureFolder:
                 picture = result.draw()
             except InputError as error:  # it has gone since it was first read
                 return Detections(result.image, error=str(error))
+            name = frame_name(result.image, result.frame)
             picture.thumbnail((_JPEG_SIDE, _JPEG_SIDE))
             encoded = io.BytesIO()  # writing a file itself, Pillow does not notice that the disk took only a part
-            picture.save(encoded, "JPEG", quality=90, comment=self._comment_for(result.image))
-            with replacing(self.path_for(result.image)) as scratch:
+            picture.save(encoded, "JPEG", quality=90, comment=self._comment_for(name))
+            with replacing(self.path_for(name)) as scratch:
                 scratch.write_bytes(encoded.getbuffer())
         return result
+
+
+def frame_name(image: str, frame: int | None) -> str:
+    path, mark, query = image.partition("?") if has_scheme(image) else (image, "", "")
+    return image if frame is None else f"{path}.{frame:06}{mark}{query}"
+
+
+def _is_remote(name: str) -> bool:
+    return has_scheme(name) or is_camera(name)
 
 
 def _digest(text: str) -> str:

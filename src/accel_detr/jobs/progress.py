@@ -6,7 +6,7 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress_bar(total: int, shown: bool, done: int = 0, unit: str = "image", **options: Any) -> Any:
+def progress_bar(total: int | None, shown: bool, done: int = 0, unit: str = "image", **options: Any) -> Any:
     """On stderr. A log file gets an update every 30 seconds."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(

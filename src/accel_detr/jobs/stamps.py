@@ -14,6 +14,8 @@ class Stamp(NamedTuple):
     size: int
     modified: int
     checksum: int | None
+    #: Of a video that is done: how many lines it has.
+    lines: int | None = None
 
     def fits(self, name: str) -> bool:
         """A copy, which has a new time, fits. So does a file that is gone: nothing better can be had for it."""
@@ -25,7 +27,7 @@ class Stamp(NamedTuple):
 
     def line(self, name: str) -> bytes:
         """The line break comes first, and so ends one that was cut off."""
-        return b"\n" + json.dumps([name, *self]).encode()
+        return b"\n" + json.dumps([name, *self[: 3 if self.lines is None else 4]]).encode()
 
 
 def stamp_of(name: str) -> Stamp | None:

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from supervision import DetectionDataset
+
+from accel_detr.data.labels.formats import read_split, training_splits
+from tests.support.photos import contents, photo, records
+from tests.support.videos import write_video
+
+READERS = {
+    "coco": lambda: DetectionDataset.from_coco("set/images/train", "set/annotations/instances_train.json"),
+    "yolo": lambda: DetectionDataset.from_yolo("set/images/train", "set/labels/train", "set/data.yaml"),
+    "voc": lambda: DetectionDataset.from_pascal_voc("set/JPEGImages", "set/Annotations"),
+}
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_supervision_and_train_read_what_was_found(detect, kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo().save("photos/000.jpg", exif=exif)  # turned, and with the stem of another
+    write_video(Path("clip.mp4"), 2)
+    assert detect("photos", "clip.mp4", "-o", "out.jsonl", "--save-dataset", "set", "--dataset-format", kind)[0] == 0
+    stems = ["000", "000_2", *(f"00{index}" for index in range(1, 7)), "clip_000000", "clip_000001"]
+    theirs, ours = READERS[kind](), read_split(training_splits(Path("set"))[0])
+    their_boxes = {Path(path).stem: (pixels.shape[1::-1], found) for path, pixels, found in theirs}
+    our_images = {Path(image.path).stem: image for image in ours.images}
+    assert their_boxes.keys() == our_images.keys() == set(stems)
+    for stem, record in zip(stems, records("out.jsonl"), strict=True):
+        labels, boxes = ([one[key] for one in record["detections"]] for key in ("label", "box"))
+        (size, found), image = their_boxes[stem], our_images[stem]
+        assert size == image.size == (record["width"], record["height"])
+        assert [theirs.classes[number] for number in found.class_id] == labels
+        assert [ours.classes[note.category] for note in image.annotations] == labels
+        # supervision counts Pascal VOC's pixels from 1.
+        np.testing.assert_allclose(found.xyxy, boxes, atol=1.51 if kind == "voc" else 0.02)
+        np.testing.assert_allclose([n.box for n in image.annotations], boxes, atol=0.51 if kind == "voc" else 0.02)
+
+
+def test_corrections_are_never_overwritten(detect):
+    assert detect("photos", "--save-dataset", "set")[0] == 0
+    before = contents(Path("set"))
+    code, _, log = detect("photos", "--save-dataset", "set", "--overwrite")
+    assert (code, "set is not empty" in log, contents(Path("set"))) == (1, True, before)
+
+
+def test_a_finished_run_becomes_a_data_set_without_the_model(detect, monkeypatch):
+    detect("photos", "-o", "out.jsonl")
+    monkeypatch.setattr("accel_detr.Detector.from_pretrained", None)
+    assert detect("photos", "-o", "out.jsonl", "--resume", "--save-dataset", "set")[0] == 0
+    assert len(READERS["coco"]()) == 7
