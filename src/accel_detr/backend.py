@@ -93,6 +93,10 @@ class Backend:
         """Build a deformable attention kernel, or `every` usual kernel, unless cached. Returns why that failed."""
         return None
 
+    def kernels_origin(self) -> str | None:
+        """Where the kernels that `build_kernels` loaded came from."""
+        return None
+
     def device_for(self, current: torch.device) -> torch.device:
         """Where a model that is now on `current` should run."""
         if self.device_type in (None, current.type):

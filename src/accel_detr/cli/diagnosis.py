@@ -38,6 +38,8 @@ class Diagnosis:
     problems: list[str]
     #: Precision -> what it means on the backend that `auto` picks.
     precisions: dict[str, str] = field(default_factory=dict)
+    #: Backend -> where its kernels came from.
+    kernels: dict[str, str] = field(default_factory=dict)
 
 
 def diagnose() -> Diagnosis:
@@ -50,7 +52,7 @@ def diagnose() -> Diagnosis:
         except Exception as error:  # a torchvision built for another torch raises RuntimeError
             problems.append(f"{package} does not import ({one_line(error)}): {fix}.")
 
-    backends = {}
+    backends, kernels = {}, {}
     for candidate in registry.candidates():
         if candidate.backend is None or candidate.unavailable_reasons:
             backends[candidate.name] = BackendHealth(False, candidate.unavailable_reasons)
@@ -58,6 +60,8 @@ def diagnose() -> Diagnosis:
             problem = candidate.backend.build_kernels(candidate.backend.device_for(torch.device("cpu")), every=True)
             remarks = [*candidate.backend.limitations(), *filter(None, [problem])]
             backends[candidate.name] = BackendHealth(True, remarks)
+            if origin := candidate.backend.kernels_origin():
+                kernels[candidate.name] = origin
 
     try:
         selection = registry.select("auto", torch.device("cpu"))
@@ -66,7 +70,7 @@ def diagnose() -> Diagnosis:
     except BackendUnavailableError as error:
         choice, precisions = None, {}
         problems.append(str(error))
-    return Diagnosis(versions, _devices(), backends, choice, problems, precisions)
+    return Diagnosis(versions, _devices(), backends, choice, problems, precisions, kernels)
 
 
 def _precisions(backend: Backend) -> dict[str, str]:

@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     }
     backends["auto"] = diagnosis.automatic_choice or "none"
     sections = {"Versions": diagnosis.versions, "Devices": diagnosis.devices, "Backends": backends}
+    sections |= {"Kernels": diagnosis.kernels} if diagnosis.kernels else {}
     for heading, rows in (sections | {"Precisions": diagnosis.precisions}).items():
         print(heading, *(f"  {name:<14}{value}" for name, value in rows.items()), sep="\n")
     for problem in diagnosis.problems:

@@ -12,7 +12,7 @@ from accel_detr.backend import Backend, FusedConv
 from accel_detr.common import library
 from accel_detr.common.autocast import is_autocasting
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import convolution, deformable, layers, learning, native, onednn, precisions, table
+from accel_detr.cpu import build, convolution, deformable, layers, learning, native, onednn, precisions, table
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
 from accel_detr.errors import Notice
@@ -59,6 +59,9 @@ class CpuBackend(Backend):
 
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         return native.problem()
+
+    def kernels_origin(self) -> str | None:
+        return build.origin_of(native.library()) if _has_kernel() else None
 
     def deformable_attention(
         self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
