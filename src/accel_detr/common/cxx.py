@@ -1,4 +1,4 @@
-"""Compiles folders of C++ into shared libraries, with ninja. The wheel's build uses this too, where there is no torch."""
+"""Compiles folders of C++ into shared libraries, with ninja. The wheel's build uses this too, without torch."""
 
 import errno
 import os

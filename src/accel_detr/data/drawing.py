@@ -24,17 +24,18 @@ def draw_detections(
     """A copy of `image` with the boxes on it, the most confident on top. A track has a colour of its own."""
     picture = image.convert("RGB")
     canvas = ImageDraw.Draw(picture)
-    stroke = max(2, round(max(picture.size) / 320))
-    sized = cache(lambda path: ImageFont.truetype(path, 6.5 * stroke))
+    sized = cache(ImageFont.truetype)
     pairs = zip(detections, itertools.repeat(-1) if track_ids is None else track_ids, strict=False)
     for (label, label_id, score, box), track in sorted(pairs, key=lambda pair: pair[0].score):
         left, right = sorted(min(max(x, 0), picture.width - 1) for x in box[0::2])
         top, bottom = sorted(min(max(y, 0), picture.height - 1) for y in box[1::2])
+        # In a large picture, captions of one size would bury its small objects.
+        stroke = max(2, round(min(max(picture.size) / 320, max(right - left, bottom - top) / 40)))
         colour = _colour(label_id if track < 0 else track)
         canvas.rectangle((left, top, right, bottom), outline=colour, width=stroke)
 
         text, font_file = lettering(label, label_id)
-        caption, font = f"#{track} " * (track >= 0) + f"{text} {score:.2f}", sized(font_file)
+        caption, font = f"#{track} " * (track >= 0) + f"{text} {score:.2f}", sized(font_file, 6.5 * stroke)
         width, height = (extent + 2 * stroke for extent in canvas.textbbox((0, 0), caption, font)[2:])
         x, y = max(0, min(left, picture.width - width)), top - height if top >= height else top
         canvas.rectangle((x, y, x + width, y + height), fill=colour)
