@@ -5,11 +5,12 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import transformers
 
 from accel_detr.errors import AccelDetrError, InputError, UnsupportedModelError, one_line
@@ -18,24 +19,27 @@ from accel_detr.models.families import FAMILIES
 from accel_detr.models.rewrite import supported_models
 
 Source = str | os.PathLike[str]
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def load_model(source: Source, allow_pickle: bool = False) -> Any:
     """The stock fp32 model from a hub name or a folder, in eval mode."""
     name = _resolve(source, "config.json")
-    with _explained(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    place = _cached(name, ["config.json"], ["model.safetensors", *["pytorch_model.bin"] * allow_pickle])
+    with _explained(place):
+        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         if config.model_type not in FAMILIES:
             raise UnsupportedModelError(f"{name} is a {config.model_type!r} model. {supported_models()}")
         if getattr(config, "use_pretrained_backbone", False):
             config.use_pretrained_backbone = False  # 4.55 would download weights that the checkpoint then overwrites
         model, report = _model_class(config).from_pretrained(
-            name,
+            place,
             config=config,
             use_safetensors=None if allow_pickle else True,
             use_kernels=False,  # 5.x would fetch and run code from the hub
             output_loading_info=True,
         )
+    model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
     missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
     if missing:
         warnings.warn(
@@ -47,13 +51,29 @@ def load_model(source: Source, allow_pickle: bool = False) -> Any:
 
 
 def load_processor(source: Source, with_tokenizer: bool = False) -> Any:
-    name = _resolve(source, "preprocessor_config.json", "processor_config.json")
-    with _explained(name):
+    name = _resolve(source, *_PROCESSOR_FILES)
+    tokenizer = [["tokenizer_config.json"], ["tokenizer.json", "vocab.txt", "merges.txt"]] * with_tokenizer
+    with _explained(place := _cached(name, _PROCESSOR_FILES, *tokenizer)):
         kind = transformers.AutoProcessor if with_tokenizer else transformers.AutoImageProcessor
-        processor = kind.from_pretrained(name, trust_remote_code=False)
+        processor = kind.from_pretrained(place, trust_remote_code=False)
     if getattr(processor, "pad_size", None) and _is_from_first_release(Path(name)):
         processor.pad_size = None
     return processor
+
+
+def _cached(name: str, *needs: Sequence[str]) -> str:
+    """The model's folder in the hub's cache, if that has a file of each group. Otherwise the name.
+
+    From a folder, nothing asks the hub or waits for it. `local_files_only` does not ensure that.
+    """
+    if os.path.isdir(name):
+        return name
+    cache = vars(transformers.utils).get("TRANSFORMERS_CACHE")  # 4.55 has a setting of its own
+    with suppress(ValueError):  # loading will say what is wrong with the name
+        found = [[huggingface_hub.try_to_load_from_cache(name, file, cache) for file in files] for files in needs]
+        paths = [[path for path in group if isinstance(path, str)] for group in found]
+        return os.path.dirname(paths[0][0]) if all(paths) else name
+    return name
 
 
 def _is_from_first_release(folder: Path) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from accel_detr.cli import detector_options
 from accel_detr.cli.arguments import at_least, class_names, probability, user_path
+from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 
 SOME_IMAGES_FAILED = 3
@@ -45,13 +46,14 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.checkpoints.loading import files_of, fingerprint
-    from accel_detr.detection.videos import VideoOptions
-    from accel_detr.jobs import ranks
-    from accel_detr.jobs.detect import DetectJob
-    from accel_detr.jobs.prelabelling import DatasetWriter
-
     start = time.perf_counter()
+    with lasting_objects():
+        from accel_detr.checkpoints.loading import files_of, fingerprint
+        from accel_detr.detection.videos import VideoOptions
+        from accel_detr.jobs import ranks
+        from accel_detr.jobs.detect import DetectJob
+        from accel_detr.jobs.prelabelling import DatasetWriter
+
     names = class_names(arguments.classes)
     classes = names[0] if names and len(names) == 1 else names  # "a cat. a dog." is then split too
     settings = {f"--{name}": getattr(arguments, name) for name in ("threshold", "size", "buckets", "tile", "duration")}

@@ -5,6 +5,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least
+from accel_detr.cli.startup import lasting_objects
 
 if TYPE_CHECKING:
     from accel_detr.detection.detector import Detector
@@ -37,7 +38,8 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
 
     names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
     more = {"tile": getattr(arguments, "tile", None), **more}
-    with without_progress_bars() if getattr(arguments, "quiet", False) else contextlib.nullcontext():
+    bars = without_progress_bars() if getattr(arguments, "quiet", False) else contextlib.nullcontext()
+    with bars, lasting_objects():
         return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)
 
 

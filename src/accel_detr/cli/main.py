@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import accel_detr
-from accel_detr.cli import bench, detect, doctor, evaluate, export, train
+from accel_detr.cli import bench, detect, doctor, evaluate, export, startup, train
 from accel_detr.cli.streams import discard, forgiving_log
 from accel_detr.common.limits import is_out_of_memory
 from accel_detr.common.text import printable
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (detect, evaluate, train, export, bench, doctor):
         command.register(commands)
     arguments = parser.parse_args(argv)
+    startup.owns_process = argv is None
     if not getattr(arguments, "compile", False):  # which needs a Gaudi's eager mode
         prefer_lazy()
     return run_plainly(lambda: arguments.run(arguments))

@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -233,6 +234,19 @@ class Detector:
             for count in sorted({self._filled(count) for count in range(1, self.batch_size + 1)}):
                 for _ in range(1 + self.model._runtime.graphs):
                     list(_checked(self._start([item] * count, query)(), "raise"))
+
+    @contextmanager
+    def for_one_image(self) -> Iterator[None]:
+        """Inside, a CPU packs each layer's weights as it reaches them, and keeps no copy for calls that never come."""
+        runtime = self.model._runtime
+        runs_once = self.tile is None and not (self._prompted or runtime.graphs or runtime.compile)
+        runtime.keeps_weights = not (runs_once and self.model.device.type == "cpu" and not runtime.cache.values())
+        try:
+            yield
+        finally:
+            if not runtime.keeps_weights:
+                runtime.keeps_weights = True
+                runtime.cache.drop()
 
     def _query(self, threshold: float | None, classes: Classes) -> _Query:
         threshold = self.threshold if threshold is None else threshold

@@ -38,6 +38,8 @@ class Runtime:
     #: Whether training steps are recorded too, and their graphs.
     records_steps: bool = False
     steps: Any = None
+    #: Without it, each convolution's packed weights are freed after its use. For a model that will run once.
+    keeps_weights: bool = True
     has_noticed_float_call: bool = False
     has_met_callers_graph: bool = False
 

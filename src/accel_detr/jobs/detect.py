@@ -93,7 +93,10 @@ class DetectJob:
                         on_record(record)
                 bar.update()
 
-            with progress_bar(summary.images + photos, is_shown, summary.images) as bar:
+            with (
+                progress_bar(summary.images + photos, is_shown, summary.images) as bar,
+                detector.for_one_image() if detector and photos == len(plan.todo) == 1 else contextlib.nullcontext(),
+            ):
                 for are_videos, group in groupby(plan.todo, is_video):
                     assert detector is not None
                     if not are_videos:

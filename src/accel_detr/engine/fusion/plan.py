@@ -37,12 +37,14 @@ class Plan:
         device: torch.device,
         precision: Precision = Precision.FP32,
         learns: bool = False,
+        keeps_weights: bool = True,
     ) -> None:
+        bind = _bind if keeps_weights else _bind_at_each_call
         slot = {node: index for index, node in enumerate(graph.nodes)}
         last_reader = {source: node for node in graph.nodes for source in node.inputs if source not in graph.outputs}
         self._steps = [
             _Step(
-                learning.bind(node, backend) if learns else _bind(node, graph, backend, device, precision),
+                learning.bind(node, backend) if learns else bind(node, graph, backend, device, precision),
                 [slot[source] for source in node.inputs],
                 [slot[source] for source in node.inputs if last_reader.get(source) is node],
                 node.kind not in ("add", "conv"),
@@ -71,6 +73,10 @@ class Plan:
 
 def _add_to_first(first: Tensor, second: Tensor) -> Tensor:
     return first.add_(second) if (first.shape, first.dtype) == (second.shape, second.dtype) else first + second
+
+
+def _bind_at_each_call(*arguments: Any) -> Callable[..., Any]:
+    return lambda *inputs: _bind(*arguments)(*inputs)
 
 
 def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device, precision: Precision) -> Callable[..., Any]:

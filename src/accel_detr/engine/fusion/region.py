@@ -59,7 +59,8 @@ class Region(WatchesWeights):
         graph = _fused_graph(self)
         if graph is not None and last_only:
             graph = replace(graph, outputs=graph.outputs[-1:], container=None)
-        return None if graph is None else Plan(graph, self._runtime.backend, device, precision)
+        runtime = self._runtime
+        return None if graph is None else Plan(graph, runtime.backend, device, precision, False, runtime.keeps_weights)
 
 
 def last_output(module: nn.Module, x: Tensor) -> Tensor | None:

@@ -1,0 +1,117 @@
+"""What one photo does not need is neither imported, asked for nor kept."""
+
+import gc
+import json
+import os
+import socket
+import subprocess
+import sys
+import weakref
+
+import huggingface_hub
+import pytest
+import transformers
+
+from accel_detr import Detector
+from accel_detr.checkpoints import loading
+from accel_detr.cli.main import main
+from accel_detr.cpu.convolution import NativeConv
+from accel_detr.errors import InputError
+from tests.support.photos import photo, save_checkpoint
+
+UNNEEDED = ["datasets", "matplotlib", "onnx", "pycocotools", "supervision", "trackers", "transformers.trainer"]
+if not transformers.__version__.startswith("4."):  # with it, torchvision and scikit-learn import these
+    UNNEEDED += ["av", "pandas"]
+SCRIPT = """
+import gc, json, sys
+from accel_detr.cli.main import main
+try:
+    code = main()
+finally:
+    print(json.dumps([list(sys.modules), gc.isenabled(), gc.get_freeze_count()]))
+sys.exit(code)
+"""
+
+
+def run(*arguments, **variables):
+    command = [sys.executable, "-c", SCRIPT, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=200)
+    assert result.returncode == 0, result.stderr
+    return result.stdout, *json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    """A model as the hub's cache holds it."""
+    repository = tmp_path / "hub/models--someone--detector"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("a" * 40)
+    save_checkpoint(repository / "snapshots" / ("a" * 40))
+    return repository / "snapshots" / ("a" * 40)
+
+
+def test_help_imports_nothing_heavy():
+    output, modules, *_ = run("detect", "--help")
+    assert "--threshold" in output
+    assert not {"torch", "transformers", "numpy", "PIL"} & set(modules)
+
+
+def test_a_cached_model_needs_neither_the_hub_nor_the_other_commands(snapshot, tmp_path):
+    photo().save(tmp_path / "photo.png")
+    with socket.create_server(("127.0.0.1", 0)) as hub:  # which never answers
+        variables = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        variables |= {"HF_HUB_ETAG_TIMEOUT": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+        output, modules, collects, frozen = run(
+            "detect", tmp_path / "photo.png", "--model", "someone/detector", "--threshold", 0, **variables
+        )
+        hub.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            hub.accept()
+    assert len(output.splitlines()) == 15
+    ours = [f"accel_detr.{name}" for name in ("training", "exporting", "bench", "jobs.evaluate", "jobs.report")]
+    assert not {*UNNEEDED, *ours} & set(modules)
+    assert collects
+    assert frozen > 100_000
+
+
+@pytest.mark.parametrize("lacking", [None, "config.json", "model.safetensors"])
+def test_a_download_that_was_cut_off_is_taken_up_again(snapshot, tmp_path, monkeypatch, lacking):
+    find, read, asked = huggingface_hub.try_to_load_from_cache, transformers.AutoConfig.from_pretrained, []
+
+    def read_config(place, **options):
+        asked.append(place)
+        return read(place, **options) if os.path.isdir(place) else 1 / 0
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *a: find(*a[:2], tmp_path / "hub"))
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", read_config)
+    if lacking:
+        (snapshot / lacking).unlink()
+        with pytest.raises(InputError, match="connection to the Hugging Face hub"):
+            loading.load_model("someone/detector")
+    else:
+        model = loading.load_model("someone/detector")
+        assert model.name_or_path == model.config.name_or_path == "someone/detector"
+    assert asked == ["someone/detector" if lacking else str(snapshot)]
+
+
+def test_a_program_that_calls_main_keeps_its_garbage_collection(snapshot, tmp_path):
+    photo().save(tmp_path / "photo.png")
+    before = gc.get_freeze_count()
+    assert main(["detect", str(tmp_path / "photo.png"), "--model", str(snapshot)]) == 0
+    assert gc.isenabled()
+    assert gc.get_freeze_count() <= before
+
+
+def test_for_one_image_the_kernels_run_and_their_weights_are_not_kept(snapshot, monkeypatch):
+    monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "1")
+    detector, used, call = Detector.from_pretrained(snapshot, backend="cpu", threshold=0), [], NativeConv.__call__
+    monkeypatch.setattr(
+        NativeConv, "__call__", lambda self, *a, **k: used.append(weakref.ref(self)) or call(self, *a, **k)
+    )
+    with detector.for_one_image():
+        once = detector(photo())
+        assert used
+        assert not any(conv() for conv in used)
+    count = len(used)
+    assert detector(photo()).to_dict() == once.to_dict()
+    assert sum(conv() is not None for conv in used) == count
