@@ -8,7 +8,7 @@ import copy
 import json
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -53,7 +53,7 @@ def to_coco(voc: Path, folder: Path) -> None:
 
 def with_accel_detr(options: argparse.Namespace, folder: Path) -> list[float]:
     """Also prints how long the steps took, and how long reading, augmenting and batching."""
-    seconds: Counter[str] = Counter()
+    seconds: defaultdict[str, float] = defaultdict(float)
 
     def timed(owner: Any, name: str, part: str) -> Any:
         method = getattr(owner, name)

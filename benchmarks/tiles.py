@@ -8,7 +8,7 @@ import copy
 import math
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -88,17 +88,17 @@ def main() -> None:
     photos = read_labels(options.coco, options.split)
     plain = accel_detr.Detector.from_pretrained(options.model, threshold=0, size=options.size)
     (tiled := copy.copy(plain)).tile = options.tile
-    contenders = {"No tiles": plain, "Tiles": tiled, "SAHI": with_sahi(options)}
+    contenders: dict[str, Any] = {"No tiles": plain, "Tiles": tiled, "SAHI": with_sahi(options)}
     alone = metrics_of(photos, plain.names(), plain([photo.path for photo in photos.images]))
     print(f"{'One by one':<12}AP {alone['AP']:.3f}, AP50 {alone['AP50']:.3f}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        mosaics, seconds = mosaics_of(photos, Path(scratch)), Counter[str]()
+        mosaics, seconds = mosaics_of(photos, Path(scratch)), defaultdict[str, float](float)
         results: dict[str, list[Detections]] = {name: [] for name in contenders}
         for mosaic in mosaics.images:
             for name, detect in contenders.items():
                 start = time.perf_counter()
                 results[name].append(detect(mosaic.path))
-                seconds[name] += time.perf_counter() - start  # type: ignore[assignment]
+                seconds[name] += time.perf_counter() - start
     census = accel_detr.explain(plain.model).convolutions
     assert census is not None
     assert census.prepared == census.fused > 0

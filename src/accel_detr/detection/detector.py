@@ -95,7 +95,7 @@ class Detector:
         if not isinstance(find_detector(model)[0], Root):
             optimize(model, move_to(device, model))
         elif device is not None:
-            was = self.model._runtime
+            was: Any = self.model._runtime
             optimize(model, move_to(device, model), str(was.precision), was.graphs and None, was.compile)
         model.eval()
 

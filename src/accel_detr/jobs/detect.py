@@ -37,7 +37,7 @@ from accel_detr.jobs.summary import Summary
 class _Plan(NamedTuple):
     todo: list[str]
     #: Each saves files for one result, and passes it on.
-    savers: list[Callable[[Detections], Detections]]
+    savers: Sequence[Callable[[Detections], Detections]]
     films: Films | None
 
 

@@ -42,7 +42,7 @@ class DatasetWriter:
         found = {(one["label_id"], one["label"]) for record in records() for one in record.get("detections", ())}
         if not (classes := list(dict.fromkeys(name for _, name in sorted(found)))):
             raise InputError(f"Nothing was found, so {self.folder} was not written. Lower --threshold.")
-        layout, target, images, taken = FORMATS[self.format], followed(self.folder).absolute(), [], set()
+        layout, target, images, taken = FORMATS[self.format], followed(self.folder).absolute(), [], set[str]()
         with writing(self.folder):
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=f".{target.name[:50]}.", dir=target.parent) as scratch:

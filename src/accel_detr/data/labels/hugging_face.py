@@ -97,11 +97,11 @@ def _read(source: Path, table: Any, chosen: list[str | None], on_fault: OnFault)
         with collector.entry(f"{source}: row {number}"):
             path = _file_of(row[column], Path(datasets.config.HF_DATASETS_CACHE, "accel_detr"), number)
             image = LabelledImage(path, read_header(path).size)
-            for index, thing in enumerate(_objects_of(row["objects"], boxes, classes)):
+            for index, given in enumerate(_objects_of(row["objects"], boxes, classes)):
                 with collector.entry(entry := f"{source}: row {number}, object {index}"):
-                    flags = (any(is_set(thing.get(key)) for key in keys) for keys in _FLAGS)
-                    name = _name(thing[classes], class_ids)
-                    objects.append(_Object(image, entry, name, _numbers(thing[boxes]), *flags))
+                    flags = (any(is_set(given.get(key)) for key in keys) for keys in _FLAGS)
+                    name = _name(given[classes], class_ids)
+                    objects.append(_Object(image, entry, name, _numbers(given[boxes]), *flags))
             collector.images.append(image)
     for thing, box in zip(objects, _corners(source, objects, chosen) if objects else [], strict=True):
         with collector.entry(thing.entry):
@@ -185,4 +185,4 @@ def _corners(source: Path, objects: list[_Object], chosen: list[str | None]) -> 
                 "Look at the data set's card, and pass --box-format."
             )
         chosen[0] = possible[0]
-    return readings[chosen[0]].tolist()
+    return readings[str(chosen[0])].tolist()

@@ -22,7 +22,8 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def _coco(dataset: LabelledSet, root: Path) -> None:
-    images, annotations = [], []
+    images: list[dict[str, object]] = []
+    annotations: list[dict[str, object]] = []
     for number, image in enumerate(dataset.images, 1):
         images.append(
             {"id": number, "file_name": Path(image.path).name, "width": image.size[0], "height": image.size[1]}

@@ -1,7 +1,7 @@
 """Sorts detections by what is wrong with them, as TIDE does (Bolya and others, 2020), at an overlap of 0.5."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,8 @@ class Mistakes(NamedTuple):
 
     @classmethod
     def of(cls, scored: Scored) -> "Mistakes":
-        parts, labels = [], []
+        parts: list[Any] = []
+        labels: list[Any] = []
         for place, (image, rows) in enumerate(zip(scored.dataset.images, scored.rows, strict=True)):
             part = _sort_out(image, counted_rows(rows, scored.max_detections)[0])
             part["image"] = place

@@ -45,7 +45,7 @@ def write_report(evaluation: Evaluation, folder: Path, title: str) -> dict[str, 
     if scored is None:
         raise InputError("A report needs the detections. Evaluate with keep_detections=True.")
     mistakes = Mistakes.of(scored)
-    figures = figures_of(evaluation, scored, mistakes) | {"title": title}
+    figures: dict[str, Any] = figures_of(evaluation, scored, mistakes) | {"title": title}
     templates = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
     template = templates.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     page = template.render(
