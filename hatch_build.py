@@ -17,7 +17,7 @@ from accel_detr.errors import KernelError  # noqa: E402
 
 _COST = (
     "accel-detr is installed without its CPU kernels: {}. It builds them at first use if there is a compiler by then. "
-    "If not, models run on torch's kernels, at about half the speed or less, and int8 is not available."
+    "If not, models run on torch's kernels, which is much slower, and int8 is not available."
 )
 
 

@@ -1,6 +1,7 @@
 from tests.hpu import hardware  # isort: skip (before torch)
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--exhaustive") or config.getoption("--gpu")):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_collection_finish():
+    """Or the garbage collector would walk all of torch and transformers several times in each test."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_configure(config):

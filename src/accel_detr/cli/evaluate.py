@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
 from accel_detr.cli.arguments import DATA_HELP, add_label_options, user_path
+from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 from accel_detr.errors import InputError
 
@@ -80,9 +81,10 @@ def _score_file(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evalu
 
 def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evaluation":
     """Of several precisions, the first one's."""
-    from accel_detr.api import explain
-    from accel_detr.jobs import ranks
-    from accel_detr.jobs.evaluate import evaluate_in_turn
+    with lasting_objects():
+        from accel_detr.api import explain
+        from accel_detr.jobs import ranks
+        from accel_detr.jobs.evaluate import evaluate_in_turn
 
     asked = [arguments.precision] if isinstance(arguments.precision, str) else [*dict.fromkeys(arguments.precision)]
     detectors = [detector_options.load(arguments, precision=precision) for precision in asked]

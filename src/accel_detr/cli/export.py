@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from accel_detr.cli.arguments import DEFAULT_MODEL, at_least, class_names, image_size, user_path
+from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 
 
@@ -27,7 +28,8 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.exporting.job import export
+    with lasting_objects():
+        from accel_detr.exporting.job import export
 
     names = class_names(arguments.classes)
     options = {name: value for name, value in vars(arguments).items() if name != "run"}

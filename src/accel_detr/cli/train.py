@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli.arguments import DATA_HELP, DEFAULT_MODEL, add_label_options, at_least, class_names
+from accel_detr.cli.startup import lasting_objects
 from accel_detr.training.recipe import KNOWN_CLASSES_LR
 from accel_detr.training.settings import Settings
 
@@ -64,8 +65,9 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.jobs import ranks
-    from accel_detr.training.job import train
+    with lasting_objects():
+        from accel_detr.jobs import ranks
+        from accel_detr.training.job import train
 
     options = {name: value for name, value in vars(arguments).items() if name != "run"}
     if "classes" in options:
