@@ -35,6 +35,16 @@ def test_frames_without_boxes_and_ids_that_were_taken():
     assert results[-1].to_supervision().tracker_id.tolist() == [8, 9]
 
 
+def test_a_second_box_on_an_object_does_not_take_its_track_over():
+    tracker, ids = Tracker(0.5), []
+    for frame in range(9):
+        boxes = np.array([[10, 10, 110, 110], [14, 14, 114, 114]], np.float32)
+        shown = [0] if frame < 3 else [0, 1] if frame < 6 else [1]
+        result = Detections(None, 640, 480, boxes, np.array([0.9, 0.8], np.float32), np.arange(2), ["car", "truck"])
+        ids.append(tracker(result[shown]).track_ids.tolist())
+    assert ids[2:] == [[1]] + [[1, -1]] * 3 + [[1]] * 3
+
+
 @pytest.mark.pretrained
 def test_real_bottles_keep_their_ids(real_data):
     detector = Detector.from_pretrained("facebook/detr-resnet-50", size=224, classes="bottle", threshold=0.8)

@@ -4,12 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from accel_detr.detection.results import Detections
 from accel_detr.errors import AccelDetrError, one_line
 
 #: ByteTrack holds on to a track through boxes as doubtful as this.
 LOWEST_SCORE = 0.1
+#: Two boxes with a higher IoU are one object. Fed both, ByteTrack would start a second track that then takes it over.
+_SAME_OBJECT = 0.7
 
 
 def byte_track() -> Any:
@@ -41,9 +44,9 @@ class Tracker:
         """Takes the boxes down to `LOWEST_SCORE`, and keeps those above the threshold."""
         if result.error:
             return result
-        is_fed = (result.scores >= LOWEST_SCORE) & (result.xywh[:, 2:] > 0).all(1)
-        fed = result[is_fed].to_supervision()
-        fed.data["place"] = np.flatnonzero(is_fed)
+        places = _one_box_for_each_object(result)
+        fed = result[places].to_supervision()
+        fed.data["place"] = places
         tracked, ids = self._tracker.update(fed), np.full(len(result), -1)
         for place, track in sorted(zip(tracked.data.get("place", []), tracked.tracker_id.tolist(), strict=True)):
             if track >= 0 and result.scores[place] >= self._threshold:
@@ -53,3 +56,11 @@ class Tracker:
         alive = {track.tracker_id for track in self._tracker.tracks}
         self._ids = {track: own for track, own in self._ids.items() if track in alive}
         return replace(result, track_ids=ids)[result.scores >= self._threshold]
+
+
+def _one_box_for_each_object(result: Detections) -> np.ndarray:
+    from torchvision.ops import nms
+
+    places = np.flatnonzero((result.scores >= LOWEST_SCORE) & (result.xywh[:, 2:] > 0).all(1))
+    boxes, scores = (torch.from_numpy(part[places]).float() for part in (result.boxes, result.scores))
+    return places[nms(boxes, scores, _SAME_OBJECT).numpy()]
