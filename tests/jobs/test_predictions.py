@@ -100,3 +100,16 @@ def test_a_broken_result_is_named(sets, tmp_path, change, cause):
     file = write_json(tmp_path / "results.json", [perfect(sets[1])[0] | change])
     with pytest.raises(InputError, match=cause):
         accel_detr.evaluate_predictions(file, read_labels(sets[0] / "coco"))
+
+
+def test_another_splits_images_are_not_taken_for_these(tmp_path):
+    labels = formats.random_labels()
+    formats.write_yolo(tmp_path / "images/val", tmp_path / "labels/val", labels)
+    write(tmp_path / "classes.txt", "\n".join(CLASSES))
+    found = [{"label": "cat", "label_id": 0, "score": 0.01, "box": [1, 1, 9, 9]}]
+    for split in ("val", "train"):
+        rows = [{"image": f"/elsewhere/images/{split}/{stem}.png", "detections": found} for stem in labels]
+        write(tmp_path / f"{split}.jsonl", "\n".join(map(json.dumps, rows)))
+    assert accel_detr.evaluate_predictions(tmp_path / "val.jsonl", tmp_path).metrics["AP"] is not None
+    with pytest.raises(InputError):
+        accel_detr.evaluate_predictions(tmp_path / "train.jsonl", tmp_path)

@@ -1,3 +1,4 @@
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ from supervision import DetectionDataset
 
 from accel_detr.data.labels.formats import read_split, training_splits
 from tests.support.photos import contents, photo, records
+from tests.support.server import serving
 from tests.support.videos import write_video
 
 READERS = {
@@ -51,3 +53,20 @@ def test_a_finished_run_becomes_a_data_set_without_the_model(detect, monkeypatch
     monkeypatch.setattr("accel_detr.Detector.from_pretrained", None)
     assert detect("photos", "-o", "out.jsonl", "--resume", "--save-dataset", "set")[0] == 0
     assert len(READERS["coco"]()) == 7
+
+
+@pytest.mark.parametrize("flags", [("-o", "set/out.jsonl"), ("--save-crops", "set/crops")])
+def test_other_outputs_inside_the_set_are_refused_at_once(detect, flags):
+    assert "set is for the data set alone" in detect("photos", "--save-dataset", "set", *flags)[2]
+    assert not Path("set").exists()
+
+
+def test_a_url_is_read_again_with_its_credentials(detect, monkeypatch):
+    asked, urlopen = [], urllib.request.urlopen
+    monkeypatch.setattr(urllib.request, "urlopen", lambda request, **k: asked.append(request) or urlopen(request, **k))
+    with serving("photos") as url:
+        source = f"{url}/000.png?pwd=s3cret".replace("//", "//me:s3cret@")
+        assert detect(source, "-o", "out.jsonl", "--save-dataset", "set")[0] == 0
+    assert len(READERS["coco"]()) == 1
+    assert {(request.full_url[-6:], request.has_header("Authorization")) for request in asked} == {("s3cret", True)}
+    assert "s3cret" not in Path("out.jsonl").read_text()

@@ -1,10 +1,12 @@
 import csv
+import io
 import shutil
 from pathlib import Path
 
 import pytest
 
 from accel_detr import Detector
+from accel_detr.errors import InputError
 from accel_detr.jobs.outputs import Outputs
 from tests.support.photos import contents, records
 from tests.support.videos import camera, number_in, numbered, packets_of, played, write_video
@@ -151,3 +153,35 @@ def test_in_python_a_video_gives_an_iterator(clip, checkpoint):
     assert iter(results) is results
     assert [(result.frame, number_in(result.source)) for result in results] == [(0, 0), (3, 3)]
     assert [result.frame for result in detector("photos", videos=True, stride=8)] == [None] * 7 + [0, 8]
+
+
+@pytest.mark.parametrize("flag", ["--save-video", "--save-crops"])
+def test_a_resumed_run_keeps_to_its_own_places(detect, clip, interrupt, flag):
+    interrupt(4)
+    assert detect(clip, flag, "first.mp4", "-o", "out.jsonl")[0] == 130
+    Path("holiday.mp4").write_text("mine")
+    code, _, log = detect(clip, flag, "holiday.mp4", "-o", "out.jsonl", "--resume")
+    assert (code, f"was begun with {flag}" in log, Path("holiday.mp4").read_text()) == (1, True, "mine")
+
+
+def test_no_frames_picture_is_replaced_unasked(detect, clip):
+    Path("seen").mkdir()
+    (mine := Path("seen/clip.mp4.000003.boxes.jpg")).write_text("mine")
+    assert "000003.boxes.jpg exists" in detect(clip, "--save-images", "seen")[2]
+    assert mine.read_text() == "mine"
+
+
+def test_motion_jpeg_is_a_video(detect):
+    with open("a.mjpeg", "wb") as file:
+        for number in range(3):
+            numbered(number).save(encoded := io.BytesIO(), "JPEG")
+            file.write(encoded.getvalue())
+    assert "Frames: 3." in detect("a.mjpeg")[2]
+
+
+def test_tracking_is_never_left_off_in_silence(clip, checkpoint):
+    detector = Detector.from_pretrained(checkpoint)
+    for source in ("photos", "photos/000.png", iter([numbered(0)])):
+        with pytest.raises(InputError, match="track needs a video"):
+            list(detector(source, track=True))
+    assert list(detector("photos", videos=True, track=True))[-1].track_ids is not None

@@ -6,8 +6,10 @@ import urllib.parse
 _SCHEME = re.compile(r"(?i)(https?|rtsps?|rtmps?|srt|udp|tcp)://")
 _SECRET = re.compile(
     r"(?i)(?<=[?&;/_])([\w-]*(?:user(?:name)?|usr|pass(?:word|wd|phrase)?|pwd|pw|token|key|secret|auth|sig(?:nature)?"
-    r"|credentials?|loginuse|loginpas)=)[^&;]+"
+    r"|credentials?|jwt|loginuse|loginpas)=)[^&;]+"
 )
+#: In a photo's URL, a key or a token may be what tells it from the others.
+_PASSWORD = re.compile(r"(?i)(?<=[?&;/_])((?:password|passwd|pwd|loginpas)=)[^&;]+")
 
 
 class Address(str):
@@ -20,7 +22,7 @@ class Address(str):
         if isinstance(url, cls):
             return url
         scheme, _, rest = split_login(url)
-        address = cls(scheme + (_SECRET.sub(r"\1***", rest) if hides_parameters else rest))
+        address = cls(scheme + (_SECRET if hides_parameters else _PASSWORD).sub(r"\1***", rest))
         address.whole = url
         return address
 

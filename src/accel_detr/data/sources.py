@@ -140,8 +140,8 @@ def _is_image(path: str) -> bool:
 
 
 def _has_image_header(path: str) -> bool:
-    """Not TIFF's, which cameras' raw files share."""
-    if not os.path.isfile(path):
+    """Not TIFF's, which cameras' raw files share. Motion JPEG begins as a photo does."""
+    if not os.path.isfile(path) or path.lower().endswith((".mjpg", ".mjpeg")):
         return False
     try:
         with open(path, "rb") as file:

@@ -178,7 +178,7 @@ class Detector:
         query, options = self._query(threshold, classes), VideoOptions(stride, track, duration)
         images = find_images([os.fspath(images)], videos, live) if names_several(images) else addressed(images, live)
         if is_one_image(images) or not isinstance(images, Iterable):
-            if not is_video(images):
+            if not (is_video(images) or track):
                 return next(_checked(self._detect([take(images)], query), errors))
             images = [images]
         is_finite = isinstance(images, list | tuple) or hasattr(images, "ndim")
@@ -187,8 +187,14 @@ class Detector:
             images = [addressed(image, live) for image in images]
             is_finite = not any(map(is_video, images))
 
+        has_videos = isinstance(images, list | tuple) and not is_finite
+
         def results() -> Iterator[Detections]:
             for are_videos, run in itertools.groupby(images, is_video):
+                if track and not (are_videos or has_videos):
+                    raise InputError(
+                        "track needs a video, camera or stream by its name. For a folder's, pass videos=True."
+                    )
                 if not are_videos:
                     yield from self._detect(map(take, run), query)
                 for name in run if are_videos else []:

@@ -39,6 +39,8 @@ class _Plan(NamedTuple):
     #: Each saves files for one result, and passes it on.
     savers: Sequence[Callable[[Detections], Detections]]
     films: Films | None
+    #: Records have a URL without its credentials.
+    urls: dict[str, str]
 
 
 @dataclass
@@ -107,7 +109,7 @@ class DetectJob:
             if ranks.is_first:
                 outputs.finish()
                 if self.dataset:
-                    self.dataset.write(outputs.records if self.output else lambda: unsaved)
+                    self.dataset.write(outputs.records if self.output else lambda: unsaved, plan.urls)
         return summary if ranks.is_first else None
 
     def _plan(self, outputs: Outputs, summary: Summary) -> _Plan:
@@ -115,7 +117,7 @@ class DetectJob:
         videos = list(filter(is_video, images))
         self._check_videos(videos)
         if self.dataset:
-            self.dataset.check_free()
+            self.dataset.check_free(filter(None, [self.output, self.pictures, self.films, self.crops]))
         is_void = images and not any(has_scheme(name) or is_live(name) or os.path.lexists(name) for name in images)
         may_be_done = self.resume and self.output and os.path.exists(self.output)
         inputs = [*self.sources, *map(str, self.inputs)]
@@ -128,16 +130,18 @@ class DetectJob:
         root = outputs.remembered("root", PictureFolder(Path(), images).root) if self.crops or self.films else ""
         may_replace = self.overwrite or (self.resume and bool(summary.images or summary.frames))
         if self.crops:
+            outputs.keep_to("--save-crops", self.crops)
             savers.append((crops := CropFolder(self.crops, root, self.crop_margin)).save)
             if not may_replace:
                 crops.check_free()
         if self.films:
+            outputs.keep_to("--save-video", self.films)
             films = Films(self.films, videos, root)
             check_replaceable(list(map(films.path_for, videos)), [*inputs, *images])
             fresh = (name for name in todo if is_video(name) and identity(name) not in outputs.positions)
             if not self.overwrite and (path := next(filter(Path.exists, map(films.path_for, fresh)), None)):
                 raise InputError(f"{path} exists, and is not from this run. Move it away, or pass --overwrite.")
-        return _Plan(todo, savers, films)
+        return _Plan(todo, savers, films, {name: name for name in images if has_scheme(name)})
 
     def _without_own(self, images: list[str]) -> list[str]:
         """What a run saves inside a source folder is no source for the run that completes it."""

@@ -25,7 +25,9 @@ class Films:
         self._target, self._mirror = target, PictureFolder(target, [], root)
         if not videos:
             raise InputError("--save-video needs a video among the sources. For those in folders, pass --videos.")
-        if target.suffix.lower() in VIDEO_EXTENSIONS and (target.suffix.lower() != ".mp4" or len(videos) > 1):
+        if target.suffix.lower() in (*VIDEO_EXTENSIONS, ".gif") and (
+            target.suffix.lower() != ".mp4" or len(videos) > 1
+        ):
             raise InputError(f"--save-video {target} must be an .mp4 file for one video, or a folder for several.")
 
     def path_for(self, video: str) -> Path:

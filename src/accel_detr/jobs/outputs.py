@@ -19,7 +19,7 @@ from accel_detr.errors import InputError
 from accel_detr.jobs.exports import EXPORTS
 from accel_detr.jobs.files import checksum, exclusive, followed, replacing, writing
 from accel_detr.jobs.journal import Journal
-from accel_detr.jobs.pictures import PictureFolder, frame_name
+from accel_detr.jobs.pictures import PictureFolder
 from accel_detr.jobs.stamps import Stamp
 
 _JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
@@ -74,7 +74,7 @@ class Outputs(contextlib.ExitStack):
         passed_over = set(images) - set(images := self._place_pictures(images, resumed))
         todo = self._left_to_do(resumed, images, on_done) if resumed else images
         if self.pictures:
-            firsts = [frame_name(name, 0) if is_video(name) else name for name in todo]
+            firsts = [one for name in todo for one in (self.pictures.frames_of(name) if is_video(name) else [name])]
             check_replaceable(list(map(self.pictures.path_for, firsts)), [*{*inputs} - passed_over, *images])
             self._check_pictures_are_free(self.pictures, firsts, resumed.notes if resumed else {})
         if journal and not resumed:
@@ -111,21 +111,31 @@ class Outputs(contextlib.ExitStack):
         if self._folder is None:
             return images
         notes = self._journal.notes if self._journal else {}
-        home = os.path.dirname(os.path.realpath(self._journal.path if self._journal else self._folder))
-        place = os.path.realpath(self._folder)
         earlier = notes.get("pictures", {})
-        if earlier and place != earlier["folder"] and os.path.relpath(place, home) != earlier["from the journal"]:
-            raise InputError(
-                f"The run was begun with --save-images {earlier['folder']}, not {self._folder}. "
-                "Resume with the same, or start again with --overwrite."
-            )
+        place = self._same_place("--save-images", self._folder, earlier)
         done = [record["image"] for record in resumed.records()] if resumed and not earlier else []
         pictures = self.pictures = PictureFolder(self._folder, [*images, *done], earlier.get("root"), self._run)
-        notes["pictures"] = {"folder": place, "from the journal": os.path.relpath(place, home), "root": pictures.root}
+        notes["pictures"] = place | {"root": pictures.root}
         if not any(name.endswith(ANNOTATED_SUFFIX) for name in images):
             return images
         made = {os.path.abspath(pictures.path_for(name)) for name in images}
         return [name for name in images if identity(name) not in made]
+
+    def keep_to(self, flag: str, path: Path) -> None:
+        """A resumed run replaces what it finds in its places, so it may not be given others."""
+        if self._journal:
+            self._journal.notes[flag] = self._same_place(flag, path, self._journal.notes.get(flag, {}))
+
+    def _same_place(self, flag: str, path: Path, earlier: dict[str, str]) -> dict[str, str]:
+        """It may have moved together with the journal."""
+        home = os.path.dirname(os.path.realpath(self._journal.path if self._journal else path))
+        place = {"folder": os.path.realpath(path), "from the journal": os.path.relpath(os.path.realpath(path), home)}
+        if earlier and all(earlier[key] != value for key, value in place.items()):
+            raise InputError(
+                f"The run was begun with {flag} {earlier['folder']}, not {path}. "
+                "Resume with the same, or start again with --overwrite."
+            )
+        return place
 
     def _left_to_do(self, journal: Journal, images: list[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
         wanted, stamps, written = set(map(identity, images)), journal.stamps(), journal.path.stat().st_mtime

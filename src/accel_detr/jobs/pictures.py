@@ -1,6 +1,7 @@
 """Where annotated pictures go."""
 
 import contextlib
+import glob
 import hashlib
 import io
 import os
@@ -50,6 +51,13 @@ class PictureFolder:
     def stem_for(self, image: str) -> Path:
         """The same without its suffix, for other files that are made from the image."""
         return Path(str(self.path_for(image)).removesuffix(ANNOTATED_SUFFIX))
+
+    def frames_of(self, video: str) -> list[str]:
+        """The names of its first frame, and of those whose picture's place is taken."""
+        first = self.path_for(frame_name(video, 0))
+        others = first.parent.glob(f"{glob.escape(os.path.basename(video))}.*{ANNOTATED_SUFFIX}")
+        numbers = (path.name.removesuffix(ANNOTATED_SUFFIX).rpartition(".")[2] for path in others)
+        return [frame_name(video, frame) for frame in sorted({0, *map(int, filter(str.isdecimal, numbers))})]
 
     def is_own(self, image: str) -> bool:
         """Whether the picture that stands in its place is this run's, of this image."""

@@ -21,6 +21,7 @@ from accel_detr.data.labels.class_names import ids_named
 from accel_detr.data.labels.dataset import LabelledSet
 from accel_detr.data.labels.documents import MAX_BYTES, naming, read_json, read_text
 from accel_detr.data.labels.formats import Location, read_labels
+from accel_detr.data.labels.layouts import split_named
 from accel_detr.data.labels.values import as_id, finite, shown
 from accel_detr.errors import InputError, one_line
 from accel_detr.jobs.evaluation import ClassMatch, Evaluation, Scored, some, wanted_classes
@@ -146,14 +147,16 @@ def _finder(dataset: LabelledSet) -> Callable[[str, bool], int | None]:
         if len(places) > 1:
             raise InputError(f"{shown(name)} could be {' or '.join(dataset.images[i].path for i in places[:2])}")
         # Splits often number their files alike.
-        is_another = places and os.path.isfile(name) and not _are_alike(name, dataset.images[places[0]].path)
-        return places[0] if places and not is_another else None
+        return places[0] if places and _may_be_one(name, dataset.images[places[0]].path) else None
 
     return find
 
 
-def _are_alike(first: str, second: str) -> bool:
-    return os.path.getsize(first) == os.path.getsize(second)
+def _may_be_one(named: str, labelled: str) -> bool:
+    if os.path.isfile(named):
+        return os.path.getsize(named) == os.path.getsize(labelled)
+    splits = {split_named(Path(*Path(path.replace("\\", "/")).parts[-3:-1])) for path in (named, labelled)}
+    return len(splits - {None}) < 2
 
 
 def _text_of(file: Path) -> io.StringIO:

@@ -32,13 +32,16 @@ class DatasetWriter:
     folder: Path
     format: str = "coco"
 
-    def check_free(self) -> None:
+    def check_free(self, other_outputs: Iterable[Path]) -> None:
         """Nothing lifts this: the folder may hold days of corrections."""
+        for path in other_outputs:
+            if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.folder)):
+                raise InputError(f"{self.folder} is for the data set alone. Put {path} somewhere else.")
         with writing(self.folder):
             if os.path.lexists(self.folder) and (not self.folder.is_dir() or os.listdir(self.folder)):
                 raise InputError(f"{self.folder} is not empty. Choose a new folder for --save-dataset.")
 
-    def write(self, records: Records) -> None:
+    def write(self, records: Records, urls: dict[str, str]) -> None:
         found = {(one["label_id"], one["label"]) for record in records() for one in record.get("detections", ())}
         if not (classes := list(dict.fromkeys(name for _, name in sorted(found)))):
             raise InputError(f"Nothing was found, so {self.folder} was not written. Lower --threshold.")
@@ -48,7 +51,7 @@ class DatasetWriter:
             with tempfile.TemporaryDirectory(prefix=f".{target.name[:50]}.", dir=target.parent) as scratch:
                 root = Path(scratch, "set")
                 (root / layout.images).mkdir(parents=True)
-                for result in _results(records):
+                for result in _results(records, urls):
                     try:
                         path = _copy(result, root / layout.images / _free_stem(result, taken))
                     except InputError as error:
@@ -64,10 +67,11 @@ class DatasetWriter:
                 root.rename(target)
 
 
-def _results(records: Records) -> Iterator[Detections]:
+def _results(records: Records, urls: dict[str, str]) -> Iterator[Detections]:
     for (name, is_filmed), group in itertools.groupby(records(), lambda record: (record["image"], "frame" in record)):
+        name = urls.get(name, name)
         read = partial(with_frames, name) if is_filmed else partial(map, Detections.from_dict)
-        yield from (result for result in read(group) if not result.error)
+        yield from (result for result in read(record | {"image": name} for record in group) if not result.error)
 
 
 def _free_stem(result: Detections, taken: set[str]) -> str:

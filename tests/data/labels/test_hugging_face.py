@@ -63,3 +63,15 @@ def test_faults_are_named(tmp_path):
     as_table(tmp_path, TELLING).rename_column("objects", "things").save_to_disk(tmp_path / "other")
     with pytest.raises(InputError, match="has the columns image, things"):
         read_labels(tmp_path / "other")
+
+
+@pytest.mark.parametrize("name", ["dev", "eval", "holdout"])
+def test_a_split_of_another_name_is_neither_lost_nor_taken_for_training(tmp_path, name):
+    splits = {name: random_labels(1), "train": random_labels(0)}
+    tables = {split: as_table(tmp_path / split, labels) for split, labels in splits.items()}
+    datasets.DatasetDict(tables).save_to_disk(root := tmp_path / "set")
+    assert as_read(read_split(training_splits(root, "xyxy")[0])) == splits["train"]
+    assert as_read(read_labels(root, name if name == "holdout" else None, box_format="xyxy")) == splits[name]
+    if name == "holdout":
+        with pytest.raises(InputError, match="It has holdout and train"):
+            read_labels(root, box_format="xyxy")

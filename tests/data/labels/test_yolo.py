@@ -136,3 +136,19 @@ def test_a_real_export_is_read_as_supervision_reads_it(real_data, split, folder)
     for path, found in theirs.items():
         assert [note.category for note in ours[path].annotations] == found.class_id.tolist()
         assert [x for note in ours[path].annotations for x in note.box] == pytest.approx(found.xyxy.ravel(), abs=1)
+
+
+def test_label_studios_export(tmp_path):
+    write_yolo(tmp_path / "images", tmp_path / "labels", TRAIN)
+    write(tmp_path / "classes.txt", "\n".join(CLASSES))
+    write(tmp_path / "notes.json", '{"categories": [{"id": 0, "name": "cat"}], "info": {"year": 2024}}')
+    assert as_read(read_labels(tmp_path)) == TRAIN
+
+
+def test_training_images_never_pass_for_validation(tmp_path):
+    lay_out(tmp_path, val="other")
+    with pytest.raises(InputError, match=r"The val of .* leads to no images"):
+        read_labels(tmp_path)
+    assert as_read(read_labels(tmp_path, "train")) == TRAIN
+    write(tmp_path / "data.yaml", NAMES + "train: images/train\nval: images/train")
+    assert training_splits(tmp_path)[1] is None

@@ -29,12 +29,15 @@ def read_labels(
 ) -> LabelledSet:
     """Of a folder, a data.yaml, a COCO file or a hub id. By default the validation split, or the only one."""
     path = Path(data).expanduser()
-    if split is not None and (split := layouts.split_named(split)) is None:
+    parts, split = _parts_of(path, box_format), split and (layouts.split_named(split) or split)
+    if split not in (None, "train", "val", "test", *(parts or ())):
         raise InputError("split must be train, val or test.")
-    if (parts := _parts_of(path, box_format)) is not None:
+    if parts is not None:
         part: Split | Part = _pick(path, parts, split or (next(iter(parts)) if len(parts) == 1 else "val"))
     elif os.path.isdir(path) or (path.suffix.lower() != ".json" and not os.path.lexists(path)):
         part = layouts.find_split(path, split)
+    elif split and layouts.split_named(Path(*path.parts[-2:])) != split:
+        raise InputError(f"{path} is a single file, and has no split {split!r}. Pass its folder, or leave --split out.")
     else:
         return read_coco(path, images, crowds=crowds)
     return read_split(with_images(part, images), crowds=crowds)

@@ -52,9 +52,10 @@ def parts_of(path: Path, box_format: str | None = None) -> dict[str, Part] | Non
         return None
     chosen = [box_format]  # what one split has shown holds for the others
     parts: dict[str, Part] = {}
-    for name, table in _load(path).items():
+    for name, table in (tables := _load(path)).items():
         source = Path(f"{path}[{name}]")
-        parts.setdefault(split_named(name) or "train", Part(source, partial(_read, source, table, chosen)))
+        split = split_named(name) or ("train" if len(tables) == 1 else "val" if name in ("dev", "eval") else name)
+        parts.setdefault(split, Part(source, partial(_read, source, table, chosen)))
     return parts
 
 

@@ -98,7 +98,12 @@ def _may_be_coco(file: Path) -> bool:
         return False
     try:
         with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return any(content.rfind('"categories"'.encode(f"utf-{kind}")) >= 0 for kind in ("8", "16-le", "32-le"))
+
+            def has(key: str) -> bool:
+                return any(content.rfind(f'"{key}"'.encode(f"utf-{kind}")) >= 0 for kind in ("8", "16-le", "32-le"))
+
+            # Label Studio puts one with categories alone beside its YOLO labels.
+            return has("categories") and (file.name != "notes.json" or has("images"))
     except (OSError, ValueError):
         return False
 

@@ -57,7 +57,11 @@ def _yolo(dataset: LabelledSet, root: Path) -> None:
     names = list(map(one_plain_line, dataset.classes))
     _write_lines(
         root / "data.yaml",
-        [yaml.safe_dump({"train": "images/train", "names": dict(enumerate(names))}, allow_unicode=True)],
+        [
+            yaml.safe_dump(
+                {"train": "images/train", "val": "images/train", "names": dict(enumerate(names))}, allow_unicode=True
+            )
+        ],
     )
     _write_lines(root / "classes.txt", names)
 

@@ -41,7 +41,15 @@ def parts_of(path: Path) -> dict[str, Part] | None:
         description, sources = _Description(file, *_listed_names(file)), _usual_sources(path)
     else:
         return None
-    return {split: Part(file, partial(_read, description, places)) for split, places in sources.items()}
+    return {
+        split: Part(file, partial(_read, description, places) if places else partial(_refuse_validation, file))
+        for split, places in sources.items()
+    }
+
+
+def _refuse_validation(file: Path, _: OnFault) -> LabelledSet:
+    """Or the training images would pass for the only ones, and be scored."""
+    raise InputError(f"The val of {file} leads to no images. Correct that line, or remove it if there are none.")
 
 
 def _yaml_in(folder: Path) -> Path | None:
@@ -95,6 +103,10 @@ def _from_yaml(file: Path) -> tuple[_Description, dict[str, list[Path]]]:
                 sources.setdefault(split_named(key) or key, list(filter(None, places)))
         if not sources and not (sources := _usual_sources(file.parent)):
             raise InputError("its train and val lead to no images")
+        if any(settings.get(key) not in (None, "", "null", "~", []) for key in ("val", "valid", "validation")):
+            sources.setdefault("val", [])
+        if "val" in sources and sources["val"] == sources.get("train"):  # Ultralytics insists on a val
+            del sources["val"]
     return _Description(file, names, check_names(file, encoding, names.values()), "kpt_shape" in settings), sources
 
 
