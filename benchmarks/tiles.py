@@ -1,6 +1,6 @@
 """AP on mosaics of COCO photos, with and without tiles, against the photos one by one and against SAHI.
 
-python -m benchmarks.tiles COCO_FOLDER [--tile 480] [--size 800] [--split val]
+python -m benchmarks.tiles COCO_FOLDER [--tile 320] [--size 800] [--split val]
 """
 
 import argparse
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("coco", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--split", default="val")
-    parser.add_argument("--tile", type=int, default=480)
+    parser.add_argument("--tile", type=int, default=320)
     parser.add_argument("--size", type=int, default=800)
     parser.add_argument("--sahi-threshold", type=float, default=0.01, help="below 0.1, SAHI merges as suits AP")
     options = parser.parse_args()

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import accel_detr
 from accel_detr import Detections, Detector
-from accel_detr.detection.tiles import detect_in_tiles, regions_of
+from accel_detr.detection.tiles import detect_in_tiles, regions_of, views_around
 from accel_detr.errors import InputError
 from tests.support.labels import random_labels, write_coco
 from tests.support.photos import photo
@@ -45,6 +47,34 @@ def test_each_object_is_found_once_and_whole(seed):
             pixels[top : top + height, left : left + width] = len(boxes)
     (result,) = detect_in_tiles([Image.fromarray(pixels)], 100, by_colour)
     assert sorted(result[result.scores > 0.5].boxes.tolist()) == sorted(boxes)
+
+
+def test_an_object_that_every_tile_cuts_gets_a_view_of_its_own():
+    """This detector's boxes are off by a share of its view, so only a close one of the whole object is near enough."""
+    pixels, views = np.zeros((1000, 1000), np.uint8), []
+    pixels[130:270, 130:270] = 1
+
+    def coarsely(pictures):
+        for found in by_colour(pictures):
+            views.append(found.width)
+            yield replace(found, boxes=found.boxes + np.array([1, 1, -1, -1], "f") * found.width / 100)
+
+    (result,) = detect_in_tiles([Image.fromarray(pixels)], 200, coarsely)
+    assert views[-2:] == [1000, 200]
+    np.testing.assert_allclose(result.boxes, [[130, 130, 270, 270]], atol=2.01)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_views_around_objects_lie_in_the_picture_and_hold_them(seed):
+    draw = np.random.default_rng(seed)
+    size = tuple(draw.integers(50, 900, 2).tolist())
+    boxes = np.sort(draw.uniform(0, size, (30, 2, 2)), 1).reshape(-1, 4)
+    assert len(views_around(boxes, size, 100, 3)) <= 3
+    views = np.array(views_around(boxes, size, 100, 30))
+    assert (views >= 0).all()
+    assert (views[:, 2:] <= size).all()
+    for box in boxes[(boxes[:, 2:] - boxes[:, :2]).max(1) < max(size) / 3]:
+        assert ((views[:, :2] <= box[:2]) & (views[:, 2:] >= box[2:])).all(1).any()
 
 
 def test_tiles_share_batches_and_a_jpeg_keeps_its_size(checkpoint, tmp_path, monkeypatch):

@@ -25,8 +25,7 @@ def register(commands: Any) -> None:
     labels("--annotations", type=user_path, metavar="FILE", help="or boxes in COCO's JSON format")
     add(
         "--split",
-        choices=("train", "val", "valid", "validation", "test"),
-        help="of --data (default: val, or the only one)",
+        help="of --data: train, val or test (default: val, or the only one)",
     )
     add("--images", type=user_path, metavar="DIR", help="default: beside the annotations, or where the layout has them")
     add_label_options(add)

@@ -18,10 +18,12 @@ _EDGE = 0.015
 _PEER = 0.5
 #: The score's factor for a part that no other view confirms, and for what only the coarse view of the whole sees.
 _LONE_PART, _LONE_COARSE = 0.5, 0.7
+#: Views that are up to this much larger than an object's closest one place its box as well as that does.
+_AS_CLOSE = 1.3
 
 
-def merge(parts: Sequence[Detections], regions: Sequence[Region]) -> Detections:
-    """The last part is of the whole picture."""
+def merge(parts: Sequence[Detections], regions: Sequence[Region]) -> tuple[Detections, np.ndarray]:
+    """The last part is of the whole picture. Also tells for each object whether another view has seen all of it."""
     areas, whole = np.array(regions, np.float32), len(parts) - 1
     view = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     scores, classes = (np.concatenate([getattr(part, name) for part in parts]) for name in ("scores", "label_ids"))
@@ -39,15 +41,17 @@ def merge(parts: Sequence[Detections], regions: Sequence[Region]) -> Detections:
             for row in other:
                 owner[row] = owner[first]
 
-    tile = areas[0, 2:] - areas[0, :2]
-    leaders = []
+    tile, sides = areas[0, 2:] - areas[0, :2], (frames[:, 2:] - frames[:, :2]).max(1)
+    leaders, is_sharp = [], np.zeros(len(view), bool)
     for rows in (np.array(group) for group in groups.values()):
         leader = rows[scores[rows].argmax()]
         peers = rows[scores[rows] >= _PEER * scores[leader]]
         uncut = peers[~is_cut[peers]]
         sharp = uncut[view[uncut] != whole]
         if len(sharp):
-            boxes[leader] = boxes[sharp[scores[sharp].argmax()]]
+            sharp = sharp[sides[sharp] <= _AS_CLOSE * sides[sharp].min()]
+            weights = np.square(scores[sharp], dtype=float) + 1e-12
+            boxes[leader], is_sharp[leader] = weights @ boxes[sharp] / weights.sum(), True
         elif len(uncut):
             boxes[leader] = boxes[uncut[0]]
         else:
@@ -60,7 +64,8 @@ def merge(parts: Sequence[Detections], regions: Sequence[Region]) -> Detections:
     labels = [label for part in parts for label in part.labels]
     kept = np.array(leaders, int)
     merged = Detections(None, *regions[whole][2:], boxes, scores, classes, labels)
-    return merged[kept[np.argsort(-scores[kept], kind="stable")]]
+    kept = kept[np.argsort(-scores[kept], kind="stable")]
+    return merged[kept], is_sharp[kept]
 
 
 def _agreements(

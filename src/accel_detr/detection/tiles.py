@@ -1,9 +1,10 @@
-"""Runs a detector over the overlapping tiles of a large picture, and over the picture as a whole."""
+"""Runs a detector over the overlapping tiles of a large picture, over the whole, and around what the seams cut."""
 
 import math
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,16 @@ from accel_detr.errors import InputError
 #: The least share of a tile that its neighbour also has.
 OVERLAP = 0.2
 MOST_TILES = 10_000
+#: An object with this score that no tile holds whole gets a view of its own, this many times its size.
+_WORTH_A_LOOK, _SURROUNDINGS = 0.5, 1.3
+Detect = Callable[[Iterable[Any]], Iterator[Detections]]
 
 
 class _Plan(NamedTuple):
     name: str | None
     source: Any
     regions: list[Region]
+    picture: Image.Image | InputError
 
 
 def regions_of(size: Size, tile: int) -> list[Region]:
@@ -43,43 +48,61 @@ def regions_of(size: Size, tile: int) -> list[Region]:
     return list(dict.fromkeys([*tiles, (0, 0, width, height)]))
 
 
-def detect_in_tiles(
-    sources: Iterable[Any], tile: int, detect: Callable[[Iterable[Any]], Iterator[Detections]]
-) -> Iterator[Detections]:
+def views_around(boxes: np.ndarray, size: Size, tile: int, most: int) -> list[Region]:
+    """Regions that hold these boxes with a margin, the first ones first. The largest are left to the whole picture."""
+    views = np.empty((0, 4), int)
+    for box in boxes:
+        side = max(tile, _SURROUNDINGS * (box[2:] - box[:2]).max())
+        holds = (np.hstack([box[:2] - views[:, :2], views[:, 2:] - box[2:]]) > side / 20).all(1)
+        is_served = (holds & (views[:, 2] - views[:, 0] <= _SURROUNDINGS * side)).any()
+        if not is_served and side <= max(tile, max(size) / 2) and len(views) < most:
+            extent = np.minimum(round(side), size)
+            corner = np.clip((box[:2] + box[2:] - extent) / 2, 0, size - extent).round().astype(int)
+            views = np.vstack([views, [*corner, *corner + extent]])
+    return list(dict.fromkeys(map(tuple, views.tolist())))
+
+
+def detect_in_tiles(sources: Iterable[Any], tile: int, detect: Detect) -> Iterator[Detections]:
     """`detect` gives all of the model's boxes for each picture, or passes an error on."""
     plans: deque[_Plan] = deque()
 
-    def decoded(source: Any) -> tuple[_Plan, Image.Image | InputError]:
+    def decoded(source: Any) -> _Plan:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         try:
             if isinstance(source, InputError):
                 raise source
             source = Fetched.of(name) if name and is_url(name) else source
             image = load_image(source)
-            return _Plan(name, source, regions_of(image.size, tile)), image
+            return _Plan(name, source, regions_of(image.size, tile), image)
         except InputError as error:
-            return _Plan(name, None, [(0, 0, 0, 0)]), error
+            return _Plan(name, None, [(0, 0, 0, 0)], error)
 
     def pieces() -> Iterator[Any]:
-        for plan, image in map_in_threads(decoded, sources, 1, ahead=1):
+        for plan in map_in_threads(decoded, sources, 1, ahead=1):
             plans.append(plan)
-            if isinstance(image, Image.Image):
-                yield from map(image.crop, plan.regions[:-1])
-            yield image
+            if isinstance(plan.picture, Image.Image):
+                yield from map(plan.picture.crop, plan.regions[:-1])
+            yield plan.picture
 
     parts: list[Detections] = []
     for part in detect(pieces()):
         part.source = None
         parts.append(part)
         if len(parts) == len(plans[0].regions):
-            yield _joined(plans.popleft(), parts)
+            yield _joined(plans.popleft(), parts, tile, detect)
             parts = []
 
 
-def _joined(plan: _Plan, parts: list[Detections]) -> Detections:
+def _joined(plan: _Plan, parts: list[Detections], tile: int, detect: Detect) -> Detections:
+    result, regions, picture = parts[0], plan.regions, plan.picture
+    if len(parts) > 1 and isinstance(picture, Image.Image) and not any(part.error for part in parts):
+        result, is_sharp = merge(parts, regions)
+        cut = result.boxes[~is_sharp & (result.scores >= _WORTH_A_LOOK)]
+        if looks := [view for view in views_around(cut, picture.size, tile, len(parts) - 1) if view not in regions]:
+            parts[-1:-1] = (replace(part, source=None) for part in detect(map(picture.crop, looks)))
+            result, _ = merge(parts, [*regions[:-1], *looks, regions[-1]])
     if error := next((part.error for part in parts if part.error), None):
         return Detections(plan.name, error=error)
-    result = merge(parts, plan.regions) if len(parts) > 1 else parts[0]
     result.image, result.source = plan.name, plan.source
     result.timings = dict(sum((Counter(part.timings) for part in parts), Counter()))
     return result
