@@ -150,7 +150,8 @@ def test_only_plain_fp32_inference_reaches_a_kernel():
             assert_close(backend.linear(x, weight, None), F.linear(x, weight))
         return ops.count("accel_detr_cpu::linear")
 
-    assert kernel_calls(x, weight) == 0  # gradients are on
+    assert kernel_calls(x, weight) == 1
+    assert kernel_calls(x.clone().requires_grad_(), weight) == kernel_calls(x, weight.clone().requires_grad_()) == 0
     with torch.no_grad():
         assert kernel_calls(x, weight) == 1
         assert kernel_calls(x.double(), weight.double()) == kernel_calls(x[:, :3], weight) == 0

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from accel_detr.cpu import build, problems, table
+from accel_detr.common import cxx
+from accel_detr.cpu import build, prebuilt, problems, table
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,7 @@ def test_python_and_cpp_agree_on_every_field(struct):
     claims = [f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field, _ in struct._fields_]
     claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
     source = '#include <cstddef>\n#include "table.cpp"\n' + "".join(f"static_assert({claim});\n" for claim in claims)
-    command = [*build._find_compiler().command, "-std=c++17", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
+    command = [*cxx.find_compiler().command, "-std=c++17", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
     result = subprocess.run(command, input=source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
@@ -26,7 +27,7 @@ def test_python_and_cpp_agree_on_every_field(struct):
     [("cooperlake", ["vpdpbusd", "vdpbf16ps"]), ("alderlake", ["vpdpbusd"]), ("skylake-avx512", ["vpmaddubsw"])],
 )
 def test_the_rows_of_other_cpus_compile_to_their_instructions(tmp_path, cpu, instructions):
-    command = [*build._find_compiler().command, *build._FLAGS, f"-march={cpu}", "-save-temps", "-c"]
+    command = [*cxx.find_compiler().command, *prebuilt.FLAGS, f"-march={cpu}", "-save-temps", "-c"]
     subprocess.run([*command, build.SOURCES / "table.cpp"], cwd=tmp_path, check=True)
     assembly = (tmp_path / "table.s").read_text()
     assert all(instruction in assembly for instruction in instructions)
