@@ -103,6 +103,8 @@ def test_too_many_tiles_are_refused():
 
 
 def test_eval_says_when_it_cuts_detections_off(checkpoint, tmp_path):
-    file, detector = write_coco(tmp_path, random_labels()), Detector.from_pretrained(checkpoint, tile=64)
+    labels = {stem: ((200, 200), objects) for stem, (_, objects) in random_labels().items()}
+    file, detector = write_coco(tmp_path, labels), Detector.from_pretrained(checkpoint, tile=64)
+    detector.model.class_labels_classifier.bias.data[detector.model.config.label2id["cat"]] += 100
     with pytest.warns(UserWarning, match="tiles found more than the 11 detections.*--max-detections"):
         accel_detr.evaluate(detector, file, max_detections=11)
