@@ -12,11 +12,22 @@ from accel_detr.backend import Backend, FusedConv
 from accel_detr.common import library
 from accel_detr.common.autocast import is_autocasting
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import build, convolution, deformable, layers, learning, native, onednn, precisions, table
+from accel_detr.cpu import (
+    build,
+    convolution,
+    deformable,
+    layers,
+    learning,
+    learning_products,
+    native,
+    onednn,
+    precisions,
+    table,
+)
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
 from accel_detr.errors import Notice
-from accel_detr.reference.convolution import Activation, FoldedConv
+from accel_detr.reference.convolution import ACTIVATIONS, Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import cpu_flags
 from accel_detr.reference.linear import FoldedLinear
@@ -131,7 +142,14 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
         y = layers.linear(x, weight, bias, activation) if self._takes(x, weight, bias) else None
+        if y is None and self._learns(x, weight, bias) and (y := learning_products.linear(x, weight, bias)) is not None:
+            return y if activation is None else ACTIVATIONS[activation](y)
         return super().linear(x, weight, bias, activation) if y is None else y
+
+    def _learns(self, *tensors: Tensor | None) -> bool:
+        if not (gate.allows_learning() and self.has_dense_kernels()):
+            return False
+        return all(tensor is None or layers.is_plain(tensor, torch.float32) for tensor in tensors)
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
         takes = self._takes_either_type(x, residual) and all(layers.is_plain(t, torch.float32) for t in (gain, shift))

@@ -13,6 +13,7 @@ from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.cpu import buffers, convolution, dense, precisions
 from accel_detr.cpu.convolution import NativeConv
+from accel_detr.cpu.learning_products import is_ordinary, multiply
 from accel_detr.reference.convolution import FoldedConv
 
 #: With a smaller input, packing the weights for each call does not pay.
@@ -56,7 +57,7 @@ class _Convolution(torch.autograd.Function):
         conv, (of_x, of_weight, of_bias, of_residual, *_) = replace(ctx.conv, weight=weight), ctx.needs_input_grad
         upstream = upstream if y is None else torch.ops.aten.threshold_backward(upstream, y, 0)
         grad_x = grad_weight = None
-        if _is_ordinary(upstream) and not convolution.reads_rows(conv):
+        if is_ordinary(upstream) and not convolution.reads_rows(conv):
             upstream = upstream.contiguous(memory_format=torch.channels_last)
             grad_x = _of_input(conv.scaled(gain), x, upstream) if of_x else None
             grad_weight = _of_weight(conv, x, upstream) if of_weight else None
@@ -75,14 +76,6 @@ class _Convolution(torch.autograd.Function):
         )
 
 
-def _is_ordinary(gradient: Tensor) -> bool:
-    """Not one that is differentiated again, or batched for a Jacobian."""
-    try:
-        return not torch.is_grad_enabled() and type(gradient) is Tensor and bool(gradient.data_ptr())
-    except RuntimeError:
-        return False
-
-
 def _of_input(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
     """Without a stride, this is a convolution too, with the weights mirrored."""
     spans = (gap * (taps - 1) for gap, taps in zip(conv.dilation, conv.weight.shape[2:], strict=True))
@@ -96,7 +89,7 @@ def _of_input(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
     (batch, channels, height, width), (top, left), rows = x.shape, conv.padding, dense.channels_last(upstream)
     padded = x.new_zeros(batch, height + 2 * top, width + 2 * left, channels)
     for read, matrix in zip(_taps(conv, padded, rows), conv.weight.flatten(2).permute(2, 0, 1), strict=True):
-        read += rows @ matrix.contiguous()
+        read += multiply(rows.flatten(0, 2), matrix.contiguous()).view(*rows.shape[:3], -1)
     return padded[:, top : top + height, left : left + width].permute(0, 3, 1, 2)
 
 
@@ -106,7 +99,7 @@ def _of_weight(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
     if convolution.suits_winograd(conv):
         return _by_winograd(conv, pixels, rows)
     padded = F.pad(pixels, (0, 0, left, left, top, top)) if top or left else pixels
-    products = [rows.flatten(0, 2).T @ read.flatten(0, 2) for read in _taps(conv, padded, rows)]
+    products = [multiply(rows.flatten(0, 2).T, read.flatten(0, 2)) for read in _taps(conv, padded, rows)]
     return (torch.stack(products, -1) if len(products) > 1 else products[0]).view(conv.weight.shape)
 
 
