@@ -21,7 +21,7 @@ def has_slow_blas() -> bool:
 def pays(multiplications: int) -> bool:
     if multiplications < FEWEST_MULTIPLICATIONS or not has_slow_blas():
         return False
-    return torch.backends.mkldnn.enabled and not is_autocasting(_CPU) and _works()
+    return bool(torch.backends.mkldnn.enabled) and not is_autocasting(_CPU) and _works()
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
