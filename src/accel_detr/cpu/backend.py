@@ -147,9 +147,7 @@ class CpuBackend(Backend):
         return super().linear(x, weight, bias, activation) if y is None else y
 
     def _learns(self, *tensors: Tensor | None) -> bool:
-        if not (gate.allows_learning() and self.has_dense_kernels()):
-            return False
-        return all(tensor is None or layers.is_plain(tensor, torch.float32) for tensor in tensors)
+        return gate.allows_learning() and self.has_dense_kernels() and layers.are_plain(torch.float32, *tensors)
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
         takes = self._takes_either_type(x, residual) and all(layers.is_plain(t, torch.float32) for t in (gain, shift))
@@ -165,7 +163,7 @@ class CpuBackend(Backend):
         """The dense kernels serve eager calls on plain fp32 tensors that need no gradient."""
         if not gate.allows_on(tensors, FastPath.KERNEL, float32_on=_CPU):
             return False
-        plain = all(tensor is None or layers.is_plain(tensor, torch.float32) for tensor in tensors)
+        plain = layers.are_plain(torch.float32, *tensors)
         return plain and self.has_dense_kernels() and _has_kernel()
 
     def _takes_either_type(self, first: Tensor, *others: Tensor | None) -> bool:
@@ -173,5 +171,5 @@ class CpuBackend(Backend):
             return self._takes(first, *others)
         if not gate.allows_on((first, *others), FastPath.KERNEL) or Precision.BF16.in_effect(_CPU) is Precision.FP16:
             return False
-        plain = all(tensor is None or layers.is_plain(tensor, torch.bfloat16) for tensor in (first, *others))
+        plain = layers.are_plain(torch.bfloat16, first, *others)
         return plain and self._has_rows(Precision.BF16)

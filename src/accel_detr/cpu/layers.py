@@ -19,8 +19,16 @@ def is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
     return usual and tensor.is_cpu and tensor.dtype in dtypes
 
 
+def are_plain(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
+    return all(tensor is None or is_plain(tensor, dtype) for tensor in tensors)
+
+
+def fit_a_linear_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor | None:
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+    if not fit_a_linear_layer(x, weight, bias):
         return None
     columns, depth = weight.shape
     if columns < _FEWEST_COLUMNS or not x.numel() >= _FEWEST_ROWS * depth > 0:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import is_autocasting
+from accel_detr.cpu.layers import fit_a_linear_layer
 from accel_detr.reference.hardware import cpu_flags
 
 #: With fewer multiplications, oneDNN's longer call costs more than it saves.
@@ -35,9 +36,7 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """With gradients. None where torch does as well, or should refuse in its own words."""
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
-        return None
-    if not pays(x.numel() * len(weight)):
+    if not (fit_a_linear_layer(x, weight, bias) and pays(x.numel() * len(weight))):
         return None
     return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
