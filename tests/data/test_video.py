@@ -115,6 +115,16 @@ def test_a_slow_reader_gets_new_frames_and_a_count_of_the_dropped():
     assert len(taken) + sum(frame.dropped for frame in taken) == taken[-1].number + 1
 
 
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_a_stream_that_is_joined_between_key_frames_starts_at_the_next(tmp_path, codec):
+    options = {"tune": "zerolatency", "x265-params": "log-level=none:scenecut=0"}
+    path = write_video(tmp_path / "a.ts", 20, codec=codec, **options)
+    path.write_bytes(path.read_bytes()[packets_of(path)[2][0] :])
+    frames = list(read_live(str(path)))
+    assert number_in(frames[-1].image) == 19
+    assert [number_in(frame.image) for frame in frames] == [5 + frame.number for frame in frames]
+
+
 def test_a_stream_that_breaks_is_connected_again_and_at_last_given_up(monkeypatch):
     monkeypatch.setattr(live, "RECONNECT_SECONDS", 1.5)
     frames = []

@@ -27,11 +27,13 @@ def number_in(image):
     return sum(int(row[(2 * bit + 1) * len(row) // 16] > 128) << bit for bit in range(8))
 
 
-def write_video(path, frames, times=None, pixels="yuv420p", prepare=lambda stream: None, colours=None, **options):
+def write_video(
+    path, frames, times=None, pixels="yuv420p", prepare=lambda stream: None, colours=None, codec="libx264", **options
+):
     """`frames` is a count or pictures. They come ten a second, or at `times` in milliseconds."""
     frames = [numbered(number) for number in range(frames)] if isinstance(frames, int) else frames
     with av.open(str(path), "w", options={"movflags": "+faststart"} if path.suffix == ".mp4" else {}) as container:
-        stream = container.add_stream("libx264", 10, {"g": "5", "sc_threshold": "0", "threads": "1"} | options)
+        stream = container.add_stream(codec, 10, {"g": "5", "sc_threshold": "0", "threads": "1"} | options)
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
         if times:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
