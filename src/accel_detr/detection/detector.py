@@ -4,31 +4,27 @@ import copy
 import difflib
 import itertools
 import os
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
-
-import numpy as np
-import torch
 
 from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
-from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
+from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
 from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.labels.class_names import ids_named
 from accel_detr.data.sources import find_images, is_video, names_several
 from accel_detr.data.video.names import addressed
+from accel_detr.detection.batches import BatchRunner, Query, canvas_shape
 from accel_detr.detection.devices import Device, move_to
-from accel_detr.detection.preparing import Prepared, is_one_image, prepare, take
+from accel_detr.detection.preparing import is_one_image, prepare, take
 from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import available_cores, map_in_started_batches, map_in_threads
+from accel_detr.detection.streams import available_cores
 from accel_detr.detection.tiles import detect_in_tiles
 from accel_detr.detection.videos import Position, VideoOptions, follow
-from accel_detr.engine import gate, wanted
 from accel_detr.errors import InputError
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
@@ -36,18 +32,7 @@ from accel_detr.models.root import Root
 Classes = str | Sequence[str | int] | None
 
 
-@dataclass(frozen=True)
-class _Query:
-    readout: Readout
-    threshold: float
-    wanted: list[int] | None
-
-    @cached_property
-    def passes(self) -> list[Readout]:
-        return self.readout.passes()
-
-
-class Detector:
+class Detector(BatchRunner):
     """Runs a detector over images and videos. Decoding runs in threads, beside the model.
 
     Args:
@@ -67,7 +52,6 @@ class Detector:
 
     #: Deformable and Conditional DETR's processors take the best 100 boxes. Dense scenes need more.
     least_candidates = 100
-    keep_images = True
     tile: int | None = None
 
     def __init__(
@@ -109,7 +93,6 @@ class Detector:
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
         self.classes, self.clip, self.keep_images, self.tile = classes, clip, keep_images, tile
         self.workers = workers or min(16, available_cores())
-        self._normaliser: tuple[Any, Any] = None, None
         if classes is not None or not self._prompted:
             self._query(None, None).readout.passes()  # wrong settings are refused now
 
@@ -207,27 +190,19 @@ class Detector:
         return self._follow(addressed(video), self._query(None, None), options, after)
 
     def _follow(
-        self, video: str, query: _Query, options: VideoOptions, after: Position
+        self, video: str, query: Query, options: VideoOptions, after: Position
     ) -> Generator[Detections, None, None]:
         def detect(frames: Iterable[Any], threshold: float) -> Iterator[Detections]:
             return self._detect(frames, replace(query, threshold=threshold))
 
         return follow(video, detect, query.threshold, options, after)
 
-    def _detect(self, sources: Iterable[Any], query: _Query) -> Iterator[Detections]:
+    def _detect(self, sources: Iterable[Any], query: Query) -> Iterator[Detections]:
         if self.tile is None:
             return self._in_batches(sources, query)
         results = detect_in_tiles(sources, self.tile, partial(self._in_batches, query=replace(query, threshold=0)))
         kept = (result[result.scores >= query.threshold] for result in results)
         return kept if self.keep_images else (replace(result, source=result.image) for result in kept)
-
-    def _in_batches(self, sources: Iterable[Any], query: _Query) -> Iterator[Detections]:
-        work, start = partial(prepare, settings=self.preprocessing), partial(self._start, query=query)
-        if isinstance(sources, list) and len(sources) == 1:  # threads would only delay it
-            return iter(start([work(sources[0])])())
-        prepared = map_in_threads(work, sources, self.workers, ahead=self.workers + 2 * self.batch_size)
-        overlaps = self.model._runtime.backend.runs_ahead
-        return map_in_started_batches(start, prepared, _canvas_shape, self.batch_size, overlaps)
 
     def warm_up(self, images: Any, *, classes: Classes = None) -> None:
         """Prepare kernels and capture graphs for images of these sizes, alone and in batches.
@@ -236,7 +211,7 @@ class Detector:
         """
         query = self._query(None, classes)
         items = [prepare(take(image), self.preprocessing) for image in ([images] if is_one_image(images) else images)]
-        for item in {_canvas_shape(item): item for item in items}.values():
+        for item in {canvas_shape(item): item for item in items}.values():
             for count in sorted({self._filled(count) for count in range(1, self.batch_size + 1)}):
                 for _ in range(1 + self.model._runtime.graphs):
                     list(_checked(self._start([item] * count, query)(), "raise"))
@@ -254,7 +229,7 @@ class Detector:
                 runtime.keeps_weights = True
                 runtime.cache.drop()
 
-    def _query(self, threshold: float | None, classes: Classes) -> _Query:
+    def _query(self, threshold: float | None, classes: Classes) -> Query:
         threshold = self.threshold if threshold is None else threshold
         if not 0 <= threshold <= 1:
             raise InputError(f"threshold must be between 0 and 1, not {threshold}.")
@@ -266,124 +241,11 @@ class Detector:
             learnt = [name for name in self.model.config.id2label.values() if not name.startswith("LABEL_")]
             if not (phrases := learnt if classes is None else phrases):
                 raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
-            return _Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
+            return Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
         readout = Readout(self.model)
         readout.least_candidates = self.least_candidates
         ids = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
-        return _Query(readout, threshold, ids)
-
-    def _filled(self, count: int) -> int:
-        """The batch size that this many images run at. Each size is one more graph, or one more compilation."""
-        runtime = self.model._runtime
-        if count == 1 or not self.preprocessing.sizing.buckets:
-            return count
-        if runtime.compile or runtime.backend.compiles_each_shape:
-            return self.batch_size
-        return min(1 << (count - 1).bit_length(), self.batch_size)
-
-    def _start(self, batch: list[Prepared], query: _Query) -> Callable[[], list[Detections]]:
-        """Sends the batch to the device. The result waits for it."""
-        if batch[0].canvas is None:
-            return lambda: [item.result for item in batch]
-        try:
-            with self.model._runtime.backend.turn(), torch.no_grad():
-                return self._send(batch, query)
-        except RuntimeError as error:
-            if not _lacks_positions(error):
-                raise
-        width, height = batch[0].size
-        fault = (
-            f"At {width}x{height} pixels, {batch[0].result.image or 'this image'} has fewer positions than the model "
-            f"has queries. The smallest size that works is {self._smallest_size(batch[0], query)} (--size)."
-        )
-        if self.preprocessing.sizing.rule != "unchanged":
-            raise InputError(fault)
-        return lambda: [replace(item.result, error=fault) for item in batch]
-
-    def _smallest_size(self, item: Prepared, query: _Query) -> int:
-        """Found by trying, since each backbone has strides of its own."""
-        step = max(16, self.preprocessing.sizing.multiple)
-        side = step * (max(32, min(item.size)) // step)
-        while True:
-            side += step
-            sizing = self.preprocessing.sizing.with_shorter_side(side)
-            size = sizing.resized((item.result.width, item.result.height))
-            blank = item._replace(canvas=torch.zeros(*sizing.canvas(size)[::-1], 3, dtype=torch.uint8), size=size)
-            try:
-                with self.model._runtime.backend.turn(), torch.no_grad():
-                    self._send([blank], query)
-                return side
-            except RuntimeError as error:
-                if not _lacks_positions(error) or side > 4096:
-                    raise
-
-    def _send(self, batch: list[Prepared], query: _Query) -> Callable[[], list[Detections]]:
-        start, device, backend = time.perf_counter(), self.model.device, self.model._runtime.backend
-        filled = batch + batch[-1:] * (self._filled(len(batch)) - len(batch))
-        pixels, sizes = backend.upload_stacked([item.canvas for item in filled], device), None
-        is_padded = self.preprocessing.sizing.is_padded
-        if is_padded:
-            sizes = backend.upload_stacked([torch.tensor(item.size, dtype=torch.int32) for item in filled], device)
-        if self._normaliser[0] != (self.preprocessing, device):
-            self._normaliser = (self.preprocessing, device), Normaliser(self.preprocessing, device)
-        inputs = self._normaliser[1](pixels, sizes, self.model.dtype)
-        # Without a mask, attention has faster kernels, and positions are constants.
-        if not is_padded or "pixel_mask" not in self.model._argument_names:
-            inputs.pop("pixel_mask", None)
-        with wanted.only(query.readout.outputs if self._may_ask_for_less() else None):
-            found = [
-                part(self.model(**inputs, **part.text_inputs(len(filled)), return_dict=True)) for part in query.passes
-            ]
-        copy, busy = backend.download(found[0] if len(found) == 1 else torch.cat(found, 1)), time.perf_counter() - start
-
-        def finish() -> list[Detections]:
-            start = time.perf_counter()
-            candidates = copy().numpy()
-            share = 1000 * (busy + time.perf_counter() - start) / len(batch)
-            return [self._finish(item, rows, query, share) for item, rows in zip(batch, candidates, strict=False)]
-
-        return finish
-
-    def _may_ask_for_less(self) -> bool:
-        """Code of the user's may read any output."""
-        parts = [self.model, *self.model.children()]
-        return not (self.model._overrides_forward or gate.has_global_hooks() or any(map(gate.is_intercepted, parts)))
-
-    def _finish(self, item: Prepared, rows: np.ndarray, query: _Query, model_ms: float) -> Detections:
-        start, result = time.perf_counter(), item.result
-        if not self.keep_images:
-            result.source = result.image
-        if not np.isfinite(rows).all():
-            error = (
-                f"The model's output for {result.image or 'this image'} is not finite. Check its weights, or try fp32."
-            )
-            return replace(result, error=error)
-        rows = rows[rows[:, 4] >= query.threshold]
-        rows = rows if query.wanted is None else rows[np.isin(rows[:, 5], query.wanted)]
-        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
-        if query.readout.overlap_limit is not None:
-            from torchvision.ops import batched_nms
-
-            found = torch.from_numpy(rows)
-            rows = rows[batched_nms(found[:, :4], found[:, 4], found[:, 5], query.readout.overlap_limit).numpy()]
-        boxes = rows[:, :4]
-        if frame := self.preprocessing.sizing.frame:
-            boxes = boxes * np.divide(frame * 2, item.size * 2, dtype=np.float32)
-        boxes = boxes.clip(0, 1) if self.clip else boxes
-        result.boxes = boxes * np.array([result.width, result.height] * 2, np.float32)
-        result.scores, result.label_ids = rows[:, 4].copy(), rows[:, 5].astype(np.int64)
-        result.labels = [query.readout.names.get(number, str(number)) for number in result.label_ids.tolist()]
-        result.timings |= {"model": model_ms, "postprocess": 1000 * (time.perf_counter() - start)}
-        return result
-
-
-def _lacks_positions(error: RuntimeError) -> bool:
-    """A two-stage model selects its queries among the positions, with `topk`."""
-    return "selected index k out of range" in str(error) or "k not in range" in str(error)
-
-
-def _canvas_shape(item: Prepared) -> torch.Size | None:
-    return None if item.canvas is None else item.canvas.shape
+        return Query(readout, threshold, ids)
 
 
 def _checked(results: Iterable[Detections], errors: str) -> Iterator[Detections]:
