@@ -17,7 +17,7 @@ from skimage import data
 import accel_detr
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.preprocessing import Normaliser
-from accel_detr.data.sources import find_images
+from accel_detr.data.finding import find_sources
 from accel_detr.detection.preparing import prepare
 
 MODEL = "facebook/detr-resnet-50"
@@ -56,7 +56,7 @@ def jpeg(scratch: Path) -> None:
 
 
 def folder(source: str, count: int) -> None:
-    paths = find_images([source])[:count]
+    paths = [found.name for found in find_sources([source])[:count]]
     pipeline = transformers.pipeline("object-detection", MODEL, device="cpu")
     detector = accel_detr.Detector.from_pretrained(MODEL, backend="cpu")
     found: dict[str, int] = {}

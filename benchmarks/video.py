@@ -22,24 +22,32 @@ import transformers
 import accel_detr
 from accel_detr.checkpoints.preprocessing import Normaliser
 from accel_detr.cli.arguments import DEFAULT_MODEL
+from accel_detr.data.source import Source
 from accel_detr.data.video.files import read_frames
 from accel_detr.detection.preparing import prepare
 from accel_detr.detection.videos import VideoOptions
 from accel_detr.jobs.detect import DetectJob
+from accel_detr.jobs.save_video import VideoSaver
 
 
 def job_for(clip: Path, detector: Any, folder: Path, duration: float | None = None) -> DetectJob:
     """As the command makes it, with --track, --output and --save-video."""
-    outputs: dict[str, Any] = {"output": folder / f"{clip.stem}.jsonl", "films": folder / f"{clip.stem}.boxes.mp4"}
-    video = VideoOptions(track=True, duration=duration)
-    return DetectJob([str(clip)], lambda: detector, {}, overwrite=True, progress=False, video_options=video, **outputs)
+    return DetectJob(
+        sources=[str(clip)],
+        load_detector=lambda: detector,
+        output=folder / f"{clip.stem}.jsonl",
+        savers=[VideoSaver(folder / f"{clip.stem}.boxes.mp4")],
+        overwrite=True,
+        progress=False,
+        video_options=VideoOptions(track=True, duration=duration),
+    )
 
 
 def speed(options: argparse.Namespace, folder: Path) -> None:
     """The model alone gets frames of the clip that are already decoded, resized and normalised."""
     detector = accel_detr.Detector.from_pretrained(options.model, size=options.size)
     normalise, inputs = Normaliser(detector.preprocessing, detector.model.device), []
-    for frame in itertools.islice(read_frames(str(options.clip), stride=8), 40):
+    for frame in itertools.islice(read_frames(Source.of(options.clip), stride=8), 40):
         canvas = prepare(frame.image, detector.preprocessing).canvas
         assert canvas is not None
         inputs.append(normalise(canvas[None].to(detector.model.device), None, torch.float32)["pixel_values"])
@@ -64,7 +72,7 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
     assert census is not None
     assert census.prepared == census.fused > 0
     assert summary is not None
-    assert sum(1 for _ in read_frames(str(folder / f"{options.clip.stem}.boxes.mp4"))) == summary.frames
+    assert sum(1 for _ in read_frames(Source.of(folder / f"{options.clip.stem}.boxes.mp4"))) == summary.frames
     whole, model = statistics.median(rates), statistics.median(model_rates)
     print(f"{summary.frames} frames at {inputs[0].shape[-1]}x{inputs[0].shape[-2]}; tracks: {dict(summary.tracks())}")
     print(f"End to end {whole:.2f} frames a second, the model alone {model:.2f}: {whole / model:.1%}")

@@ -1,6 +1,7 @@
 import io
 import socket
 import struct
+import threading
 import warnings
 
 import numpy as np
@@ -12,7 +13,7 @@ from accel_detr.data.drawing import Detection, draw_detections
 from accel_detr.data.images import load_image
 from accel_detr.errors import InputError
 from tests.support.photos import photo
-from tests.support.server import serving
+from tests.support.server import answering, serving
 
 GREYS = np.arange(48 * 32).reshape(32, 48) // 6
 PICTURE = Image.fromarray(GREYS.astype(np.uint8)).convert("RGB")
@@ -163,3 +164,23 @@ def test_a_slow_url_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(download, "LIMIT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InputError, match="timed out"):
         load_image(f"http://127.0.0.1:{silent.getsockname()[1]}/a.jpg")
+
+
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.0 200 OK\r\n\r\n"])
+def test_one_deadline_holds_for_headers_and_body_and_the_connection_is_closed(monkeypatch, start):
+    monkeypatch.setattr(download, "LIMIT_SECONDS", 0.5)
+    is_cut_off = threading.Event()
+
+    def dripping(request):
+        try:
+            request.wfile.write(start)
+            for _ in range(3000):
+                request.wfile.write(b"x")
+                request.server.is_stopped.wait(0.02)
+        except OSError:
+            is_cut_off.set()
+
+    with answering(dripping) as server:
+        with pytest.raises(InputError, match=r"timed out after 0\.5 s"):
+            load_image(f"{server.url}/a.jpg")
+        assert is_cut_off.wait(30)

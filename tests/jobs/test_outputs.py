@@ -18,7 +18,8 @@ from tests.support.server import serving
 
 def as_the_first_release_left_it(journal):
     settings = Path(f".{journal}.settings")
-    settings.write_text(json.dumps({k: v for k, v in json.loads(settings.read_text()).items() if k != "notes"}))
+    stored = {name: value for name, value in json.loads(settings.read_text()).items() if name != "notes"}
+    settings.write_text(json.dumps(stored | {"format": 1}))
     os.unlink(f".{journal}.stamps")
 
 

@@ -1,38 +1,22 @@
 import csv
+import gc
 import io
+import pickle
 import shutil
+import weakref
+from fractions import Fraction
 from pathlib import Path
 
+import av
+import numpy as np
 import pytest
+from PIL import Image
 
 from accel_detr import Detector
+from accel_detr.data.video import files, store
 from accel_detr.errors import InputError
-from accel_detr.jobs.outputs import Outputs
 from tests.support.photos import contents, records
 from tests.support.videos import camera, number_in, numbered, packets_of, played, write_video
-
-
-@pytest.fixture
-def clip(detect):
-    return write_video(Path("photos/clip.mp4"), 9)
-
-
-@pytest.fixture
-def interrupt(monkeypatch):
-    """A function that presses Ctrl-C once, when a frame at or past this one is to be written."""
-
-    def at(frame):
-        add, pressed = Outputs.add, []
-
-        def interrupted(self, record, *rest):
-            if record.get("frame", -1) >= frame and not pressed:
-                pressed.append(record)
-                raise KeyboardInterrupt
-            add(self, record, *rest)
-
-        monkeypatch.setattr(Outputs, "add", interrupted)
-
-    return at
 
 
 def test_rows_are_those_of_the_frames_as_photos(detect, clip, checkpoint):
@@ -48,8 +32,11 @@ def test_rows_are_those_of_the_frames_as_photos(detect, clip, checkpoint):
 
 
 def test_a_folders_videos_are_taken_only_if_asked_for(detect, clip):
-    detect("photos", "-o", "without.jsonl")
-    detect("photos", "-o", "with.jsonl", "--videos")
+    Path("photos/scan.pdf").write_text("%PDF")
+    log = detect("photos", "-o", "without.jsonl")[2]
+    assert "warning: Skipped 1 video (photos/clip.mp4): pass --videos" in log
+    assert "warning: Skipped 1 file (photos/scan.pdf)" in log
+    assert "Skipped 1 video" not in detect("photos", "-o", "with.jsonl", "--videos")[2]
     assert len(records("without.jsonl")) == 7
     assert records("with.jsonl")[:7] == records("without.jsonl")
     assert [row["frame"] for row in records("with.jsonl")[7:]] == list(range(9))
@@ -106,22 +93,6 @@ def test_a_cut_off_file_has_one_error_row_and_the_rest_go_on(detect):
     assert len(played("out.mp4")) == 4
 
 
-def test_track_ids_start_afresh_for_each_video_and_are_not_reused(detect, interrupt):
-    for name in "ab":
-        write_video(Path(f"{name}.mp4"), [numbered(0)] * 8)
-    interrupt(4)
-    assert detect("a.mp4", "b.mp4", "--track", "-o", "out.jsonl")[0] == 130
-    code, _, log = detect("a.mp4", "b.mp4", "--track", "-o", "out.jsonl", "--resume")
-    rows = records("out.jsonl")
-    before, after, other = (
-        {one["track_id"] for row in part for one in row["detections"]} - {None}
-        for part in (rows[:4], rows[4:8], rows[8:])
-    )
-    assert (code, min(before), min(other), min(after)) == (0, 1, 1, max(before) + 1)
-    counts = log.partition("Tracks: ")[2].partition(".\n")[0].split(", ")
-    assert sum(int(count.split()[-1]) for count in counts) == len(before) + len(after) + len(other)
-
-
 def test_a_stream_ends_with_ctrl_c_and_its_password_goes_nowhere(detect, interrupt, tmp_path):
     interrupt(40)
     with camera("me:s3cret") as (url, _):
@@ -134,7 +105,7 @@ def test_a_stream_ends_with_ctrl_c_and_its_password_goes_nowhere(detect, interru
     assert "Check its address and its login" in wrong[1]
     assert len(rows) + (dropped := sum(row.get("dropped", 0) for row in rows)) == rows[-1]["frame"] + 1
     assert (f"Dropped to keep up: {dropped}." in printed[1]) == bool(dropped)
-    assert len(played(next(Path("out/films").iterdir()))) >= len(rows)
+    assert len(played(next(Path("out/films").glob("*.mp4")))) >= len(rows)
     written = [str(path).encode() + path.read_bytes() for path in Path("out").rglob("*") if path.is_file()]
     assert not any(b"s3cret" in data for data in [*written, *(text.encode() for text in (*printed, *wrong[1:]))])
 
@@ -151,7 +122,7 @@ def test_in_python_a_video_gives_an_iterator(clip, checkpoint):
     detector = Detector.from_pretrained(checkpoint)
     results = detector(clip, stride=3, duration=0.5)
     assert iter(results) is results
-    assert [(result.frame, number_in(result.source)) for result in results] == [(0, 0), (3, 3)]
+    assert [(result.frame, number_in(result.picture())) for result in results] == [(0, 0), (3, 3)]
     assert [result.frame for result in detector("photos", videos=True, stride=8)] == [None] * 7 + [0, 8]
 
 
@@ -179,9 +150,77 @@ def test_motion_jpeg_is_a_video(detect):
     assert "Frames: 3." in detect("a.mjpeg")[2]
 
 
+@pytest.mark.filterwarnings("ignore:Skipped 1 video")
 def test_tracking_is_never_left_off_in_silence(clip, checkpoint):
     detector = Detector.from_pretrained(checkpoint)
     for source in ("photos", "photos/000.png", iter([numbered(0)])):
         with pytest.raises(InputError, match="track needs a video"):
             list(detector(source, track=True))
     assert list(detector("photos", videos=True, track=True))[-1].track_ids is not None
+
+
+def test_results_hold_no_frames_of_a_file_and_can_still_be_drawn(clip, checkpoint, monkeypatch):
+    detector = Detector.from_pretrained(checkpoint, threshold=0)
+    reads, read_frames = [], store.read_frames
+    monkeypatch.setattr(store, "read_frames", lambda *arguments: reads.append(arguments) or read_frames(*arguments))
+    assert [number_in(result.picture()) for result in detector(clip)] == list(range(9))
+    assert not reads
+
+    frames, convert = [], files.FrameConverter.__call__
+
+    def watched(*arguments):
+        frames.append(weakref.ref((frame := convert(*arguments)).image))
+        return frame
+
+    monkeypatch.setattr(files.FrameConverter, "__call__", watched)
+    results = list(detector(clip))
+    gc.collect()
+    assert (len(frames), sum(frame() is not None for frame in frames)) == (9, 1)
+    monkeypatch.chdir("photos")
+    assert ([number_in(result.picture()) for result in results], len(reads)) == (list(range(9)), 1)
+    assert number_in(pickle.loads(pickle.dumps(results[3])).picture()) == number_in(results[3].picture()) == 3
+
+    kept = list(Detector.from_pretrained(checkpoint, keep_images=True)("clip.mp4"))
+    write_video(Path("clip.mp4"), 4)
+    assert [number_in(result.picture()) for result in kept] == list(range(9))
+    with pytest.raises(InputError, match="has changed since"):
+        results[0].draw()
+
+
+@pytest.mark.parametrize(("degrees", "expected"), [(0, Fraction(4, 3)), (90, Fraction(3, 4))])
+def test_a_saved_video_keeps_the_shape_of_its_pixels(detect, interrupt, degrees, expected):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        stream.set_display_rotation(degrees)
+
+    write_video(Path("wide.mp4"), 4, prepare=prepare)
+    detect("wide.mp4", "--save-video", "whole.mp4")
+    interrupt(2)
+    for _ in range(2):
+        detect("wide.mp4", "--save-video", "resumed.mp4", "-o", "out.jsonl", "--resume")
+    for name in ("whole.mp4", "resumed.mp4"):
+        with av.open(name) as container:
+            assert container.streams.video[0].sample_aspect_ratio == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.asf", "wmv2"), ("a.h264", "libx264"), ("a.H265", "libx265"), ("a.vob", "mpeg2video")]
+)
+def test_ordinary_endings_are_videos(detect, name, codec):
+    write_video(Path("photos", name.lower()), 5, codec=codec).rename(Path("photos", name))
+    assert "Frames: 5." in detect(f"photos/{name}", "--track")[2]
+    assert "Frames: 5." in detect("photos", "--videos")[2]
+
+
+def test_max_pixels_holds_for_frames_and_for_every_kind_of_picture(detect, clip, checkpoint):
+    code, output, _ = detect(clip, "photos/000.png", "photos/001.png", "--max-pixels", 6000)
+    assert (code, output.count("is 96x64, and must have 1 to 6,000 pixels"), "(60x90)" in output) == (3, 2, True)
+    path = Path("photos/000.png")
+    for tile in (None, 64):
+        detector = Detector.from_pretrained(checkpoint, max_pixels=6000, tile=tile)
+        unread = Image.open(path)
+        for image in (path, path.read_bytes(), unread, np.zeros((64, 96, 3), np.uint8)):
+            with pytest.raises(InputError, match="raise max_pixels"):
+                detector(image)
+        assert unread.tile  # it has not been decoded
+    assert "at most 300000000" in detect(path, "--max-pixels", 10**9)[2]

@@ -11,6 +11,8 @@ import av
 import numpy as np
 from PIL import Image
 
+from tests.support.server import send
+
 RED = (220, 40, 30)
 
 
@@ -28,9 +30,17 @@ def number_in(image):
 
 
 def write_video(
-    path, frames, times=None, pixels="yuv420p", prepare=lambda stream: None, colours=None, codec="libx264", **options
+    path,
+    frames,
+    times=None,
+    pixels="yuv420p",
+    prepare=lambda stream: None,
+    colours=None,
+    codec="libx264",
+    start=0,
+    **options,
 ):
-    """`frames` is a count or pictures. They come ten a second, or at `times` in milliseconds."""
+    """`frames` is a count or pictures. They come ten a second from frame `start` on, or at `times` in milliseconds."""
     frames = [numbered(number) for number in range(frames)] if isinstance(frames, int) else frames
     with av.open(str(path), "w", options={"movflags": "+faststart"} if path.suffix == ".mp4" else {}) as container:
         stream = container.add_stream(codec, 10, {"g": "5", "sc_threshold": "0", "threads": "1"} | options)
@@ -43,10 +53,28 @@ def write_video(
         for number, image in enumerate(frames):
             conversion = dict(zip(("dst_colorspace", "dst_color_range"), colours or (), strict=False))
             frame = av.VideoFrame.from_image(image).reformat(format=pixels, **conversion)
-            frame.pts, frame.time_base = (times[number], Fraction(1, 1000)) if times else (number, Fraction(1, 10))
+            frame.pts, frame.time_base = (
+                (times[number], Fraction(1, 1000)) if times else (start + number, Fraction(1, 10))
+            )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def send_parts(request, parts):
+    """Answers as a Motion JPEG camera does, with up to 100 of these bodies a second, until the server stops."""
+    send(request, Content_Length=None, Content_Type="multipart/x-mixed-replace; boundary=frame")
+    for part in parts:
+        head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(part)}\r\n\r\n"
+        request.wfile.write(head.encode() + part + b"\r\n")
+        if request.server.is_stopped.wait(0.01):
+            return
+
+
+def jpegs(count=10**6):
+    for number in range(count):
+        numbered(number % 256).save(encoded := io.BytesIO(), "JPEG")
+        yield encoded.getvalue()
 
 
 def packets_of(path):

@@ -11,6 +11,7 @@ from torchvision.ops import box_iou
 
 from accel_detr.api import explain
 from accel_detr.bench.result import describe_device
+from accel_detr.data.source import Source
 from accel_detr.detection.detector import Detector
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
@@ -48,7 +49,7 @@ def pair_up(first: Detections, second: Detections) -> np.ndarray:
     return pairs[is_same[rows, columns]]
 
 
-def bench_photos(in_fp32: Detector, other: Detector, images: Sequence[str]) -> PhotoComparison:
+def bench_photos(in_fp32: Detector, other: Detector, images: Sequence[str | Source]) -> PhotoComparison:
     """The two take turns. A photo that cannot be read is an error, since leaving it out would change the figures."""
     if not images:
         raise InputError("There are no photos to compare on. Name some.")
@@ -65,7 +66,7 @@ def bench_photos(in_fp32: Detector, other: Detector, images: Sequence[str]) -> P
         pairs.append(pair_up(expected, actual))
         counts.append((len(expected), len(actual)))
         times.append((expected.timings["model"], actual.timings["model"]))
-        changes[image] = len(expected) + len(actual) - 2 * len(pairs[-1])
+        changes[str(expected.image)] = len(expected) + len(actual) - 2 * len(pairs[-1])
     kept, (detections, others), report = np.concatenate(pairs), np.sum(counts, 0).tolist(), explain(other.model)
     iou, score_change = np.median(kept, 0).tolist() if len(kept) else (None, None)
     kernels = f"; kernels: {report.kernels}" if report.kernels else ""

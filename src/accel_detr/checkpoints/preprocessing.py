@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.common.autocast import without_autocast
-from accel_detr.common.limits import LONGEST_SIDE
-from accel_detr.data.images import Picture, Source, read_picture
+from accel_detr.common.limits import LONGEST_SIDE, MAX_PIXELS
+from accel_detr.data.images import ImageInput, Picture, read_picture
 from accel_detr.data.resizing import Sizing
 from accel_detr.errors import InputError, Notice
 from accel_detr.models.families import FAMILIES
@@ -60,9 +60,9 @@ class Preprocessing:
             antialias=not any(kind.__name__.startswith("RfDetr") for kind in type(processor).__mro__),
         )
 
-    def read(self, source: Source) -> Picture:
+    def read(self, source: ImageInput, max_pixels: int = MAX_PIXELS) -> Picture:
         """A large JPEG is decoded at a fraction of its size, unless that would average what must stay sharp."""
-        return read_picture(source, self.sizing.resized if self.antialias else None)
+        return read_picture(source, self.sizing.resized if self.antialias else None, max_pixels)
 
 
 def _sizing(processor: Any, config: Any) -> Sizing:

@@ -71,9 +71,9 @@ def _compare_on_photos(arguments: argparse.Namespace) -> int:
         raise AccelDetrError("--images goes with --model, one photo at a time, and not with the other benchmarks.")
     if arguments.precision == "fp32":
         raise AccelDetrError("--images compares a precision with fp32. Name one, such as --precision int8.")
-    from accel_detr.data.sources import find_images
+    from accel_detr.data.finding import find_sources
 
-    images = find_images(arguments.images)
+    images = find_sources(arguments.images)
 
     import torch
 

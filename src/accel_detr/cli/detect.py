@@ -3,12 +3,17 @@
 import argparse
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
 from accel_detr.cli.arguments import at_least, class_names, probability, user_path
 from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
+
+if TYPE_CHECKING:
+    from accel_detr.jobs.detect import DetectJob
+    from accel_detr.jobs.saver import Saver
+    from accel_detr.jobs.summary import Summary
 
 SOME_IMAGES_FAILED = 3
 
@@ -31,6 +36,9 @@ def register(commands: Any) -> None:
     add("--crop-margin", type=at_least(0), default=0, metavar="PIXELS", help="around each crop (default: 0)")
     add("--save-dataset", type=user_path, metavar="DIR", help="save the pictures and boxes as labels to correct")
     add("--dataset-format", choices=("coco", "yolo", "voc"), default="coco", help="default: %(default)s")
+    add = parser.add_argument_group("URLs").add_argument
+    add("--keep-query", action="store_true", help="write URLs with their whole queries, which may hold secrets")
+    add("--insecure", action="store_true", help="accept any certificate, such as a camera's own")
     add = parser.add_argument_group("video").add_argument
     add("--videos", action="store_true", help="also take the videos in folders")
     add("--live", action="store_true", help="take http URLs for live streams")
@@ -48,11 +56,32 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     with lasting_objects():
-        from accel_detr.checkpoints.loading import files_of, fingerprint
-        from accel_detr.detection.videos import VideoOptions
+        from accel_detr.data.download import abandon_downloads
         from accel_detr.jobs import ranks
-        from accel_detr.jobs.detect import DetectJob
-        from accel_detr.jobs.prelabelling import DatasetWriter
+
+        job = _job_for(arguments)
+    try:
+        summary = job.run(None if arguments.output else _print_rows)
+    except KeyboardInterrupt:
+        if job.may_resume:
+            print("Stopped. The same command with --resume finishes the run.", file=sys.stderr)
+        elif arguments.output:
+            print(f"Stopped before the first result, so {arguments.output} is as it was.", file=sys.stderr)
+        raise
+    finally:
+        abandon_downloads()
+    ranks.leave()
+    if summary is None:
+        return 0
+    print(*_report(arguments, summary, time.perf_counter() - start), sep="\n", file=sys.stderr)
+    return SOME_IMAGES_FAILED if summary.failures else 0
+
+
+def _job_for(arguments: argparse.Namespace) -> "DetectJob":
+    from accel_detr.checkpoints.loading import files_of, fingerprint
+    from accel_detr.data.urls import UrlOptions
+    from accel_detr.detection.videos import VideoOptions
+    from accel_detr.jobs.detect import DetectJob
 
     names = class_names(arguments.classes)
     classes = names[0] if names and len(names) == 1 else names  # "a cat. a dog." is then split too
@@ -69,49 +98,62 @@ def run(arguments: argparse.Namespace) -> int:
         "--save-video": bool(arguments.save_video) or None,
         "--save-crops": bool(arguments.save_crops) or None,
     }
-    job = DetectJob(
-        arguments.sources,
-        lambda: detector_options.load(arguments, threshold=arguments.threshold, classes=classes),
-        settings,
-        arguments.output,
-        arguments.save_images,
-        arguments.resume,
-        arguments.overwrite,
-        not arguments.quiet,
-        files_of(arguments.model),
-        arguments.videos,
-        arguments.live,
-        VideoOptions(arguments.stride, arguments.track, arguments.duration),
-        arguments.save_video,
-        arguments.save_crops,
-        arguments.crop_margin,
-        arguments.save_dataset and DatasetWriter(arguments.save_dataset, arguments.dataset_format),
+    return DetectJob(
+        sources=arguments.sources,
+        load_detector=lambda: detector_options.load(arguments, threshold=arguments.threshold, classes=classes),
+        settings=settings,
+        output=arguments.output,
+        savers=_savers_for(arguments),
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+        progress=not arguments.quiet,
+        inputs=files_of(arguments.model),
+        videos=arguments.videos,
+        urls=UrlOptions(arguments.live, arguments.keep_query, arguments.insecure),
+        video_options=VideoOptions(arguments.stride, arguments.track, arguments.duration),
     )
-    try:
-        summary = job.run(None if arguments.output else _print_rows)
-    except KeyboardInterrupt:
-        if arguments.output:
-            print("Stopped. The same command with --resume finishes the run.", file=sys.stderr)
-        raise
-    ranks.leave()
-    if summary is None:
-        return 0
 
-    lines = [f"error: {printable(error)}" for error in summary.first_errors if arguments.output]
-    earlier = f" ({summary.resumed} of them earlier)" if summary.resumed else ""
-    counts = f"Images: {summary.images}{earlier}. " * bool(summary.images or not summary.frames)
-    counts += f"Frames: {summary.frames}. " * bool(summary.frames)
-    counts += f"Dropped to keep up: {summary.dropped}. " * bool(summary.dropped)
-    counts += f"Detections: {summary.detections}. Failed: {summary.failures}."
+
+def _savers_for(arguments: argparse.Namespace) -> "list[Saver]":
+    """Return them in the order in which they claim their places. Each takes its own files out of the sources."""
+    from accel_detr.jobs.save_crops import CropSaver
+    from accel_detr.jobs.save_dataset import DatasetSaver
+    from accel_detr.jobs.save_images import ImageSaver
+    from accel_detr.jobs.save_video import VideoSaver
+
+    savers: list[Saver] = []
+    if arguments.save_dataset:
+        savers.append(DatasetSaver(arguments.save_dataset, arguments.dataset_format))
+    if arguments.save_crops:
+        savers.append(CropSaver(arguments.save_crops, arguments.crop_margin))
+    if arguments.save_images:
+        savers.append(ImageSaver(arguments.save_images))
+    if arguments.save_video:
+        savers.append(VideoSaver(arguments.save_video))
+    return savers
+
+
+def _report(arguments: argparse.Namespace, summary: "Summary", seconds: float) -> list[str]:
+    lines = []
+    if arguments.output:  # or they have been printed with the rows
+        lines += [f"error: {error}" for error in summary.first_errors]
     if arguments.track:
         tracks = ", ".join(f"{name} {count}" for name, count in summary.tracks().most_common())
-        lines.append(printable(f"Tracks: {tracks or 'none'}."))
-    files = [
-        str(path) for path in (arguments.output, arguments.save_video, arguments.save_dataset) if path and path.exists()
-    ]
-    written = f" Wrote {' and '.join(files)}." if files else ""
-    print(*lines, f"{counts} Took {time.perf_counter() - start:.1f} s.{written}", sep="\n", file=sys.stderr)
-    return SOME_IMAGES_FAILED if summary.failures else 0
+        lines.append(f"Tracks: {tracks or 'none'}.")
+
+    parts = []
+    if summary.images or not summary.frames:
+        earlier = f" ({summary.resumed} of them earlier)" if summary.resumed else ""
+        parts.append(f"Images: {summary.images}{earlier}.")
+    if summary.frames:
+        parts.append(f"Frames: {summary.frames}.")
+    if summary.dropped:
+        parts.append(f"Dropped to keep up: {summary.dropped}.")
+    parts.append(f"Detections: {summary.detections}. Failed: {summary.failures}. Took {seconds:.1f} s.")
+    files = [str(path) for path in (arguments.output, *summary.written) if path]
+    if files:
+        parts.append(f"Wrote {' and '.join(files)}.")
+    return [printable(line) for line in (*lines, " ".join(parts))]
 
 
 def _print_rows(record: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ def add_to(parser: argparse.ArgumentParser, compares_precisions: bool = False) -
     add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     add("--size", type=at_least(32), help="the shorter side that images are resized to (default: the model's)")
     add("--tile", type=at_least(64), metavar="PIXELS", help="cut large pictures into tiles; --size applies to each")
+    add("--max-pixels", type=at_least(1), metavar="N", help="refuse larger pictures and frames (default: 300 million)")
     add("--batch-size", type=at_least(1), help="default: 1 on a CPU, 8 on an accelerator")
     add("--backend", default="auto", help="a name from `accel-detr doctor` (default: %(default)s)")
     precision = "auto is the device's fastest float format; int8 is for CPUs (default: fp32)"
@@ -37,7 +38,7 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
     from accel_detr.detection.detector import Detector
 
     names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
-    more = {"tile": getattr(arguments, "tile", None), **more}
+    more = {"tile": getattr(arguments, "tile", None), "max_pixels": arguments.max_pixels, **more}
     bars = without_progress_bars() if getattr(arguments, "quiet", False) else contextlib.nullcontext()
     with bars, lasting_objects():
         return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)

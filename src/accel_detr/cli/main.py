@@ -14,6 +14,7 @@ from accel_detr.common.limits import is_out_of_memory
 from accel_detr.common.text import printable
 from accel_detr.errors import AccelDetrError, one_line
 from accel_detr.hpu.mode import prefer_lazy
+from accel_detr.jobs.signals import exit_code_for, terminating_as_ctrl_c
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +40,7 @@ def run_plainly(job: Callable[[], int]) -> int:
         print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
         return 1
 
-    with warnings.catch_warnings(), forgiving_log():
+    with warnings.catch_warnings(), forgiving_log(), terminating_as_ctrl_c():
         warnings.showwarning = show
         try:
             code = job()
@@ -47,8 +48,8 @@ def run_plainly(job: Callable[[], int]) -> int:
             return code
         except AccelDetrError as error:
             return fail(str(error))
-        except KeyboardInterrupt:
-            return 130
+        except KeyboardInterrupt as interruption:
+            return exit_code_for(interruption)
         except BrokenPipeError:  # piped into `head`
             discard(sys.stdout)
             return 141

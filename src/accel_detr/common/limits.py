@@ -7,7 +7,10 @@ from accel_detr.errors import InputError
 
 #: Of a picture as a model sees it.
 LONGEST_SIDE = 2**15
+#: Of a picture or a frame as it is stored.
+MAX_PIXELS = 300_000_000
 _RANGES = {
+    "max_pixels": (1, MAX_PIXELS),
     "size": (32, LONGEST_SIDE // 2),
     "tile": (64, LONGEST_SIDE),
     "batch_size": (1, 2**16),

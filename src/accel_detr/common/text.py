@@ -5,6 +5,10 @@ import unicodedata
 
 import chardet
 
+from accel_detr.errors import InputError
+
+#: Of a list of images.
+MAX_LIST_BYTES, MAX_LIST_LINES, MAX_LINE_BYTES = 500 * 10**6, 20 * 10**6, 2**16
 # Among all the encodings that it knows, a few names in much ASCII are too little for chardet to choose rightly.
 _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()  # noqa: SIM905
 
@@ -12,6 +16,16 @@ _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32
 def encoding_of(data: bytes) -> str:
     """As editors and shells save text: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     return chardet.detect(data, max_bytes=max(1, len(data)), include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+
+
+def check_is_list(data: bytes) -> None:
+    """Refuse what can be no list of names, before it is decoded. The error leaves the file's name to the caller."""
+    if max(data.count(b"\n"), data.count(b"\r")) > MAX_LIST_LINES:
+        raise InputError(f"it has more than {MAX_LIST_LINES:,} lines")
+    for end in range(MAX_LINE_BYTES, len(data), MAX_LINE_BYTES):
+        block = data[end - MAX_LINE_BYTES : end]
+        if b"\n" not in block and b"\r" not in block:
+            raise InputError(f"it has a line of more than {MAX_LINE_BYTES:,} bytes, which is no file's name")
 
 
 def printable(text: str) -> str:

@@ -13,18 +13,20 @@ from typing import IO, Any, NamedTuple
 from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from accel_detr.data.download import Fetched, download, is_url
+from accel_detr.common.limits import MAX_PIXELS
+from accel_detr.data.download import Downloaded, download
 from accel_detr.data.pixels import is_deep_colour, to_rgb, with_low_bytes
+from accel_detr.data.source import Source
 from accel_detr.errors import InputError, one_line
 
-Source = str | os.PathLike[str] | bytes | Image.Image
+ImageInput = str | os.PathLike[str] | Source | Downloaded | bytes | Image.Image
 Size = tuple[int, int]  # width, height
 
-MAX_PIXELS = 300_000_000
 MAX_SIDE = 1_000_000
 _ORIENTATION = 0x0112
 _TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
 _RUN_PROGRAMS = ("EPS", "WMF")
+_IN_MEMORY = "given in memory"
 
 
 class Picture(NamedTuple):
@@ -39,14 +41,16 @@ class Header(NamedTuple):
     orientation: int  # EXIF's, from 1 to 8
 
 
-def load_image(source: Source) -> Image.Image:
+def load_image(source: ImageInput) -> Image.Image:
     return read_picture(source).image
 
 
-def read_picture(source: Source, needed: Callable[[Size], Size] | None = None) -> Picture:
+def read_picture(
+    source: ImageInput, needed: Callable[[Size], Size] | None = None, max_pixels: int = MAX_PIXELS
+) -> Picture:
     """`needed` gives the size that the caller will resize to, from the upright size."""
     source = file_behind(source) or source
-    with _opened(source) as image:
+    with _opened(source, max_pixels) as image:
         if image is not source and is_deep_colour(image):
             image = with_low_bytes(image, _identify(io.BytesIO(_contents(image.fp))))
         if not isinstance(image, JpegImageFile):
@@ -70,7 +74,7 @@ def file_behind(source: Any) -> bytes | None:
     return _contents(source.fp) if is_unread and not source.tell() and is_deep_colour(source) else None
 
 
-def read_header(source: Source) -> Header:
+def read_header(source: ImageInput) -> Header:
     with _opened(source) as image:
         return _header(image)
 
@@ -89,9 +93,38 @@ def _turned(size: Size, orientation: int) -> Size:
     return (size[1], size[0]) if orientation > 4 else size
 
 
+def check_size(name: str, size: Size, max_pixels: int = MAX_PIXELS) -> None:
+    """Refuse a picture or a frame that is past the limits."""
+    if 0 < size[0] * size[1] <= max_pixels and max(size) <= MAX_SIDE:
+        return
+    fix = "Scale it" if max_pixels == MAX_PIXELS else "Scale it, or raise max_pixels (--max-pixels)"
+    raise InputError(
+        f"{name} is {size[0]}x{size[1]}, and must have 1 to {max_pixels:,} pixels, "
+        f"and at most {MAX_SIDE:,} on a side. {fix}."
+    )
+
+
+def fetched(source: ImageInput) -> str | Downloaded | bytes | Image.Image:
+    """Return what the picture can be read from more than once, and holds no secret: a URL's bytes, or else itself."""
+    if not isinstance(source, str | os.PathLike | Source):
+        return source
+    source = Source.of(source)
+    if source.refusal:
+        raise InputError(source.refusal)
+    if source.is_live:
+        raise InputError(f"{source.name} is a live stream, where a picture is needed.")
+    return download(source) if source.url else source.name
+
+
 @contextlib.contextmanager
-def _opened(source: Source) -> Iterator[Any]:
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "given in memory"
+def _opened(given: ImageInput, max_pixels: int = MAX_PIXELS) -> Iterator[Any]:
+    source = fetched(given)
+    if isinstance(source, str):
+        name = source
+    elif isinstance(source, Downloaded):
+        name, source = source.name, source.body
+    else:
+        name = _IN_MEMORY
     try:
         with contextlib.ExitStack() as stack:
             if isinstance(source, Image.Image):
@@ -100,11 +133,7 @@ def _opened(source: Source) -> Iterator[Any]:
                 image = _identify(io.BytesIO(source))
             else:
                 image = _identify(stack.enter_context(_open(name)))
-            if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
-                raise InputError(
-                    f"Image {name} is {image.width}x{image.height}, and must have 1 to {MAX_PIXELS:,} pixels, "
-                    f"and at most {MAX_SIDE:,} on a side. Scale it."
-                )
+            check_size(f"Image {name}", image.size, max_pixels)
             yield image
     except InputError:
         raise
@@ -115,7 +144,8 @@ def _opened(source: Source) -> Iterator[Any]:
         raise InputError(f"{kind} {name} may not be read. Check its permissions.") from None
     except UnidentifiedImageError:
         fix = "pip install pillow-heif" if Path(name).suffix.lower() in (".heic", ".heif") else "Save it as JPEG or PNG"
-        raise InputError(f"{name} is not an image that Pillow can read. {fix}.") from None
+        subject = f"What was {name}" if name is _IN_MEMORY else name
+        raise InputError(f"{subject} is not an image that Pillow can read. {fix}.") from None
     except Image.DecompressionBombError as error:
         raise InputError(f"Image {name} is too large ({one_line(error)}). Scale it down.") from None
     except Exception as error:  # a decoder may raise anything
@@ -123,8 +153,6 @@ def _opened(source: Source) -> Iterator[Any]:
 
 
 def _open(name: str) -> IO[bytes]:
-    if is_url(name):
-        return io.BytesIO(name.body) if isinstance(name, Fetched) else download(name)
     path = os.path.expanduser(name)
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode):

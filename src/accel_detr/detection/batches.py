@@ -11,6 +11,7 @@ import torch
 
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.checkpoints.readout import Readout
+from accel_detr.common.limits import MAX_PIXELS
 from accel_detr.detection.preparing import Prepared, prepare
 from accel_detr.detection.results import Detections
 from accel_detr.detection.streams import map_in_started_batches, map_in_threads
@@ -37,11 +38,13 @@ class BatchRunner:
     batch_size: int
     workers: int
     clip: bool
-    keep_images = True
+    keep_images: bool | None = None
+    max_pixels = MAX_PIXELS
     _normaliser: tuple[Any, Any] = None, None
 
     def _in_batches(self, sources: Iterable[Any], query: Query) -> Iterator[Detections]:
-        work, start = partial(prepare, settings=self.preprocessing), partial(self._start, query=query)
+        work = partial(prepare, settings=self.preprocessing, max_pixels=self.max_pixels)
+        start = partial(self._start, query=query)
         if isinstance(sources, list) and len(sources) == 1:  # threads would only delay it
             return iter(start([work(sources[0])])())
         prepared = map_in_threads(work, sources, self.workers, ahead=self.workers + 2 * self.batch_size)
@@ -125,10 +128,14 @@ class BatchRunner:
         parts = [self.model, *self.model.children()]
         return not (self.model._overrides_forward or gate.has_global_hooks() or any(map(gate.is_intercepted, parts)))
 
+    def _released(self, result: Detections) -> Detections:
+        """Return the result, without its picture if that is in memory and is not to be kept."""
+        if self.keep_images is False and not isinstance(result.source, str):
+            result.source = None
+        return result
+
     def _finish(self, item: Prepared, rows: np.ndarray, query: Query, model_ms: float) -> Detections:
-        start, result = time.perf_counter(), item.result
-        if not self.keep_images:
-            result.source = result.image
+        start, result = time.perf_counter(), self._released(item.result)
         if not np.isfinite(rows).all():
             error = (
                 f"The model's output for {result.image or 'this image'} is not finite. Check its weights, or try fp32."

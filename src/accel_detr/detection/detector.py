@@ -4,7 +4,7 @@ import copy
 import difflib
 import itertools
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,17 +14,18 @@ from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
-from accel_detr.common.limits import check_whole_numbers
+from accel_detr.common.limits import MAX_PIXELS, check_whole_numbers
+from accel_detr.data.finding import find_sources, names_several
 from accel_detr.data.labels.class_names import ids_named
-from accel_detr.data.sources import find_images, is_video, names_several
-from accel_detr.data.video.names import addressed
+from accel_detr.data.source import Source, told_apart
+from accel_detr.data.urls import UrlOptions
 from accel_detr.detection.batches import BatchRunner, Query, canvas_shape
 from accel_detr.detection.devices import Device, move_to
 from accel_detr.detection.preparing import is_one_image, prepare, take
 from accel_detr.detection.results import Detections
 from accel_detr.detection.streams import available_cores
 from accel_detr.detection.tiles import detect_in_tiles
-from accel_detr.detection.videos import Position, VideoOptions, follow
+from accel_detr.detection.videos import VideoDetector, VideoOptions
 from accel_detr.errors import InputError
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
@@ -45,7 +46,11 @@ class Detector(BatchRunner):
         buckets: Pad images to a few shapes. Default: on an accelerator, or with `compile`.
         clip: Cut boxes off at the image's edge.
         workers: Decoding threads. Default: one for each core, up to 16.
-        keep_images: Whether a result holds on to an image that was given in memory or downloaded, for `draw`.
+        keep_images: Whether a result holds on to its picture, for `draw`. By default it holds one that cannot be read
+            again: given in memory, downloaded, or a stream's frame. True also holds the frames of video files.
+        max_pixels: Refuse pictures and frames with more pixels. Default, and at most: 300 million.
+        keep_query: Show URLs with their whole queries, which may hold secrets.
+        insecure: Accept any server's certificate, such as a camera's own.
         tile: Cut larger pictures into overlapping tiles of this many pixels. `size` then applies to each tile.
         device: Such as "cpu" or "cuda:1". Default: that of the best backend.
     """
@@ -66,11 +71,14 @@ class Detector(BatchRunner):
         buckets: bool | None = None,
         clip: bool = True,
         workers: int | None = None,
-        keep_images: bool = True,
+        keep_images: bool | None = None,
+        max_pixels: int | None = None,
+        keep_query: bool = False,
+        insecure: bool = False,
         tile: int | None = None,
         device: Device = None,
     ) -> None:
-        check_whole_numbers(size=size, batch_size=batch_size, workers=workers, tile=tile)
+        check_whole_numbers(size=size, batch_size=batch_size, workers=workers, tile=tile, max_pixels=max_pixels)
         self.model: Any = find_detector(model)[0]
         self._prompted = PROMPTED.get(scoring_of(self.model))
         self._tokenizer = getattr(processor, "tokenizer", None)
@@ -92,6 +100,8 @@ class Detector(BatchRunner):
         self.batch_size = batch_size or (1 if on_cpu else 8)
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
         self.classes, self.clip, self.keep_images, self.tile = classes, clip, keep_images, tile
+        self.max_pixels = max_pixels or MAX_PIXELS
+        self.keep_query, self.insecure = keep_query, insecure
         self.workers = workers or min(16, available_cores())
         if classes is not None or not self._prompted:
             self._query(None, None).readout.passes()  # wrong settings are refused now
@@ -154,55 +164,71 @@ class Detector(BatchRunner):
         """
         if errors not in ("raise", "record"):
             raise InputError(f"errors must be 'raise' or 'record', not {errors!r}.")
-        if size is not None:
-            check_whole_numbers(size=size)
-            self, sizing = copy.copy(self), self.preprocessing.sizing.with_shorter_side(size)
-            self.preprocessing = replace(self.preprocessing, sizing=sizing)
-        query, options = self._query(threshold, classes), VideoOptions(stride, track, duration)
-        images = find_images([os.fspath(images)], videos, live) if names_several(images) else addressed(images, live)
-        if is_one_image(images) or not isinstance(images, Iterable):
-            if not (is_video(images) or track):
-                return next(_checked(self._detect([take(images)], query), errors))
-            images = [images]
-        is_finite = isinstance(images, list | tuple) or hasattr(images, "ndim")
-        images = map(partial(addressed, live=live), images) if not is_finite else images
-        if isinstance(images, list | tuple):
-            images = [addressed(image, live) for image in images]
-            is_finite = not any(map(is_video, images))
+        detector = self if size is None else self._at_size(size)
+        query, options = detector._query(threshold, classes), VideoOptions(stride, track, duration)
+        items: Iterable[Any]
+        if names_several(images):
+            items = find_sources([os.fsdecode(images)], videos, UrlOptions(live, self.keep_query, self.insecure))
+        elif is_one_image(images) or not isinstance(images, Iterable):
+            image = self._source_of(images, live)
+            if not (_is_video(image) or track):
+                return next(_checked(detector._detect([take(image, self.max_pixels)], query), errors))
+            items = [image]
+        elif isinstance(images, list | tuple):
+            items = told_apart(self._source_of(image, live) for image in images)
+        else:
+            items = (self._source_of(image, live) for image in images)
 
-        has_videos = isinstance(images, list | tuple) and not is_finite
+        has_videos = isinstance(items, list) and any(map(_is_video, items))
+        results = _checked(detector._results(items, query, options, has_videos), errors)
+        is_finite = isinstance(items, list) or hasattr(images, "ndim")
+        return list(results) if is_finite and not has_videos else results
 
-        def results() -> Iterator[Detections]:
-            for are_videos, run in itertools.groupby(images, is_video):
-                if track and not (are_videos or has_videos):
-                    raise InputError(
-                        "track needs a video, camera or stream by its name. For a folder's, pass videos=True."
-                    )
-                if not are_videos:
-                    yield from self._detect(map(take, run), query)
-                for name in run if are_videos else []:
-                    yield from self._follow(os.fspath(name), query, options, Position())
+    def _at_size(self, size: int) -> "Detector":
+        check_whole_numbers(size=size)
+        detector = copy.copy(self)
+        detector.preprocessing = replace(self.preprocessing, sizing=self.preprocessing.sizing.with_shorter_side(size))
+        return detector
 
-        return list(_checked(results(), errors)) if is_finite else _checked(results(), errors)
+    def _source_of(self, image: Any, live: bool = False) -> Any:
+        """Return a path or a URL as a `Source`, and anything else as it is."""
+        if isinstance(image, str | os.PathLike):
+            return Source.of(image, UrlOptions(live, self.keep_query, self.insecure))
+        return image
 
-    def follow(self, video: str, options: VideoOptions, after: Position) -> Generator[Detections, None, None]:
-        """The results for a video from a position on, with errors recorded."""
-        return self._follow(addressed(video), self._query(None, None), options, after)
+    def _results(
+        self, items: Iterable[Any], query: Query, options: VideoOptions, has_videos: bool
+    ) -> Iterator[Detections]:
+        for are_videos, run in itertools.groupby(items, _is_video):
+            if are_videos:
+                for video in run:
+                    yield from self._for_videos(query, options).follow(video)
+            elif options.track and not has_videos:
+                first = next(run)
+                refusal = first.refusal if isinstance(first, Source) else None
+                raise InputError(
+                    refusal or "track needs a video, camera or stream by its name. For a folder's, pass videos=True."
+                )
+            else:
+                yield from self._detect((take(image, self.max_pixels) for image in run), query)
 
-    def _follow(
-        self, video: str, query: Query, options: VideoOptions, after: Position
-    ) -> Generator[Detections, None, None]:
-        def detect(frames: Iterable[Any], threshold: float) -> Iterator[Detections]:
-            return self._detect(frames, replace(query, threshold=threshold))
+    def for_videos(self, options: VideoOptions) -> VideoDetector:
+        """Return what follows videos with this detector's settings, also from where an earlier run stopped."""
+        return self._for_videos(self._query(None, None), options)
 
-        return follow(video, detect, query.threshold, options, after)
+    def _for_videos(self, query: Query, options: VideoOptions) -> VideoDetector:
+        def detect(frames: Iterable[Any], threshold: float, wanted: list[int] | None) -> Iterator[Detections]:
+            return self._detect(frames, replace(query, threshold=threshold, wanted=wanted))
+
+        names = dict(query.readout.names)
+        return VideoDetector(detect, names, query.threshold, query.wanted, options, self.max_pixels, self.keep_images)
 
     def _detect(self, sources: Iterable[Any], query: Query) -> Iterator[Detections]:
         if self.tile is None:
             return self._in_batches(sources, query)
-        results = detect_in_tiles(sources, self.tile, partial(self._in_batches, query=replace(query, threshold=0)))
-        kept = (result[result.scores >= query.threshold] for result in results)
-        return kept if self.keep_images else (replace(result, source=result.image) for result in kept)
+        all_boxes = partial(self._in_batches, query=replace(query, threshold=0))
+        results = detect_in_tiles(sources, self.tile, all_boxes, self.max_pixels)
+        return (self._released(result[result.scores >= query.threshold]) for result in results)
 
     def warm_up(self, images: Any, *, classes: Classes = None) -> None:
         """Prepare kernels and capture graphs for images of these sizes, alone and in batches.
@@ -210,7 +236,9 @@ class Detector(BatchRunner):
         A server calls this before it starts its threads, so that no request waits for a capture or can spoil one.
         """
         query = self._query(None, classes)
-        items = [prepare(take(image), self.preprocessing) for image in ([images] if is_one_image(images) else images)]
+        given = [images] if is_one_image(images) else images
+        sources = (take(self._source_of(image), self.max_pixels) for image in given)
+        items = [prepare(source, self.preprocessing, self.max_pixels) for source in sources]
         for item in {canvas_shape(item): item for item in items}.values():
             for count in sorted({self._filled(count) for count in range(1, self.batch_size + 1)}):
                 for _ in range(1 + self.model._runtime.graphs):
@@ -246,6 +274,10 @@ class Detector(BatchRunner):
         readout.least_candidates = self.least_candidates
         ids = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
         return Query(readout, threshold, ids)
+
+
+def _is_video(image: Any) -> bool:
+    return isinstance(image, Source) and image.is_video
 
 
 def _checked(results: Iterable[Detections], errors: str) -> Iterator[Detections]:

@@ -11,7 +11,9 @@ from PIL import Image
 
 from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.drawing import Detection, draw_detections
-from accel_detr.data.images import Source, load_image
+from accel_detr.data.images import ImageInput, load_image
+from accel_detr.data.source import is_remote
+from accel_detr.data.video.store import StoredFrame
 from accel_detr.errors import AccelDetrError, InputError
 
 COLUMNS = ("image", "width", "height", "label", "label_id", "score", "left", "top", "right", "bottom", "error")
@@ -23,7 +25,7 @@ _SHOWN_SIDE = 1024
 class Detections:
     """The most confident first. Iterating gives (label, label_id, score, box) tuples. A slice or a mask selects."""
 
-    #: The path or URL. None for an image that was given in memory.
+    #: The path, or the URL without its secrets. None for an image that was given in memory.
     image: str | None
     width: int = 0
     height: int = 0
@@ -36,7 +38,8 @@ class Detections:
     timings: dict[str, float] = field(default_factory=dict)
     #: Why the image could not be used, with `errors="record"`.
     error: str | None = None
-    source: Source | None = None
+    #: What the picture is read from for drawing. Never a URL.
+    source: ImageInput | StoredFrame | None = None
     #: Of a video: the frame's place in it, from 0, and its time in seconds.
     frame: int | None = None
     time: float | None = None
@@ -44,6 +47,8 @@ class Detections:
     track_ids: np.ndarray | None = None
     #: How many frames of a live source were dropped just before this one.
     dropped: int = 0
+    #: Of a video: a pixel's width over its height.
+    pixel_aspect: float = 1.0
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Detections":
@@ -51,13 +56,14 @@ class Detections:
         found = record.get("detections", [])
         boxes, scores, label_ids = (np.array([one[key] for one in found]) for key in ("box", "score", "label_id"))
         tracks = [-1 if one["track_id"] is None else one["track_id"] for one in found if "track_id" in one]
+        is_a_file = record["image"] and "frame" not in record and not is_remote(record["image"])
         return cls(
             boxes=boxes.astype(np.float32).reshape(-1, 4),
             scores=scores.astype(np.float32),
             label_ids=label_ids.astype(np.int64),
             labels=[one["label"] for one in found],
             track_ids=np.array(tracks) if tracks else None,
-            source=None if "frame" in record else record["image"],
+            source=record["image"] if is_a_file else None,
             **{key: record[key] for key in ("image", "width", "height", "error", "frame", "time") if key in record},
         )
 
@@ -150,10 +156,7 @@ class Detections:
 
     def to_json(self) -> str:
         """One line, as `accel-detr detect` writes it."""
-        line = json.dumps(self.to_dict(), ensure_ascii=False)
-        # Some readers end a line at these, and a file name that is not valid text has no UTF-8 form.
-        line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
-        return line.encode(errors="backslashreplace").decode()
+        return json_line(self.to_dict())
 
     def to_coco(self, image_id: int | str) -> list[dict[str, Any]]:
         """Entries of a COCO results file. `category_id` is the model's label id."""
@@ -171,23 +174,31 @@ class Detections:
 
     def draw(self) -> Image.Image:
         """The upright picture with its boxes. A file is read again."""
-        return draw_detections(self._picture(), self, None if self.track_ids is None else self.track_ids.tolist())
+        return draw_detections(self.picture(), self, None if self.track_ids is None else self.track_ids.tolist())
 
     def crops(self, margin: int = 0) -> list[Image.Image]:
         """Each object at the picture's full resolution, with `margin` pixels around it as far as the picture goes."""
         check_whole_numbers(least=0, margin=margin)
-        picture, size = self._picture(), np.array([self.width, self.height])
+        picture, size = self.picture(), np.array([self.width, self.height])
         low = np.clip(np.floor(self.boxes[:, :2]) - margin, 0, size - 1)
         high = np.clip(np.ceil(self.boxes[:, 2:]) + margin, low + 1, size)
         return [picture.crop(tuple(box)) for box in np.hstack([low, high]).astype(int).tolist()]
 
-    def _picture(self) -> Image.Image:
+    def picture(self) -> Image.Image:
+        """Return the upright picture without boxes. A file is read again."""
         if self.error or self.source is None:
             raise AccelDetrError(f"There is no picture to draw on. {self.error or ''}".strip())
-        picture = load_image(self.source)
+        picture = self.source.picture() if isinstance(self.source, StoredFrame) else load_image(self.source)
         if self.width and picture.size != (self.width, self.height):
             raise InputError(f"{self.image} has changed since its boxes were found. Run the detector on it again.")
         return picture
+
+
+def json_line(record: dict[str, Any]) -> str:
+    line = json.dumps(record, ensure_ascii=False)
+    # Some readers end a line at these, and a file name that is not valid text has no UTF-8 form.
+    line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+    return line.encode(errors="backslashreplace").decode()
 
 
 def table_rows(record: dict[str, Any]) -> Iterator[dict[str, Any]]:

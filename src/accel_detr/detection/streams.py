@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -16,9 +16,12 @@ def available_cores() -> int:
 
 
 def map_in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int
-) -> Iterator[Result]:
-    """`items` is read on the caller's thread. If reading it fails, the results so far come first."""
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int, waits: bool = False
+) -> Generator[Result, None, None]:
+    """Yield the function's results. `items` is read on the caller's thread; if that fails, those so far come first.
+
+    With `waits`, closing the generator waits for the calls that are under way.
+    """
     pool, iterator, failure = ThreadPoolExecutor(workers), iter(items), None
     pending: deque[Future[Result]] = deque()
     try:
@@ -35,7 +38,7 @@ def map_in_threads(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=waits, cancel_futures=True)
     if failure:
         raise failure
 

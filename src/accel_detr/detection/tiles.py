@@ -1,7 +1,6 @@
 """Runs a detector over the overlapping tiles of a large picture, over the whole, and around what the seams cut."""
 
 import math
-import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from accel_detr.data.download import Fetched, is_url
-from accel_detr.data.images import Size, load_image
+from accel_detr.common.limits import MAX_PIXELS
+from accel_detr.data.images import Size, fetched, read_picture
 from accel_detr.detection.merging import Region, merge
+from accel_detr.detection.preparing import failure, name_of
 from accel_detr.detection.results import Detections
 from accel_detr.detection.streams import map_in_threads
 from accel_detr.errors import InputError
@@ -62,20 +62,22 @@ def views_around(boxes: np.ndarray, size: Size, tile: int, most: int) -> list[Re
     return list(dict.fromkeys(map(tuple, views.tolist())))
 
 
-def detect_in_tiles(sources: Iterable[Any], tile: int, detect: Detect) -> Iterator[Detections]:
+def detect_in_tiles(
+    sources: Iterable[Any], tile: int, detect: Detect, max_pixels: int = MAX_PIXELS
+) -> Iterator[Detections]:
     """`detect` gives all of the model's boxes for each picture, or passes an error on."""
     plans: deque[_Plan] = deque()
 
     def decoded(source: Any) -> _Plan:
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        name = name_of(source)
         try:
             if isinstance(source, InputError):
                 raise source
-            source = Fetched.of(name) if name and is_url(name) else source
-            image = load_image(source)
+            source = fetched(source)
+            image = read_picture(source, max_pixels=max_pixels).image
             return _Plan(name, source, regions_of(image.size, tile), image)
         except InputError as error:
-            return _Plan(name, None, [(0, 0, 0, 0)], error)
+            return _Plan(failure(name, error).image, None, [(0, 0, 0, 0)], error)
 
     def pieces() -> Iterator[Any]:
         for plan in map_in_threads(decoded, sources, 1, ahead=1):

@@ -6,14 +6,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from accel_detr.common.limits import check_whole_numbers
+from accel_detr.common.limits import MAX_PIXELS, check_whole_numbers
+from accel_detr.data.source import Source
 from accel_detr.data.video.decoding import Frame
 from accel_detr.data.video.files import read_frames
 from accel_detr.data.video.live import read_live
-from accel_detr.data.video.names import is_live
+from accel_detr.data.video.store import FrameStore, StoredFrame
 from accel_detr.detection.results import Detections
-from accel_detr.detection.tracking import LOWEST_SCORE, Tracker
+from accel_detr.detection.track_labels import TrackLabeller
+from accel_detr.detection.tracking import Tracker, lowest_score
 from accel_detr.errors import InputError
+
+#: Takes pictures, a threshold, and the label ids to keep or None.
+Detect = Callable[[Iterable[Any], float, list[int] | None], Iterator[Detections]]
 
 
 @dataclass(frozen=True)
@@ -37,42 +42,129 @@ class Position(NamedTuple):
     track_id: int = 0
 
 
-def follow(
-    name: str,
-    detect: Callable[[Iterable[Any], float], Iterator[Detections]],
-    threshold: float,
-    options: VideoOptions,
-    after: Position,
-) -> Generator[Detections, None, None]:
-    """`detect` takes pictures and a threshold. What keeps the video from being read whole is a last result."""
-    tracker = Tracker(threshold, options.stride, after.track_id + 1) if options.track else None
-    lowest, live = min(threshold, LOWEST_SCORE) if tracker else threshold, is_live(name)
-    frames = read_live(name, options.stride) if live else read_frames(name, options.stride, after.frame + 1)
-    waiting: deque[Frame] = deque()
-    faults: list[Detections] = []
+@dataclass(frozen=True)
+class Earlier:
+    """What an earlier run did of a video."""
 
-    def pictures() -> Iterator[Any]:
-        try:
-            for frame in frames:
-                if options.duration is not None and frame.time >= options.duration:
-                    return
-                if live:  # numbers and times go on from where the last run stopped
-                    frame = frame._replace(
-                        number=frame.number + after.frame + 1, time=round(frame.time + after.time, 6)
-                    )
-                waiting.append(frame)
-                yield frame.image
-        except InputError as error:
-            faults.append(Detections(name, error=str(error)))
+    position: Position = Position()  # noqa: RUF009 (a tuple)
+    #: Its results, whose track ids are kept.
+    results: Iterable[Detections] = ()
+    #: What its tracker was given, from the first frame on. Frames that are missing here go through the model again.
+    tracker_inputs: Iterable[Detections] = ()
 
-    with contextlib.closing(frames):
-        # A live frame that waited for a batch would be old by its turn.
-        for batch in ([picture] for picture in pictures()) if live else [pictures()]:
-            for result in detect(batch, lowest):
-                frame = waiting.popleft()
-                source = result.source and frame.image
-                result = replace(
-                    result, image=name, frame=frame.number, time=frame.time, dropped=frame.dropped, source=source
-                )
-                yield tracker(result) if tracker else result
-    yield from faults
+
+@dataclass(frozen=True)
+class VideoDetector:
+    """Detects, and if asked tracks, the objects in one video after another."""
+
+    detect: Detect
+    names: dict[int, str]
+    threshold: float
+    wanted: list[int] | None = None
+    options: VideoOptions = VideoOptions()
+    max_pixels: int = MAX_PIXELS
+    #: As `Detector`'s.
+    keep_images: bool | None = None
+
+    def follow(
+        self,
+        source: Source,
+        earlier: Earlier | None = None,
+        on_detected: Callable[[Detections], None] = lambda _: None,
+    ) -> Generator[Detections, None, None]:
+        """Yield a result for each frame that is not done yet. What keeps the video from being read is a last result.
+
+        `on_detected` gets what the model finds in a frame, at once and before tracking.
+        """
+        earlier = earlier or Earlier()
+        store = FrameStore(source, self.options.stride)
+        faults: list[InputError] = []
+        detected = self._detected(source, earlier, store, on_detected, faults)
+        with contextlib.closing(detected), contextlib.closing(store):
+            results = self._tracked(source, detected, earlier) if self.options.track else detected
+            for result in results:
+                if self.keep_images and isinstance(result.source, StoredFrame):
+                    result.source = result.source.picture()
+                yield result
+        for fault in faults:
+            yield Detections(source.name, error=str(fault))
+
+    def _detected(
+        self,
+        source: Source,
+        earlier: Earlier,
+        store: FrameStore,
+        on_detected: Callable[[Detections], None],
+        faults: list[InputError],
+    ) -> Generator[Detections, None, None]:
+        """Yield what the model finds in each frame. A tracker gets all classes, doubtful boxes, and a file's start."""
+        threshold, wanted, first = self.threshold, self.wanted, earlier.position.frame + 1
+        if self.options.track:
+            threshold, wanted, first = lowest_score(self.threshold), None, 0
+            for result in earlier.tracker_inputs:
+                assert result.frame is not None
+                labels = [self.names.get(label_id, str(label_id)) for label_id in result.label_ids.tolist()]
+                yield replace(result, image=source.name, labels=labels, source=StoredFrame(store, result.frame))
+                first = result.frame + 1
+
+        waiting: deque[Frame] = deque()
+
+        def pictures() -> Iterator[Any]:
+            try:
+                for frame in frames:
+                    waiting.append(frame)
+                    yield frame.image
+            except InputError as fault:
+                faults.append(fault)
+
+        with contextlib.closing(self._frames(source, first, earlier.position)) as frames:
+            # A live frame that waited for a batch would be old by its turn.
+            batches = ([picture] for picture in pictures()) if source.is_live else [pictures()]
+            for batch in batches:
+                for result in self.detect(batch, threshold, wanted):
+                    result = self._placed(result, source, waiting.popleft(), store)
+                    on_detected(result)
+                    yield result
+
+    def _frames(self, source: Source, first: int, after: Position) -> Generator[Frame, None, None]:
+        stride, duration = self.options.stride, self.options.duration
+        if not source.is_live:
+            yield from read_frames(source, stride, first, duration, self.max_pixels)
+            return
+        with contextlib.closing(read_live(source, stride, duration, self.max_pixels)) as frames:
+            for frame in frames:  # numbers and times go on from where the last run stopped
+                yield frame._replace(number=frame.number + after.frame + 1, time=round(frame.time + after.time, 6))
+
+    def _placed(self, result: Detections, source: Source, frame: Frame, store: FrameStore) -> Detections:
+        """Return the result with its place in the video, and with a way to its picture."""
+        picture: Any = None
+        if not source.is_live:
+            store.hold(frame)
+            picture = StoredFrame(store, frame.number)
+        elif self.keep_images is not False:
+            picture = frame.image
+        return replace(
+            result,
+            image=source.name,
+            frame=frame.number,
+            time=frame.time,
+            dropped=frame.dropped,
+            pixel_aspect=frame.pixel_aspect,
+            source=picture,
+        )
+
+    def _tracked(self, source: Source, detected: Iterable[Detections], earlier: Earlier) -> Iterator[Detections]:
+        labeller = TrackLabeller(self.names, self.threshold, self.wanted, earlier.position.track_id)
+        tracked = map(Tracker(self.threshold).update, detected)
+        frames = labeller.at_once(tracked) if source.is_live else labeller.looking_ahead(tracked)
+        done = iter(earlier.results)
+        next_done = next(done, None)
+        for frame in frames:
+            number = frame.result.frame or 0
+            if number > earlier.position.frame:
+                yield labeller.result_of(frame)
+                continue
+            while next_done is not None and (next_done.frame or 0) < number:
+                next_done = next(done, None)
+            if next_done is not None and next_done.frame == number:
+                labeller.adopt_ids(frame, next_done)

@@ -2,214 +2,301 @@
 
 import contextlib
 import json
+import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel_detr.data.addresses import has_scheme
-from accel_detr.data.sources import find_images, identity, is_video
-from accel_detr.data.video.decoding import pyav
+from accel_detr.data.finding import find_sources
+from accel_detr.data.source import Source, identity
+from accel_detr.data.urls import UrlOptions
 from accel_detr.data.video.files import count_frames
-from accel_detr.data.video.names import is_live
+from accel_detr.data.video.opening import pyav
 from accel_detr.detection.detector import Detector
 from accel_detr.detection.results import Detections
 from accel_detr.detection.streams import map_in_threads
 from accel_detr.detection.tracking import byte_track
-from accel_detr.detection.videos import Position, VideoOptions
+from accel_detr.detection.videos import Earlier, VideoOptions
 from accel_detr.errors import InputError
-from accel_detr.jobs.crops import CropFolder
-from accel_detr.jobs.films import Films, with_frames
-from accel_detr.jobs.outputs import Outputs, check_replaceable
-from accel_detr.jobs.pictures import PictureFolder
-from accel_detr.jobs.prelabelling import DatasetWriter
+from accel_detr.jobs.outputs import Outputs
 from accel_detr.jobs.progress import progress_bar
 from accel_detr.jobs.ranks import Ranks
+from accel_detr.jobs.resume import Progress
+from accel_detr.jobs.saver import Saver
+from accel_detr.jobs.signals import uninterrupted
 from accel_detr.jobs.stamps import Stamp, stamp_of
 from accel_detr.jobs.summary import Summary
 
+OnRecord = Callable[[dict[str, Any]], None]
+
 
 class _Plan(NamedTuple):
-    todo: list[str]
-    #: Each saves files for one result, and passes it on.
-    savers: Sequence[Callable[[Detections], Detections]]
-    films: Films | None
-    #: Records have a URL without its credentials.
-    urls: dict[str, str]
+    progress: Progress
+    savers: Sequence[Saver]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DetectJob:
     sources: Sequence[str]
     #: Called only once the inputs and the output are known to be in order.
     load_detector: Callable[[], Detector]
     #: Whatever changes the results. A resumed run must have the same.
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
     output: Path | None = None
-    pictures: Path | None = None
+    savers: Sequence[Saver] = ()
     resume: bool = False
     overwrite: bool = False
     progress: bool = True
     #: Further files that the run reads, such as the model's. No output may be one of them.
     inputs: Sequence[Path] = ()
-    #: Whether folders' videos are taken too, and whether URLs are streams.
+    #: Whether folders' videos are taken too.
     videos: bool = False
-    live: bool = False
+    urls: UrlOptions = field(default_factory=UrlOptions)
     video_options: VideoOptions = field(default_factory=VideoOptions)
-    films: Path | None = None
-    crops: Path | None = None
-    crop_margin: int = 0
-    dataset: DatasetWriter | None = None
+    #: After a stop: whether the output is this run's, so that --resume would complete it and not an earlier one.
+    may_resume: bool = field(default=False, init=False)
 
-    def run(self, on_record: Callable[[dict[str, Any]], None] | None = None) -> Summary | None:
-        """Under torchrun, only the first process writes results, calls `on_record` and gets the summary."""
+    def run(self, on_record: OnRecord | None = None) -> Summary | None:
+        """Do the run, and return its summary. Under torchrun, only the first process writes rows and gets one."""
         ranks, summary = Ranks(), Summary()
         # Lines name their images as they were given, so a relative name means something in one folder only.
         relative = any(identity(source) != source.rstrip("/") for source in map(os.path.expanduser, self.sources))
         settings = self.settings | {"working folder": os.getcwd() if relative else None}
-        with Outputs(self.output, self.pictures, settings, self.resume, self.overwrite) as outputs:
-            plan = ranks.from_first(lambda: self._plan(outputs, summary))
-            detector = self.load_detector() if plan.todo else None
-            if detector and outputs.is_from_first_release and _was_prepared_otherwise(detector):
-                warnings.warn(
-                    f"An earlier release began {self.output}, and did not follow this model's processor. Its boxes "
-                    "differ from those that are added now. To have only right ones, start again with --overwrite.",
-                    stacklevel=1,
-                )
-            ranks.from_first(outputs.start)
-            photos = sum(not is_video(name) for name in plan.todo)
-            is_shown = self.progress and ranks.is_first and bool(photos or not (plan.todo or summary.frames))
-            unsaved: list[dict[str, Any]] = []
-
-            def add(line: str, stamp: Stamp | None, bar: Any) -> None:
-                outputs.add(record := json.loads(line), line, stamp)
-                summary.add(record)
-                unsaved.extend([record] if self.dataset and not self.output else [])
-                if on_record:
-                    with bar.external_write_mode():
-                        on_record(record)
-                bar.update()
-
-            with (
-                progress_bar(summary.images + photos, is_shown, summary.images) as bar,
-                detector.for_one_image() if detector and photos == len(plan.todo) == 1 else contextlib.nullcontext(),
-            ):
-                for are_videos, group in groupby(plan.todo, is_video):
-                    assert detector is not None
-                    if not are_videos:
-                        for line, stamp in ranks.share(list(group), partial(self._results, detector, plan)):
-                            add(line, stamp, bar)
-                    for name in group if are_videos and ranks.is_first else []:  # tracks need the frames in order
-                        self._do_video(detector, plan, name, outputs, add)
-            if ranks.is_first:
-                outputs.finish()
-                if self.dataset:
-                    self.dataset.write(outputs.records if self.output else lambda: unsaved, plan.urls)
+        with Outputs(self.output, settings, self.sources, self.resume, self.overwrite) as outputs:
+            try:
+                plan = ranks.from_first(lambda: self._plan(outputs, summary))
+                _Run(self, plan, outputs, ranks, summary, on_record).do()
+            finally:
+                self.may_resume = outputs.has_begun or (outputs.has_journal and not self.overwrite)
+        summary.written = [path for saver in plan.savers for path in saver.written]
         return summary if ranks.is_first else None
 
     def _plan(self, outputs: Outputs, summary: Summary) -> _Plan:
-        images = self._without_own(find_images(self.sources, self.videos, self.live))
-        videos = list(filter(is_video, images))
-        self._check_videos(videos)
-        if self.dataset:
-            self.dataset.check_free(filter(None, [self.output, self.pictures, self.films, self.crops]))
-        is_void = images and not any(has_scheme(name) or is_live(name) or os.path.lexists(name) for name in images)
-        may_be_done = self.resume and self.output and os.path.exists(self.output)
-        inputs = [*self.sources, *map(str, self.inputs)]
-        todo = images if is_void and not may_be_done else outputs.plan(images, inputs, summary.add)
-        if is_void and todo:
-            others = f", nor do the {len(todo) - 1} other sources" * (len(todo) > 1)
-            raise InputError(f"{todo[0]} does not exist{others}. Check the path.")
+        """Find the sources, claim the outputs, and work out what is left to do."""
+        sources = find_sources(self.sources, self.videos, replace(self.urls, key=outputs.url_key()))
+        is_void = not any(map(_may_exist, sources))
+        if is_void and not (self.resume and self.output and os.path.exists(self.output)):
+            raise _nothing_exists(sources)
+        self._check_videos([source for source in sources if source.is_video])
+        places = [place for place in (self.output, *(saver.target for saver in self.savers)) if place]
+        for saver in self.savers:
+            saver.check_request(sources, places)
+
+        outputs.inputs = {*self.sources, *map(str, self.inputs), *(source.name for source in sources)}
+        outputs.open(sources)
+        for saver in self.savers:
+            kept = saver.claim(outputs, sources)
+            outputs.inputs -= {source.name for source in sources} - {source.name for source in kept}
+            sources = kept
+        progress = outputs.progress(sources, lambda one: any(saver.is_spoilt(one) for saver in self.savers), summary)
+        if is_void and progress.todo:
+            raise _nothing_exists(progress.todo)
         summary.resumed = summary.images
-        savers, films = [outputs.pictures.save] if outputs.pictures else [], None
-        root = outputs.remembered("root", PictureFolder(Path(), images).root) if self.crops or self.films else ""
-        may_replace = self.overwrite or (self.resume and bool(summary.images or summary.frames))
-        if self.crops:
-            outputs.keep_to("--save-crops", self.crops)
-            savers.append((crops := CropFolder(self.crops, root, self.crop_margin)).save)
-            if not may_replace:
-                crops.check_free()
-        if self.films:
-            outputs.keep_to("--save-video", self.films)
-            films = Films(self.films, videos, root)
-            check_replaceable(list(map(films.path_for, videos)), [*inputs, *images])
-            fresh = (name for name in todo if is_video(name) and identity(name) not in outputs.positions)
-            if not self.overwrite and (path := next(filter(Path.exists, map(films.path_for, fresh)), None)):
-                raise InputError(f"{path} exists, and is not from this run. Move it away, or pass --overwrite.")
-        return _Plan(todo, savers, films, {name: name for name in images if has_scheme(name)})
+        for saver in self.savers:
+            saver.check(outputs, progress)
 
-    def _without_own(self, images: list[str]) -> list[str]:
-        """What a run saves inside a source folder is no source for the run that completes it."""
-        named = set(map(identity, map(os.path.expanduser, self.sources)))
-        film = self.films if self.films and self.films.suffix.lower() == ".mp4" and self.resume else None
-        own = [os.path.abspath(path) for path in (self.crops, film) if path]
-        own = [path for path in own if not any(Path(source).is_relative_to(path) for source in named)]
-        if not (self.resume or self.overwrite):  # nothing of ours is there yet
-            return images
-        return [name for name in images if not any(Path(identity(name)).is_relative_to(path) for path in own)]
+        outputs.clean()
+        for saver in self.savers:
+            saver.clean()
+        return _Plan(progress, self.savers)
 
-    def _check_videos(self, videos: list[str]) -> None:
-        """Before the model is loaded."""
+    def _check_videos(self, videos: list[Source]) -> None:
         if self.video_options.track and not videos:
             raise InputError("--track needs a video among the sources. For those in folders, pass --videos.")
         if videos:
             pyav()
         if self.video_options.track:
             byte_track()
-        if len(live := list(filter(is_live, videos))) > 1 and self.video_options.duration is None:
+        live = [video.name for video in videos if video.is_live]
+        if len(live) > 1 and self.video_options.duration is None:
             raise InputError(f"{live[0]} never ends, so {live[1]} would get no turn. Give each a run, or a --duration.")
-        if live and self.dataset:
-            raise InputError(f"--save-dataset cannot read the frames of {live[0]} again. Record a file first.")
 
-    def _do_video(self, detector: Detector, plan: _Plan, name: str, outputs: Outputs, add: Callable[..., None]) -> None:
-        after, stride = outputs.positions.get(identity(name), Position()), self.video_options.stride
-        live, goes_on = is_live(name), after.frame >= 0
-        stamp, total = (None, None) if live else (stamp_of(name), count_frames(name))
-        earlier = with_frames(name, outputs.records(), stride) if goes_on and not live else []
-        fault = None
+
+@dataclass
+class _Run:
+    """One process's part in a job that has been planned."""
+
+    job: DetectJob
+    plan: _Plan
+    outputs: Outputs
+    ranks: Ranks
+    summary: Summary
+    on_record: OnRecord | None
+    #: The rows of a run without an output, if a saver needs them at the end.
+    _kept_records: list[dict[str, Any]] = field(default_factory=list)
+    #: What has ended a stream, and with it the run.
+    _interruption: KeyboardInterrupt | None = None
+
+    def do(self) -> None:
+        todo = self.plan.progress.todo
+        detector = self._load_detector() if todo else None
+        self.ranks.from_first(self.outputs.start)
+        left = self._do_sources(detector, todo) if detector else []
+        if not self.ranks.is_first:
+            return
+        self.outputs.finish()
+        if self._interruption and (left or not self.summary.frames):
+            raise self._interruption
+        records = self.outputs.records if self.outputs.has_journal else lambda: self._kept_records
+        for saver in self.plan.savers:
+            saver.close(self.outputs, records)
+
+    def _load_detector(self) -> Detector:
+        detector = self.job.load_detector()
+        if self.outputs.is_from_first_release and _was_prepared_otherwise(detector):
+            warnings.warn(
+                f"An earlier release began {self.job.output}, and did not follow this model's processor. Its boxes "
+                "differ from those that are added now. To have only right ones, start again with --overwrite.",
+                stacklevel=1,
+            )
+        for saver in self.plan.savers:
+            saver.begin(detector.names())
+        return detector
+
+    def _do_sources(self, detector: Detector, todo: list[Source]) -> list[Source]:
+        """Do them in order. Return those that did not get their turn, because a stream was ended."""
+        photos = sum(not source.is_video for source in todo)
+        is_shown = self.job.progress and self.ranks.is_first and photos > 0
         with (
-            progress_bar(total and -(-total // stride), self.progress, after.frame // stride + 1, "frame") as bar,
-            plan.films.saving(name, earlier, goes_on) if plan.films else contextlib.nullcontext() as film,
-            contextlib.closing(detector.follow(name, self.video_options, after)) as results,
-            contextlib.suppress(*[KeyboardInterrupt] * live),  # which is how a stream is ended
+            progress_bar(self.summary.images + photos, is_shown, self.summary.images) as bar,
+            detector.for_one_image() if photos == len(todo) == 1 else contextlib.nullcontext(),
         ):
-            save = partial(_saved, [*plan.savers, *filter(None, [film])])
-            for index, result in enumerate(map(save, results)):
-                if result.frame is None:
-                    fault = result
-                else:
-                    add(result.to_json(), None if index else stamp, bar)
+            for are_videos, group in groupby(todo, lambda source: source.is_video):
+                if not are_videos:
+                    self._do_photos(detector, list(group), bar)
+                elif self.ranks.is_first:  # tracks need the frames in order
+                    for video in group:
+                        self._do_video(detector, video)
+                        if self._interruption:
+                            return todo[todo.index(video) + 1 :]
+        return []
+
+    def _do_photos(self, detector: Detector, photos: list[Source], bar: Any) -> None:
+        with contextlib.ExitStack() as stack:
+
+            def work(share: Sequence[Source]) -> Iterator[tuple[str, Stamp | None]]:
+                return stack.enter_context(contextlib.closing(self._lines_for(detector, share)))
+
+            for place, (line, stamp) in enumerate(self.ranks.share(photos, work)):
+                self._show(self._add(photos[place], line, stamp), bar)
+                bar.update()
+
+    def _lines_for(
+        self, detector: Detector, photos: Sequence[Source]
+    ) -> Generator[tuple[str, Stamp | None], None, None]:
+        """Yield each photo's line and stamp. It is stamped before it is read, so that a change in between shows."""
+        stamps: deque[Stamp | None] = deque()
+        workers = detector.workers
+
+        def stamped() -> Iterator[Source]:
+            names = (photo.name for photo in photos)
+            found = map_in_threads(stamp_of, names, workers, workers) if self.job.output else repeat(None)
+            for photo, stamp in zip(photos, found, strict=False):
+                stamps.append(stamp)
+                yield photo
+
+        with contextlib.ExitStack() as stack:
+            results = detector(stamped(), errors="record")
+            if self.plan.savers:
+                pairs = zip(photos, results, strict=True)
+                # No thread may still be saving once the locks are gone.
+                results = map_in_threads(lambda pair: self._saved(*pair), pairs, workers, ahead=workers, waits=True)
+                stack.enter_context(contextlib.closing(results))
+            for result in results:
+                yield result.to_json(), stamps.popleft()
+
+    def _do_video(self, detector: Detector, video: Source) -> None:
+        options, position = self.job.video_options, self.plan.progress.position_in(video)
+        stamp = stamp_of(video.name)
+        log = self.outputs.tracker_log(video, stamp) if options.track else None
+        total = count_frames(video)
+
+        def done() -> Iterator[Detections]:
+            return self.outputs.frames_of(video) if position.frame >= 0 and not video.is_live else iter(())
+
+        def on_detected(result: Detections) -> None:
+            if log:
+                log.append(result)
+            bar.update((result.frame or 0) // options.stride + 1 - bar.n)
+
+        steps = math.ceil(total / options.stride) if total else None
+        fault = None
+        try:
+            with contextlib.ExitStack() as stack:
+                bar = progress_bar(steps, self.job.progress, position.frame // options.stride + 1, "frame")
+                stack.enter_context(bar)
+                if log:
+                    stack.enter_context(contextlib.closing(log))
+                for saver in self.plan.savers:
+                    stack.enter_context(saver.video(video, done()))
+                earlier = Earlier(position, done(), log.read() if log else ())
+                results = detector.for_videos(options).follow(video, earlier, on_detected)
+                fault = self._add_frames(video, stack.enter_context(contextlib.closing(results)), stamp, bar)
+        except KeyboardInterrupt as interruption:
+            if not video.is_live:
+                raise
+            self._interruption = interruption  # which is how a stream is ended
+
         # Either marks the video as done, and so must wait until its file is saved.
         if fault is not None:
-            add(fault.to_json(), stamp, bar)
-        else:
-            outputs.end_video(name, stamp)
+            self._show(self._add(video, fault.to_json(), stamp), bar)
+        elif not video.is_live:
+            self.outputs.end_video(video, stamp)
+        if log:
+            log.path.unlink(missing_ok=True)
 
-    def _results(self, detector: Detector, plan: _Plan, names: Sequence[str]) -> Iterator[tuple[str, Stamp | None]]:
-        """Each image is stamped before it is read, so that a change in between shows."""
-        stamps: deque[Stamp | None] = deque()
+    def _add_frames(
+        self, video: Source, results: Iterator[Detections], stamp: Stamp | None, bar: Any
+    ) -> Detections | None:
+        """Save each frame and write its row. Return the error that ended the video, if one did."""
+        for result in results:
+            # A stream's frame cannot be had again, so its files and its row are written together.
+            with uninterrupted() if video.is_live else contextlib.nullcontext():
+                result = self._saved(video, result)
+                if result.frame is None:
+                    return result
+                record = self._add(video, result.to_json(), stamp)
+            self._show(record, bar)
+            stamp = None
+        return None
 
-        def stamped() -> Iterator[str]:
-            found = map_in_threads(stamp_of, names, detector.workers, detector.workers) if self.output else repeat(None)
-            for name, stamp in zip(names, found, strict=False):
-                stamps.append(stamp)
-                yield name
+    def _saved(self, source: Source, result: Detections) -> Detections:
+        """Save the result's files. Return it, or an error if its picture has gone since it was first read."""
+        for saver in self.plan.savers:
+            try:
+                saver.save(source, result)
+            except InputError as error:
+                result = Detections(result.image, error=str(error))
+        return result
 
-        results = detector(stamped(), errors="record")
-        if plan.savers:
-            results = map_in_threads(partial(_saved, plan.savers), results, detector.workers, ahead=detector.workers)
-        return ((result.to_json(), stamps.popleft()) for result in results)
+    def _add(self, source: Source, line: str, stamp: Stamp | None) -> dict[str, Any]:
+        record = json.loads(line)
+        self.outputs.add(record, line, stamp)
+        self.summary.add(record, source)
+        if not self.outputs.has_journal and any(saver.needs_records for saver in self.plan.savers):
+            self._kept_records.append(record)
+        return record
+
+    def _show(self, record: dict[str, Any], bar: Any) -> None:
+        if self.on_record:
+            with bar.external_write_mode():
+                self.on_record(record)
 
 
-def _saved(savers: Sequence[Callable[[Detections], Any]], result: Detections) -> Detections:
-    for save in savers:
-        result = save(result)
-    return result
+def _may_exist(source: Source) -> bool:
+    return os.path.lexists(source.name) if source.is_file else source.refusal is None
+
+
+def _nothing_exists(sources: list[Source]) -> InputError:
+    if sources[0].refusal:
+        return InputError(sources[0].refusal)
+    others = f", nor do the {len(sources) - 1} other sources" if len(sources) > 1 else ""
+    return InputError(f"{sources[0].name} does not exist{others}. Check the path.")
 
 
 def _was_prepared_otherwise(detector: Detector) -> bool:

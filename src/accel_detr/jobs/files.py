@@ -1,8 +1,12 @@
 """The files of long runs: written whole or not at all, and by one run at a time."""
 
 import contextlib
+import hashlib
 import json
 import os
+import re
+import secrets
+import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +15,10 @@ from typing import Any
 import filelock
 
 from accel_detr.errors import AccelDetrError, InputError, one_line
+
+#: In bytes, on every usual file system.
+LONGEST_NAME = 255
+_SCRATCH_ENDING = re.compile(r"\.[0-9a-f]+\.tmp$")
 
 
 @contextlib.contextmanager
@@ -25,23 +33,66 @@ def writing(target: Path, also: tuple[type[Exception], ...] = (), resumable: boo
 
 
 @contextlib.contextmanager
-def replacing(target: Path, resumable: bool = True) -> Iterator[Path]:
-    """Yields a scratch path, which takes the target's place if all goes well."""
-    scratch = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
+def replacing(target: Path, resumable: bool = True, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which takes the target's place if all goes well.
+
+    Without `overwrite`, a target that has appeared meanwhile is left alone.
+    """
+    scratch = _new_scratch(target)
     with writing(target, resumable=resumable):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
+            if not overwrite and os.path.lexists(target):
+                raise InputError(f"{target} has appeared since this run began. Move it away, or pass --overwrite.")
             scratch.replace(target)
         finally:
-            scratch.unlink(missing_ok=True)
+            _remove(scratch)
+
+
+def _new_scratch(target: Path) -> Path:
+    return beside(target, f"{secrets.token_hex(6)}.tmp")
+
+
+def is_scratch(name: str, ending: str) -> bool:
+    """Tell whether this is the name of a scratch file for a target with this ending."""
+    start, replacements = _SCRATCH_ENDING.subn("", name)
+    return name.startswith(".") and replacements > 0 and start.endswith(ending)
+
+
+def remove_scratch(target: Path) -> None:
+    """Remove what killed runs have left beside a target. The caller holds its lock."""
+    start = _SCRATCH_ENDING.sub("", _new_scratch(target).name)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(target.parent):
+            if _SCRATCH_ENDING.subn("", name) == (start, 1):
+                _remove(target.parent / name)
+
+
+def _remove(scratch: Path) -> None:
+    if os.path.isdir(scratch):
+        shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        scratch.unlink()
+
+
+def beside(target: Path, ending: str) -> Path:
+    """Return the path of a hidden file that belongs to a target, however long the target's name is."""
+    name = f".{target.name}.{ending}"
+    if len(os.fsencode(name)) > LONGEST_NAME:
+        name = f".{digest(target.name)}-{target.name[-40:]}.{ending}"
+    return target.with_name(name)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
 
 
 @contextlib.contextmanager
-def exclusive(target: Path, shown_as: Path | None = None) -> Iterator[None]:
+def exclusive(target: Path, shown_as: Path | None = None, resumable: bool = True) -> Iterator[None]:
     """Keeps other runs away from `target`. The system releases the lock if its holder dies."""
-    lock, name = filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=0), shown_as or target
-    with writing(name):
+    lock, name = filelock.FileLock(beside(target, "lock"), timeout=0), shown_as or target
+    with writing(name, resumable=resumable):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()

@@ -12,13 +12,24 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from accel_detr.data.sources import identity
+from accel_detr.data.source import identity
+from accel_detr.detection.results import json_line
 from accel_detr.errors import InputError
-from accel_detr.jobs.files import difference, exclusive, followed, make_durable, read_settings, replacing, writing
+from accel_detr.jobs.files import (
+    beside,
+    difference,
+    exclusive,
+    followed,
+    make_durable,
+    read_settings,
+    remove_scratch,
+    replacing,
+    writing,
+)
 from accel_detr.jobs.stamps import Stamp, read_stamps
+from accel_detr.jobs.upgrade import FORMAT, upgrade
 
 _LINE_START = b'{"image": '
-_FORMAT = 1
 
 
 class Journal(contextlib.ExitStack):
@@ -27,9 +38,12 @@ class Journal(contextlib.ExitStack):
         self.path = followed(path)
         #: What the run has found out and must remember. It is stored with the settings, and not compared.
         self.notes: dict[str, Any] = {}
-        self._settings = {"format": _FORMAT, **settings}
-        self._settings_path, self._stamps_path = _beside(self.path, "settings"), _beside(self.path, "stamps")
-        self._settings_beside_link = _beside(path, "settings")  # where the first release kept them
+        #: Lines are read, and rewritten, with these names in place of the ones that they have.
+        self.new_names: dict[str, str] = {}
+        self.has_old_names = False
+        self._settings = {"format": FORMAT, **settings}
+        self._settings_path, self._stamps_path = beside(self.path, "settings"), beside(self.path, "stamps")
+        self._settings_beside_link = beside(path, "settings")  # where the first release kept them
         self._whole_bytes = 0
         self._file: BinaryIO
         self._stamps: BinaryIO
@@ -37,12 +51,23 @@ class Journal(contextlib.ExitStack):
     def lock(self) -> None:
         self.enter_context(exclusive(self.path))
 
+    def stored_notes(self) -> dict[str, Any]:
+        """Return the notes as they are on the disk, unchecked."""
+        notes = (read_settings(self._settings_path) or {}).get("notes")
+        return notes if isinstance(notes, dict) else {}
+
+    def remove_scratch(self) -> None:
+        for path in (self.path, self._settings_path, self._stamps_path):
+            remove_scratch(path)
+
     def check_settings(self) -> None:
-        """Also reads the notes."""
+        """Refuse a journal that was begun with other settings, and read its notes."""
         path = next(filter(os.path.lexists, (self._settings_path, self._settings_beside_link)), None)
         earlier = {"notes": {"unchecked": True}} if path is None else read_settings(path)
-        if earlier is None or not isinstance(notes := earlier.get("notes", {}), dict):
+        if earlier is None or not isinstance(earlier.get("notes", {}), dict):
             raise InputError(f"{path} is damaged. Delete it to go on unchecked, or start again with --overwrite.")
+        earlier = upgrade(earlier)
+        notes = earlier.get("notes", {})
         if notes.get("unchecked"):  # for good: the settings of a later run say nothing of the first lines
             if any(True for _ in self.records()):
                 self.notes = notes
@@ -63,7 +88,9 @@ class Journal(contextlib.ExitStack):
         return (record for record, _ in self._lines())
 
     def stamps(self) -> dict[str, Stamp]:
-        return read_stamps(self._stamps_path)
+        """Return the stamps by their images' identities."""
+        stamps = read_stamps(self._stamps_path)
+        return {identity(self.new_names.get(name, name)): stamp for name, stamp in stamps.items()}
 
     def is_ours(self) -> bool:
         """Judged by its first line."""
@@ -71,15 +98,26 @@ class Journal(contextlib.ExitStack):
             return _LINE_START.startswith(file.read(len(_LINE_START)).rstrip(b"\0"))
 
     def _lines(self) -> Iterator[tuple[dict[str, Any], bytes]]:
-        self._whole_bytes = 0
+        whole_bytes = 0
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 torn = line.rstrip(b"\0")  # a power cut can leave zeros
                 if not line.endswith(b"\n") and torn[: len(_LINE_START)] == _LINE_START[: len(torn)]:
-                    return
+                    break
                 if line.strip():
-                    yield self._parse(line, number), line
-                self._whole_bytes += len(line)
+                    yield self._renamed(self._parse(line, number), line)
+                whole_bytes += len(line)
+        self._whole_bytes = whole_bytes
+
+    def _renamed(self, record: dict[str, Any], line: bytes) -> tuple[dict[str, Any], bytes]:
+        old = record["image"]
+        if old not in self.new_names:
+            return record, line
+        self.has_old_names = True
+        record["image"] = self.new_names[old]
+        if "error" in record:
+            record["error"] = record["error"].replace(old, record["image"])
+        return record, json_line(record).encode() + b"\n"
 
     def _parse(self, line: bytes, number: int) -> dict[str, Any]:
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
@@ -88,8 +126,12 @@ class Journal(contextlib.ExitStack):
                 return record
         raise InputError(f"Line {number} of {self.path} is not a result of ours. Remove it, or choose another output.")
 
-    def drop(self, images: Collection[str]) -> None:
-        """The lines of these identities, and each line that repeats an image or a frame."""
+    def rewrite_without(self, images: Collection[str]) -> None:
+        """Drop the lines of these identities, and those that repeat another. The rest get their new names."""
+        if self.has_old_names:
+            stamps = read_stamps(self._stamps_path)
+            with replacing(self._stamps_path) as scratch:
+                scratch.write_bytes(b"".join(one.line(self.new_names.get(name, name)) for name, one in stamps.items()))
         seen: set[tuple[str, int | None]] = set()
         with replacing(self.path) as scratch:
             with scratch.open("wb") as kept:
@@ -131,10 +173,6 @@ class Journal(contextlib.ExitStack):
     def finish(self) -> None:
         with writing(self.path):
             os.fsync(self._file.fileno())
-
-
-def _beside(journal: Path, kind: str) -> Path:
-    return journal.with_name(f".{journal.name}.{kind}")
 
 
 def _is_result(record: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
-"""What `detect` writes. It replaces only its own files and those named with --overwrite, once it has a result."""
+"""The rows that `detect` writes. Earlier ones are replaced only with --overwrite, and once there is a result."""
 
 import contextlib
+import glob
 import itertools
 import json
 import os
@@ -12,25 +13,29 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from accel_detr.data.sources import ANNOTATED_SUFFIX, identity, is_video
-from accel_detr.data.video.names import is_live
-from accel_detr.detection.videos import Position
+from accel_detr.data.source import Source, identity
+from accel_detr.data.urls import HIDDEN, own_key
+from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
 from accel_detr.jobs.exports import EXPORTS
-from accel_detr.jobs.files import checksum, exclusive, followed, replacing, writing
+from accel_detr.jobs.files import beside, checksum, digest, followed, remove_scratch, replacing, writing
 from accel_detr.jobs.journal import Journal
-from accel_detr.jobs.pictures import PictureFolder
+from accel_detr.jobs.resume import Progress, read_progress
 from accel_detr.jobs.stamps import Stamp
+from accel_detr.jobs.summary import Summary
+from accel_detr.jobs.tracker_log import TrackerLog
+from accel_detr.jobs.upgrade import renamings
 
 _JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
 
 
 class Outputs(contextlib.ExitStack):
-    """The journal, the CSV or COCO file that is made from it, and the folder of pictures. Each may be absent."""
+    """The journal, and the CSV or COCO file that is made from it. Either may be absent. It holds the run's locks."""
 
     def __init__(
-        self, output: Path | None, folder: Path | None, settings: dict[str, Any], resume: bool, overwrite: bool
+        self, output: Path | None, settings: dict[str, Any], given: Sequence[str], resume: bool, overwrite: bool
     ) -> None:
+        """`given` has the sources as the user named them."""
         super().__init__()
         if output is None and resume:
             raise InputError("--resume needs the --output of the run to complete.")
@@ -43,165 +48,150 @@ class Outputs(contextlib.ExitStack):
             beside_link = Path(f"{output}.jsonl")  # where the first release kept it
             output = beside_link if os.path.exists(beside_link) else Path(f"{self._export}.jsonl")
         self._journal = self.enter_context(Journal(output, settings)) if output else None
-        self._folder, self._run = folder, json.dumps(settings)
-        self._resume, self._overwrite = resume, overwrite
-        self._outdated: set[str] | None = None
+        self.given, self.resume, self.overwrite = given, resume, overwrite
+        self.has_journal = self._journal is not None
+        self.settings_text = json.dumps(settings)
+        #: Whether there is an earlier run to complete, and whether this one has taken the journal over.
+        self.is_resumed = self.has_begun = False
+        #: What the run must remember. It is stored with the journal, if there is one.
+        self.notes: dict[str, Any] = {}
+        #: The files that the run reads.
+        self.inputs: set[str] = set()
+        #: The identities whose lines must go, if the journal has to be written anew.
+        self._to_drop: set[str] | None = None
         #: Errors wait here while earlier results are still to be replaced.
         self._held: list[tuple[str, str, Stamp | None]] | None = None
-        self._has_begun = self._has_grown = False
-        self.pictures: PictureFolder | None = None
-        #: How far each video has come, by its identity.
-        self.positions: dict[str, Position] = {}
-        self._lines_of_videos: Counter[str] = Counter()
+        self._has_grown = False
+        self._frames: Counter[str] = Counter()
 
-    def plan(self, images: list[str], inputs: Sequence[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
-        """The images that are left to do. `on_done` gets the others' records. Changes no existing file."""
+    def url_key(self) -> str | None:
+        """Return the key that the run to complete has named its URLs with, perhaps on another machine."""
+        key = self._journal.stored_notes().get("url key") if self._journal and self.resume else None
+        return key if isinstance(key, str) else None
+
+    def open(self, sources: list[Source]) -> None:
+        """Lock the journal, and check that it may be written or completed. Change no existing file."""
         journal = self._journal
-        if journal:
-            journal.lock()
-        if self._folder:
-            self.enter_context(exclusive(self._folder / "pictures", shown_as=self._folder))
-        files = [path for path in (self._export, journal and journal.path) if isinstance(path, Path)]
-        check_replaceable(files, [*inputs, *images])
-        resumed = journal if self._resume and journal is not None and journal.path.exists() else None
-        if resumed:
-            resumed.check_settings()
-        else:
-            self._check_files_are_free(files)
-        if resumed and not resumed.notes:
-            resumed.notes["first release"] = True
-            self._note_unedited_export(resumed)
-        passed_over = set(images) - set(images := self._place_pictures(images, resumed))
-        todo = self._left_to_do(resumed, images, on_done) if resumed else images
-        if self.pictures:
-            firsts = [one for name in todo for one in (self.pictures.frames_of(name) if is_video(name) else [name])]
-            check_replaceable(list(map(self.pictures.path_for, firsts)), [*{*inputs} - passed_over, *images])
-            self._check_pictures_are_free(self.pictures, firsts, resumed.notes if resumed else {})
-        if journal and not resumed:
-            journal.notes |= {
-                "replaces until": self._overwrite and time.time(),
-                "export": self._export and checksum(self._export),
-            }
-        return todo
-
-    def _check_files_are_free(self, files: list[Path]) -> None:
-        if not (existing := list(filter(Path.exists, files))) or self._journal is None:
+        if journal is None:
             return
-        journal = self._journal.path
-        if self._export and journal in existing and not self._journal.is_ours():
-            raise InputError(f"{journal} is not ours, and the run needs that name. Choose another output.")
-        if self._resume and not self._overwrite:
+        journal.lock()
+        files = [journal.path] if self._export is None else [self._export, journal.path]
+        self.check_are_no_inputs(files)
+        self.is_resumed = self.resume and journal.path.exists()
+        if self.is_resumed:
+            journal.check_settings()
+            if journal.notes.get("first release") and "export" not in journal.notes:
+                self._note_unedited_export(journal)
+            journal.new_names = renamings(sources)
+        else:
+            self._check_files_are_free(journal, files)
+            journal.notes["replaces until"] = self.overwrite and time.time()
+            journal.notes["export"] = self._export and checksum(self._export)
+        self.notes = journal.notes
+        if any(HIDDEN in source.name and not source.is_file for source in sources):
+            self.notes["url key"] = self.url_key() or own_key()
+
+    def _check_files_are_free(self, journal: Journal, files: list[Path]) -> None:
+        existing = list(filter(Path.exists, files))
+        if not existing:
+            return
+        if self._export and journal.path in existing and not journal.is_ours():
+            raise InputError(f"{journal.path} is not ours, and the run needs that name. Choose another output.")
+        if self.resume and not self.overwrite:
             raise InputError(
-                f"{existing[0]} exists, but its journal {journal} is gone, so its run cannot be resumed. "
+                f"{existing[0]} exists, but its journal {journal.path} is gone, so its run cannot be resumed. "
                 "Start again with --overwrite, or choose another output."
             )
-        if not self._overwrite:
+        if not self.overwrite:
             raise InputError(f"{existing[0]} exists. Pass --resume to complete its run, or --overwrite to replace it.")
-        self._held = [] if any(path.stat().st_size for path in existing) else None
+        if any(path.stat().st_size for path in existing):
+            self._held = []
 
     def _note_unedited_export(self, journal: Journal) -> None:
-        """The first release did not note what it had written."""
+        """Note what the first release has written, which it did not do itself."""
         if self._export and self._write_export and self._export.exists():
             with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)):
                 self._write_export(journal.records, Path(scratch, "export"))
                 journal.notes["export"] = checksum(Path(scratch, "export"))
 
-    def _place_pictures(self, images: list[str], resumed: Journal | None) -> list[str]:
-        """Returns the images without those that are pictures of the others, which a shell's glob takes in."""
-        if self._folder is None:
-            return images
-        notes = self._journal.notes if self._journal else {}
-        earlier = notes.get("pictures", {})
-        place = self._same_place("--save-images", self._folder, earlier)
-        done = [record["image"] for record in resumed.records()] if resumed and not earlier else []
-        pictures = self.pictures = PictureFolder(self._folder, [*images, *done], earlier.get("root"), self._run)
-        notes["pictures"] = place | {"root": pictures.root}
-        if not any(name.endswith(ANNOTATED_SUFFIX) for name in images):
-            return images
-        made = {os.path.abspath(pictures.path_for(name)) for name in images}
-        return [name for name in images if identity(name) not in made]
+    @property
+    def is_from_first_release(self) -> bool:
+        return bool(self.notes.get("first release"))
 
-    def keep_to(self, flag: str, path: Path) -> None:
-        """A resumed run replaces what it finds in its places, so it may not be given others."""
-        if self._journal:
-            self._journal.notes[flag] = self._same_place(flag, path, self._journal.notes.get(flag, {}))
+    def check_are_no_inputs(self, paths: list[Path]) -> None:
+        """Refuse to replace a file that the run reads, under any of its names, or what is no plain file."""
+        by_inode = {_inode(path): path for path in paths if path.exists()}
+        if not by_inode:
+            return
+        for name in self.inputs:
+            if clash := by_inode.get(_inode(name)):
+                raise InputError(f"{clash} is one of the inputs. Choose another output.")
+        for path in by_inode.values():
+            if not path.is_file():
+                raise InputError(f"{path} is {'a folder' if path.is_dir() else 'a pipe or a device'}. Name a file.")
 
-    def _same_place(self, flag: str, path: Path, earlier: dict[str, str]) -> dict[str, str]:
-        """It may have moved together with the journal."""
-        home = os.path.dirname(os.path.realpath(self._journal.path if self._journal else path))
-        place = {"folder": os.path.realpath(path), "from the journal": os.path.relpath(os.path.realpath(path), home)}
-        if earlier and all(earlier[key] != value for key, value in place.items()):
+    def keep_to(self, flag: str, path: Path) -> bool:
+        """Tie a flag's place to the run, which replaces what it finds there. Return whether it was tied already."""
+        if self._journal is None:
+            return False
+        place, earlier = self.place_of(path), self.notes.get(flag)
+        if earlier and not is_same_place(earlier, place):
             raise InputError(
                 f"The run was begun with {flag} {earlier['folder']}, not {path}. "
                 "Resume with the same, or start again with --overwrite."
             )
-        return place
+        self.notes[flag] = place
+        return bool(earlier)
 
-    def _left_to_do(self, journal: Journal, images: list[str], on_done: Callable[[dict[str, Any]], None]) -> list[str]:
-        wanted, stamps, written = set(map(identity, images)), journal.stamps(), journal.path.stat().st_mtime
-        seen, outdated, doubtful, has_repeats = set(), set(), [], False
-        filmed: set[str] = set()
-        for record in journal.records():
-            key = identity(name := record["image"])
-            if "frame" in record:
-                if key not in filmed and key in wanted and key in stamps and not stamps[key].fits(name):
-                    outdated.add(key)
-                filmed.add(key)
-                if record["frame"] <= self.positions.get(key, Position()).frame:
-                    has_repeats = True
-                elif key in wanted and key not in outdated:
-                    self._advance(key, record)
-                    on_done(record)
-                continue
-            has_repeats |= key in seen
-            if key in wanted and key not in seen:
-                if (key in stamps and not stamps[key].fits(name)) or (self.pictures and self.pictures.is_cut_off(name)):
-                    outdated.add(key)
-                else:
-                    on_done(record)
-                    doubtful += [name] * (
-                        key not in stamps and os.path.exists(name) and os.path.getmtime(name) > written
-                    )
-            seen.add(key)
-        # A video is done once it has its error, or all the lines that its stamp counts. A live one never is.
-        seen |= {
-            key
-            for key in filmed
-            if key not in wanted or getattr(stamps.get(key), "lines", None) == self._lines_of_videos[key]
-        }
-        seen -= {identity(name) for name in images if is_live(name)}
-        self._outdated = outdated if outdated or has_repeats else None
-        for names, remark in (
-            (seen - wanted, "also has {} images that are not among the sources. They stay"),
-            (outdated, "has {} images that have changed, or whose pictures are cut off. They are done again"),
-            (doubtful, "is older than {} of its images, such as {}. If they have changed, delete their lines"),
-        ):
-            if names:
-                warnings.warn(f"{journal.path} {remark.format(len(names), min(names))}.", stacklevel=1)
-        return [name for name in images if identity(name) not in seen or identity(name) in outdated]
+    def place_of(self, path: Path) -> dict[str, str]:
+        home = os.path.dirname(os.path.realpath(self._journal.path if self._journal else path))
+        return {"folder": os.path.realpath(path), "from the journal": os.path.relpath(os.path.realpath(path), home)}
 
-    def _advance(self, key: str, record: dict[str, Any]) -> None:
-        tracks = [found.get("track_id") or 0 for found in record.get("detections", ())]
-        highest = max([self.positions.get(key, Position()).track_id, *tracks])
-        self.positions[key] = Position(record["frame"], record["time"], highest)
-        self._lines_of_videos[key] += 1
+    def progress(self, sources: list[Source], is_spoilt: Callable[[Source], bool], summary: Summary) -> Progress:
+        """Return what is left to do of the sources. The summary gets the rest."""
+        journal = self._journal
+        if journal is None or not self.is_resumed:
+            return Progress(sources)
+        progress = read_progress(journal, sources, is_spoilt, summary)
+        if journal.has_old_names:
+            warnings.warn(
+                f"{journal.path} has URLs under other names than this run gives them, and they are renamed. "
+                "--keep-query decides whether names have whole queries.",
+                stacklevel=1,
+            )
+        if progress.outdated or progress.has_repeats or journal.has_old_names:
+            self._to_drop = progress.outdated
+        self._frames = progress.frames.copy()
+        return progress
 
-    def _check_pictures_are_free(self, pictures: PictureFolder, todo: list[str], notes: dict[str, Any]) -> None:
-        for name in [] if self._overwrite else todo:
-            if not (path := pictures.path_for(name)).exists():
-                continue
-            is_own = pictures.is_own(name) or (notes.get("first release") and pictures.is_unsigned(name))
-            if not ((self._resume and is_own) or path.stat().st_mtime < notes.get("replaces until", 0)):
-                raise InputError(f"{path} exists, and is not from this run. Move it away, or pass --overwrite.")
+    def clean(self) -> None:
+        """Remove the scratch files that a killed run has left."""
+        if self._export:
+            remove_scratch(self._export)
+        if self._journal:
+            self._journal.remove_scratch()
+            if not self.is_resumed:
+                self._remove_tracker_logs(self._journal)
 
-    @property
-    def is_from_first_release(self) -> bool:
-        return bool(self._journal and self._journal.notes.get("first release"))
+    def start(self) -> None:
+        """Begin the journal if that replaces nothing. Before the first file is saved, it should say where files go."""
+        if self._journal and self._held is None and self._to_drop is None:
+            self._begin(self._journal)
+
+    def _begin(self, journal: Journal) -> None:
+        if self.has_begun:
+            return
+        if self._to_drop is not None:
+            journal.save_notes()  # with the key of the new names
+            journal.rewrite_without(self._to_drop)
+        journal.begin()
+        self.has_begun = True
 
     def add(self, record: dict[str, Any], line: str, stamp: Stamp | None) -> None:
         if self._journal is None:
             return
-        self._lines_of_videos.update([identity(record["image"])] * ("frame" in record))
+        if "frame" in record:
+            self._frames[identity(record["image"])] += 1
         waiting = self._held if self._held is not None else []
         waiting.append((record["image"], line, stamp))
         if self._held is not None and "error" in record:
@@ -213,46 +203,63 @@ class Outputs(contextlib.ExitStack):
                 self._journal.stamp(image, its_stamp)
             self._journal.append(text)
 
-    def end_video(self, name: str, stamp: Stamp | None) -> None:
-        if self._journal and self._has_begun:
-            lines = self._lines_of_videos[identity(name)]
-            self._journal.stamp(name, (stamp or Stamp(0, 0, None))._replace(lines=lines))
+    def end_video(self, video: Source, stamp: Stamp | None) -> None:
+        if self._journal and self._held is None:
+            self._begin(self._journal)
+            self._journal.stamp(video.name, (stamp or Stamp(0, 0, None))._replace(lines=self._frames[video.identity]))
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The journal's."""
+        """Yield the journal's lines."""
         return self._journal.records() if self._journal else iter(())
 
-    def remembered(self, name: str, value: Any) -> Any:
-        """What the run noted under this name when it began."""
-        return self._journal.notes.setdefault(name, value) if self._journal else value
+    def frames_of(self, video: Source) -> Iterator[Detections]:
+        """Yield the results that the journal has for a video's frames, each once."""
+        last = -1
+        for record in self.records():
+            if record.get("frame", -1) > last and identity(record["image"]) == video.identity:
+                last = record["frame"]
+                yield Detections.from_dict(record)
 
-    def start(self) -> None:
-        """Before the first picture is saved, a new run's journal must say where pictures go."""
-        if self._journal and self._held is None and self._outdated is None:
-            self._begin(self._journal)
+    def tracker_log(self, video: Source, stamp: Stamp | None) -> TrackerLog | None:
+        """Return the log for this version of a video file, with these settings."""
+        if self._journal is None or video.is_live:
+            return None
+        version = [self.settings_text, video.identity, stamp and [stamp.size, stamp.checksum]]
+        return TrackerLog(beside(self._journal.path, f"{digest(json.dumps(version))}.tracking"))
 
-    def _begin(self, journal: Journal) -> None:
-        if not self._has_begun:
-            if self._outdated is not None:
-                journal.drop(self._outdated)
-            journal.begin()
-            self._has_begun = True
+    def _remove_tracker_logs(self, journal: Journal) -> None:
+        example = beside(journal.path, f"{digest('')}.tracking").name
+        for path in journal.path.parent.glob(glob.escape(example).replace(digest(""), "?" * len(digest("")))):
+            path.unlink(missing_ok=True)
+
+    def save_notes(self) -> None:
+        if self._journal:
+            self._journal.save_notes()
+
+    def checksum(self) -> int | None:
+        """Return a number that changes with the rows."""
+        return checksum(self._journal.path) if self._journal else None
 
     def finish(self) -> None:
-        if (journal := self._journal) is None:
+        journal = self._journal
+        if journal is None:
             return
         if self._held:
             raise InputError(
                 f"No image could be done, so {self._export or journal.path} stays as it was. The first error: "
                 + json.loads(self._held[0][1])["error"]
             )
+        if self._held is not None:  # stopped before the first result
+            return
         self._begin(journal)
         journal.finish()
+        self._remove_tracker_logs(journal)
         export = self._export
         if not (export and self._write_export):
             return
         # One that is newer than the journal is complete, and may have been edited since.
-        if self._has_grown or not export.exists() or export.stat().st_mtime_ns < journal.path.stat().st_mtime_ns:
+        is_behind = not export.exists() or export.stat().st_mtime_ns < journal.path.stat().st_mtime_ns
+        if self._has_grown or self._to_drop is not None or is_behind:
             with replacing(export) as scratch:
                 self._write_export(journal.records, scratch)
                 written = checksum(scratch)
@@ -262,18 +269,15 @@ class Outputs(contextlib.ExitStack):
             journal.save_notes()
 
 
+def is_same_place(earlier: dict[str, Any], place: dict[str, str]) -> bool:
+    """Tell whether it is where it was, or has moved together with the journal."""
+    return any(earlier.get(key) == value for key, value in place.items())
+
+
 def _set_aside(export: Path) -> None:
     names = (export.with_name(f"{export.stem}.edited-{number}{export.suffix}") for number in itertools.count(1))
     copy = export.rename(next(itertools.filterfalse(os.path.lexists, names)))
     warnings.warn(f"{export} may have been edited since it was written. That version is now {copy}.", stacklevel=1)
-
-
-def check_replaceable(outputs: list[Path], inputs: list[str]) -> None:
-    by_inode = {_inode(path): path for path in outputs if path.exists()}
-    if by_inode and (clash := next((by_inode[key] for name in inputs if (key := _inode(name)) in by_inode), None)):
-        raise InputError(f"{clash} is one of the inputs. Choose another output.")
-    if other := next(itertools.filterfalse(Path.is_file, by_inode.values()), None):
-        raise InputError(f"{other} is {'a folder' if other.is_dir() else 'a pipe or a device'}. Name a file.")
 
 
 def _inode(path: str | Path) -> tuple[int, int] | None:

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_detr.data.sources import identity
 from accel_detr.jobs.files import checksum
 
 
@@ -40,10 +39,12 @@ def stamp_of(name: str) -> Stamp | None:
 
 
 def read_stamps(path: Path) -> dict[str, Stamp]:
-    stamps = {}
+    """Return the last stamp of each name."""
+    stamps: dict[str, Stamp] = {}
     with contextlib.suppress(OSError), path.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError, TypeError):
                 name, *numbers = json.loads(line)
-                stamps[identity(name)] = Stamp(*numbers)
+                stamps.pop(name, None)  # so that the latest spelling of a path comes last
+                stamps[os.fspath(name)] = Stamp(*numbers)
     return stamps

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from accel_detr.data.sources import is_video
+from accel_detr.data.source import Source
 
 _ERRORS_KEPT = 5
 
@@ -22,10 +23,14 @@ class Summary:
     dropped: int = 0
     #: For each video and track, how often it had each class.
     votes: dict[tuple[str, int], Counter[str]] = field(default_factory=dict, repr=False)
+    #: The videos and data sets that the run has saved.
+    written: list[Path] = field(default_factory=list)
 
-    def add(self, record: dict[str, Any]) -> None:
-        self.images += "frame" not in record and not ("error" in record and is_video(record["image"]))
-        self.frames += "frame" in record
+    def add(self, record: dict[str, Any], source: Source) -> None:
+        if "frame" in record:
+            self.frames += 1
+        elif not source.is_video:
+            self.images += 1
         self.dropped += record.get("dropped", 0)
         self.detections += len(record.get("detections", ()))
         for found in record.get("detections", ()):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from accel_detr.errors import InputError, one_line
-from accel_detr.jobs.files import changed_setting, make_durable, read_settings, replacing, writing
+from accel_detr.jobs.files import changed_setting, is_scratch, make_durable, read_settings, replacing, writing
 
 _FORMAT = 2  # 1 has no start, no recipe and no average of the weights
 _MARKER, _PUBLISHED = "complete", "published"
@@ -80,10 +80,17 @@ class RunFolder:
         settings = {"format": self._format, **settings}
         if latest and (change := changed_setting(self._description, settings)):
             raise InputError(f"{self.path} was begun with {change}. Resume with the same, or choose another --output.")
+        self._remove_scratch()
         with replacing(self._description) as scratch:
             scratch.write_text(json.dumps(settings, indent=2))
             make_durable(scratch)
         self._keep_only(latest)
+
+    def _remove_scratch(self) -> None:
+        """Remove the copies that a killed run had not finished."""
+        for path in (*self.path.glob(".*"), *self.last.glob(".*")):
+            if is_scratch(path.name, ""):
+                path.unlink(missing_ok=True)
 
     def commit_start(self) -> None:
         _seal(self.start)

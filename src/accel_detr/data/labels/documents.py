@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel_detr.common.text import encoding_of
+from accel_detr.common.text import MAX_LIST_BYTES, check_is_list, encoding_of
 from accel_detr.errors import InputError, one_line
 
 MAX_BYTES = 8 * 10**9
-#: Of one image's labels, and of a list of images.
-MAX_TEXT_BYTES, MAX_LIST_BYTES = 16 * 10**6, 500 * 10**6
+#: Of one image's labels.
+MAX_TEXT_BYTES = 16 * 10**6
 _QUOTES = "\u201c\u201d\u201e\u00ab\u00bb"
 _BEYOND_ASCII = re.compile(r"[^\0-\x7f]+")
 
@@ -25,7 +26,7 @@ class Document(NamedTuple):
     encoding: str
 
 
-def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> Document:
+def read_text(file: Path, limit: int = MAX_TEXT_BYTES, is_list: bool = False) -> Document:
     """The errors leave the file's name to the caller."""
     try:
         status = file.stat()
@@ -34,13 +35,24 @@ def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> Document:
         data = file.read_bytes()
     except OSError as error:
         raise InputError(f"it cannot be read ({one_line(error)})") from None
+    if is_list:
+        check_is_list(data)
     return Document(data.decode(encoding := encoding_of(data), "replace"), encoding)
 
 
 def lines_of(file: Path, limit: int = MAX_TEXT_BYTES) -> list[tuple[int, str]]:
-    """Those that are not empty, each with its number."""
-    numbered = enumerate(re.split(r"\r\n|\r|\n", read_text(file, limit).content), 1)
-    return [(number, text) for number, line in numbered if (text := line.strip(" \t\xa0\ufeff\x1a"))]
+    """Return the lines that are not empty, each with its number."""
+    return _numbered_lines(read_text(file, limit).content)
+
+
+def lines_of_list(file: Path) -> list[tuple[int, str]]:
+    """Return the same for a list of images, which may be far longer."""
+    return _numbered_lines(read_text(file, MAX_LIST_BYTES, is_list=True).content)
+
+
+def _numbered_lines(text: str) -> list[tuple[int, str]]:
+    stripped = (line.strip(" \t\xa0\ufeff\x1a") for line in re.split(r"\r\n|\r|\n", text))
+    return [(number, line) for number, line in enumerate(stripped, 1) if line]
 
 
 @contextmanager
@@ -52,12 +64,22 @@ def naming(file: Path) -> Iterator[None]:
         raise InputError(f"Cannot use {file}: {str(fault).rstrip('.')}. Correct that file.") from None
 
 
+def check_json_size(file: Path) -> None:
+    """Refuse a file that is too large, or a large one that was never written to its end, without reading it."""
+    size = file.stat().st_size
+    if size > MAX_BYTES:
+        raise InputError(f"{file} is larger than {MAX_BYTES / 1e9:g} GB. Split it, or export it without masks.")
+    if size > MAX_TEXT_BYTES:
+        with file.open("rb") as opened:
+            opened.seek(-16, os.SEEK_END)
+            if not any(opened.read()):
+                raise InputError(f"{file} ends in zeros, as a copy that was cut off does. Copy or export it again.")
+
+
 def read_json(file: Path, slimmed: Callable[[dict[str, Any]], Any] | None = None) -> Document:
     """`slimmed` replaces each object as soon as it is parsed, so that what it drops never piles up."""
     try:
-        status = file.stat()
-        if stat.S_ISREG(status.st_mode) and status.st_size > MAX_BYTES:
-            raise InputError(f"{file} is larger than {MAX_BYTES / 1e9:g} GB. Split it, or export it without masks.")
+        check_json_size(file)
         text, encoding = _read_escaped(file)
         return Document(json.loads(text, object_hook=slimmed), encoding)
     except InputError:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_detr.data.labels.documents import check_json_size
 from accel_detr.errors import InputError
 
 _WORDS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test",)}
@@ -97,6 +98,7 @@ def _may_be_coco(file: Path) -> bool:
     if not os.path.isfile(file):
         return False
     try:
+        check_json_size(file)
         with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
 
             def has(key: str) -> bool:
@@ -104,6 +106,8 @@ def _may_be_coco(file: Path) -> bool:
 
             # Label Studio puts one with categories alone beside its YOLO labels.
             return has("categories") and (file.name != "notes.json" or has("images"))
+    except InputError:
+        raise
     except (OSError, ValueError):
         return False
 

@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder
 
+from accel_detr.data.finding import ANNOTATED_SUFFIX, IMAGE_EXTENSIONS
 from accel_detr.data.images import read_header
 from accel_detr.data.labels.collecting import Collector, Listings, Part, files_in, folders_in
 from accel_detr.data.labels.dataset import Box, LabelledImage, LabelledSet, OnFault
-from accel_detr.data.labels.documents import MAX_LIST_BYTES, check_names, lines_of, naming, read_text
+from accel_detr.data.labels.documents import check_names, lines_of_list, naming, read_text
 from accel_detr.data.labels.geometry import around_turned, to_upright
 from accel_detr.data.labels.layouts import split_named
 from accel_detr.data.labels.values import finite, is_set
-from accel_detr.data.sources import ANNOTATED_SUFFIX, IMAGE_EXTENSIONS
 from accel_detr.errors import InputError
 
 _LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
 _IMAGE_FOLDERS = ("jpegimages", "images", "imgs", "img")
 _LINE = "accel_detr.line"
+_MOST_ELEMENTS, _DEEPEST, _LONGEST_TAG = 500_000, 100, 1000
 
 
 def parts_of(root: Path) -> dict[str, Part] | None:
@@ -67,7 +68,7 @@ def _listed(home: Path) -> dict[str, list[Path]]:
         if (file := next((lists[name] for name in names if name in lists), None)) is None:
             return []
         with naming(file):
-            return list(dict.fromkeys(label_file(line) for _, line in lines_of(file, MAX_LIST_BYTES)))
+            return list(dict.fromkeys(label_file(line) for _, line in lines_of_list(file)))
 
     groups = {"val": members("val", "valid", "validation"), "test": members("test")}
     held_out = set(groups["val"])
@@ -133,26 +134,39 @@ class _Builder(TreeBuilder):
     """Lowers the tags, and notes each element's line."""
 
     expat: Any
+    _count = _depth = 0
 
     def start(self, tag: Any, attributes: Any) -> Element:
+        self._count += 1
+        self._depth += 1
+        if self._count > _MOST_ELEMENTS or self._depth > _DEEPEST:
+            raise InputError(f"it has more than {_MOST_ELEMENTS:,} elements, or more than {_DEEPEST} levels of them")
+        if max(map(len, [tag, *attributes])) > _LONGEST_TAG:  # a namespace is repeated in each name
+            raise InputError(f"it has a tag or a namespace of more than {_LONGEST_TAG:,} letters")
         return super().start(tag.rpartition("}")[2].lower(), {_LINE: str(self.expat.CurrentLineNumber)})
 
     def end(self, tag: Any) -> Element:
+        self._depth -= 1
         return super().end(tag.rpartition("}")[2].lower())
 
 
+def _refuse_declarations(name: str, system_id: Any, public_id: Any, has_internal_subset: bool) -> None:
+    if has_internal_subset:
+        raise InputError("it declares entities or attributes in its DOCTYPE, which are never expanded")
+
+
 def _parsed(file: Path) -> tuple[Element, str]:
-    from defusedxml import DefusedXmlException
     from defusedxml.ElementTree import DefusedXMLParser
 
     text, encoding = read_text(file)
     parser = DefusedXMLParser(target=(builder := _Builder()))
     builder.expat = parser.parser
+    parser.parser.StartDoctypeDeclHandler = _refuse_declarations
     try:
         parser.feed(text.lstrip() if text.lstrip().startswith("<?xml") else text)
         document = parser.close()
-    except DefusedXmlException:
-        raise InputError("it declares entities, which are never expanded") from None
+    except InputError:
+        raise
     except (ParseError, ValueError) as error:
         raise InputError(f"it is not valid XML ({error})") from None
     if document.tag != "annotation":

@@ -8,19 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accel_detr.data.finding import ANNOTATED_SUFFIX, IMAGE_EXTENSIONS
 from accel_detr.data.images import read_header
 from accel_detr.data.labels.collecting import Collector, Listings, Part, files_in, folders_in
 from accel_detr.data.labels.dataset import Box, LabelledImage, LabelledSet, OnFault
-from accel_detr.data.labels.documents import MAX_LIST_BYTES, check_names, lines_of, naming, read_text
+from accel_detr.data.labels.documents import check_names, lines_of, lines_of_list, naming, read_text
 from accel_detr.data.labels.layouts import find_image, split_named
 from accel_detr.data.labels.values import as_id, finite, shown
-from accel_detr.data.sources import ANNOTATED_SUFFIX, IMAGE_EXTENSIONS
 from accel_detr.errors import InputError
 
 MAX_YAML_BYTES = 10**6
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
-_MOST_CLASSES = 100_000
+_MOST_CLASSES, _LONGEST_NAME = 100_000, 1000
+#: YAML's aliases let a small file repeat a long value without end.
+_LONGEST_PATH, _DEEPEST_PATH, _MOST_PATH_PARTS = 4096, 100, 20_000
+_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_MOST_OBJECTS, _LONGEST_NUMBER = 100_000, 100
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,10 @@ def _from_yaml(file: Path) -> tuple[_Description, dict[str, list[Path]]]:
     with naming(file):
         text, encoding = read_text(file, MAX_YAML_BYTES)
         settings = {str(key).lower(): value for key, value in _parsed(text).items()}
+        _check_paths(settings)
         names = _names(file.parent, settings)
         sources: dict[str, list[Path]] = {}
-        for key in ("train", "val", "valid", "validation", "test"):
+        for key in _SPLIT_KEYS:
             given = settings.get(key) or []
             entries = given if isinstance(given, list) else [given]
             places = [_locate(file.parent, settings, entry) for entry in entries]
@@ -113,6 +118,8 @@ def _from_yaml(file: Path) -> tuple[_Description, dict[str, list[Path]]]:
 def _parsed(text: str) -> dict[Any, Any]:
     import yaml
 
+    if text.count(",") + text.count("\n") > 2 * _MOST_CLASSES:  # parsing takes a second for each 30,000
+        raise InputError(f"it has more than {2 * _MOST_CLASSES:,} entries")
     try:
         settings = yaml.load(text, yaml.BaseLoader)  # all values stay text: a class may be called `no` or `1.10`
     except yaml.YAMLError as error:
@@ -126,6 +133,27 @@ def _parsed(text: str) -> dict[Any, Any]:
     return settings
 
 
+def _check_paths(settings: dict[str, Any]) -> None:
+    """Refuse paths that are too long or too many to look for."""
+
+    def parts_in(path: Any) -> int:
+        if not isinstance(path, str):
+            return 1
+        parts = path.count("/") + path.count("\\") + 1
+        if len(path) > _LONGEST_PATH or parts > _DEEPEST_PATH:
+            raise InputError(f"it has a path of more than {_LONGEST_PATH:,} letters or {_DEEPEST_PATH} folders")
+        return parts
+
+    parts_in(settings.get("names"))
+    in_root, total = parts_in(settings.get("path")), 0
+    for key in _SPLIT_KEYS:
+        given = settings.get(key) or []
+        for entry in given if isinstance(given, list) else [given]:
+            total += in_root + parts_in(entry)
+            if total > _MOST_PATH_PARTS:
+                raise InputError(f"its paths have more than {_MOST_PATH_PARTS:,} parts in all; list images in a .txt")
+
+
 def _names(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     names, count = settings.get("names"), as_id(settings.get("nc"))
     stated = int(count) if re.fullmatch("[0-9]{1,6}", count) else None
@@ -136,7 +164,11 @@ def _names(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
             raise InputError("it needs names, as a list such as [cat, dog] or as a map such as {0: cat, 1: dog}")
         return {str(index): str(index) for index in range(stated)}
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
+    if len(pairs) > _MOST_CLASSES:
+        raise InputError(f"it has more than {_MOST_CLASSES:,} names")
     for key, name in pairs:
+        if isinstance(name, str) and max(len(name), len(as_id(key))) > _LONGEST_NAME:
+            raise InputError(f"its names have {shown(key)}: {shown(name)}, of more than {_LONGEST_NAME:,} letters")
         if not (as_id(key).isdecimal() and isinstance(name, str) and name.strip()):
             raise InputError(f"its names have {shown(key)}: {shown(name)}, and need a number and a name")
     if isinstance(names, list) and stated not in (None, len(names)):
@@ -187,7 +219,10 @@ def _read(description: _Description, sources: list[Path], on_fault: OnFault) -> 
             if file and used.setdefault(file, path) != path:
                 raise InputError(f"it could belong to {used[file].name} or to {path.name}")
             image = LabelledImage(str(path), read_header(path).size)
-            for number, line in lines_of(file) if file else []:
+            lines = lines_of(file) if file else []
+            if len(lines) > _MOST_OBJECTS:
+                raise InputError(f"it has more than {_MOST_OBJECTS:,} objects for one image")
+            for number, line in lines:
                 with collector.entry(entry := f"{file}: line {number}"):
                     if not line.startswith("#"):
                         collector.add(image, entry, *_object(line, image.size, description))
@@ -211,7 +246,7 @@ def _images_of(source: Path, description: _Description, collector: Collector) ->
         yield from _images_in(source)
         return
     with naming(source):
-        lines = lines_of(source, MAX_LIST_BYTES)
+        lines = lines_of_list(source)
     for number, line in lines:
         path = find_image([source.parent, description.file.parent], line.strip('"'))
         with collector.entry(f"{source}: line {number}"):
@@ -233,6 +268,8 @@ def _object(line: str, size: tuple[int, int], description: _Description) -> tupl
     words = re.split(r"[\s;]+", line.strip(";,"))
     has_decimal_commas = len(words) > 4 and not any(word.strip(",") != word for word in words)
     words = [word.replace(",", ".") for word in words] if has_decimal_commas else re.findall(r"[^\s;,]+", line)
+    if any(len(word) > _LONGEST_NUMBER for word in words):
+        raise InputError(f"it is {shown(line)}, with a number of more than {_LONGEST_NUMBER} digits")
     count = len(words) - 1
     is_box = count in (4, 5) or (description.has_keypoints and count > 4)  # a fifth number is a score or a track
     if not (is_box or (count >= 6 and count % 2 == 0)):

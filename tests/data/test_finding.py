@@ -5,11 +5,15 @@ import os
 
 import pytest
 
-from accel_detr.data.sources import find_images
+from accel_detr.data.finding import find_sources
 from accel_detr.errors import InputError
 from tests.support.photos import photo
 
 FOUND = ["photos/a [1].JPG", "photos/no extension", "photos/sub/猫 b.png"]
+
+
+def find_images(given, **options):
+    return [source.name for source in find_sources(given, **options)]
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +29,7 @@ def _tree(tmp_path, monkeypatch):
 def test_folders_globs_and_repeats():
     assert find_images(["photos"]) == find_images(["photos/[an]*", "photos/*/*.png"]) == FOUND
     assert find_images(["photos/a [1].JPG", "./photos/"]) == [FOUND[0], *(f"./{name}" for name in FOUND[1:])]
-    assert find_images(["missing.jpg", "https://example.com/a?b=[1]"]) == ["missing.jpg", "https://example.com/a?b=[1]"]
+    assert find_images(["missing.jpg", "https://example.com/a[1]"]) == ["missing.jpg", "https://example.com/a[1]"]
     with pytest.raises(InputError, match=r"no images in photos/\*\.gif"):
         find_images(["photos/*.gif"])
 

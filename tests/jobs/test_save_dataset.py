@@ -1,4 +1,3 @@
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ from supervision import DetectionDataset
 
 from accel_detr.data.labels.formats import read_split, training_splits
 from tests.support.photos import contents, photo, records
-from tests.support.server import serving
+from tests.support.server import answering, picture
 from tests.support.videos import write_video
 
 READERS = {
@@ -61,12 +60,24 @@ def test_other_outputs_inside_the_set_are_refused_at_once(detect, flags):
     assert not Path("set").exists()
 
 
-def test_a_url_is_read_again_with_its_credentials(detect, monkeypatch):
-    asked, urlopen = [], urllib.request.urlopen
-    monkeypatch.setattr(urllib.request, "urlopen", lambda request, **k: asked.append(request) or urlopen(request, **k))
-    with serving("photos") as url:
-        source = f"{url}/000.png?pwd=s3cret".replace("//", "//me:s3cret@")
+def test_a_url_is_read_again_with_its_credentials(detect):
+    with answering(picture) as server:
+        source = f"http://me:s3cret@{server.host}/a.png?pwd=s3cret"
         assert detect(source, "-o", "out.jsonl", "--save-dataset", "set")[0] == 0
+        # Without its secrets, the name would lead to another picture.
+        log = detect(f"{server.url}/b.png", "-o", "out.jsonl", "--resume", "--save-dataset", "other")[2]
     assert len(READERS["coco"]()) == 1
-    assert {(request.full_url[-6:], request.has_header("Authorization")) for request in asked} == {("s3cret", True)}
-    assert "s3cret" not in Path("out.jsonl").read_text()
+    assert server.requests == [("/a.png?pwd=s3cret", "me:s3cret")] * 2 + [("/b.png", "")] * 2
+    assert "cannot be read by that name. It is left out of other" in log
+
+
+@pytest.mark.parametrize("folder", ["set", "photos/set"])
+def test_resuming_a_run_that_has_saved_its_set_succeeds_and_leaves_it_alone(detect, folder):
+    flags = ["photos", "-o", "out.jsonl", "--save-dataset", folder, "--resume"]
+    assert detect(*flags)[0] == 0
+    Path(folder, "annotations/instances_train.json").write_text("my corrections")
+    before = contents(Path())
+    assert (detect(*flags)[0], contents(Path())) == (0, before)
+    assert "is not empty" in detect(*flags, "--dataset-format", "yolo")[2]
+    photo().save("photos/new.png")
+    assert "is not empty" in detect(*flags)[2]
