@@ -168,6 +168,18 @@ def test_a_wrong_file_is_not_kept(cli, converted, tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
+def test_a_file_that_appears_meanwhile_stays_and_what_a_kill_has_left_goes(cli, converted, tmp_path, monkeypatch):
+    def write(self, scratch, *_):
+        (tmp_path / "m.onnx").write_text("mine")
+        return writer.Exported(*[None] * len(writer.Exported.__dataclass_fields__))
+
+    monkeypatch.setattr(writer.Writer, "write", write)
+    (tmp_path / ".m.onnx.4711.tmp").write_text("half")
+    code, _, messages = cli("export", "--model", converted[0], "-o", tmp_path / "m.onnx")
+    assert (code, "m.onnx has appeared since" in messages) == (1, True)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
 def test_a_size_that_is_free_in_name_only_is_fixed_and_named(cli, converted, tmp_path, monkeypatch):
     monkeypatch.setattr(writer.Writer, "_convert", lambda *_: converted[1])
     monkeypatch.setattr("accel_detr.exporting.job.USUAL_PHOTO", (96, 64))

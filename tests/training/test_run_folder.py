@@ -50,6 +50,12 @@ def test_each_model_is_a_file_of_its_own_that_follows_the_umask(finished):
     assert {(file.st_nlink, file.st_mode) for file in files} == {(1, (finished / "run/run.json").stat().st_mode)}
 
 
+def test_copies_that_a_kill_has_left_are_removed(train):
+    for name in ("run/.model.safetensors.4711.tmp", "run/last/.model.safetensors.0a1b2c3d4e5f.tmp", "run/.mine.tmp"):
+        Path(name).write_text("half")
+    assert (train("--resume")[0], list(Path("run").rglob("*.tmp"))) == (0, [Path("run/.mine.tmp")])
+
+
 def test_a_backup_of_a_checkpoint_is_neither_read_nor_deleted(train):
     backup = shutil.copytree("run/checkpoints/checkpoint-2", "run/checkpoints/checkpoint-2-backup")
     before = contents(Path(backup))

@@ -15,7 +15,7 @@ from accel_detr.detection.detector import Classes, Detector
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.exporting.traced import Traced
 from accel_detr.exporting.writer import USUAL_PHOTO, Exported, Unfaithful, Writer
-from accel_detr.jobs.files import exclusive, followed, remove_scratch, replacing
+from accel_detr.jobs.files import followed, replacing_alone
 
 _PACKAGES = ("onnx", "onnxscript", "onnx_ir", "onnxruntime")
 
@@ -56,9 +56,7 @@ def export(
         check_expressible(settings)
     job = Writer(Traced(detector.model, readout), readout, end_to_end, precision == "fp16")
     fixed_because = _reason_to_fix(detector.model, settings.sizing, shape, end_to_end)
-    target = followed(path)
-    with exclusive(target, resumable=False), replacing(target, resumable=False, overwrite=overwrite) as scratch:
-        remove_scratch(target)
+    with replacing_alone(followed(path), overwrite) as scratch:
         scratch.touch()  # so that a folder that cannot be written shows before the minutes of exporting
         if fixed_because is None:
             try:

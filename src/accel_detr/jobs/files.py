@@ -104,6 +104,19 @@ def exclusive(target: Path, shown_as: Path | None = None, resumable: bool = True
         lock.release()
 
 
+@contextlib.contextmanager
+def replacing_alone(target: Path, overwrite: bool = True) -> Iterator[Path]:
+    """As `replacing`, for a single file outside any run. It also removes what an attempt that was killed has left."""
+    with exclusive(target, resumable=False):
+        remove_scratch(target)
+        try:
+            with replacing(target, resumable=False, overwrite=overwrite) as scratch:
+                yield scratch
+        finally:
+            with contextlib.suppress(OSError):  # two holders of the lock could at worst make each other fail
+                beside(target, "lock").unlink()
+
+
 def followed(path: Path) -> Path:
     """A link stands for its target, which is what gets locked and replaced."""
     return Path(os.path.realpath(path)) if os.path.islink(path) else path

@@ -22,13 +22,34 @@ class HlsFetcher:
         assert source.url is not None
         self._source, self._url = source, source.url
         self._cookies = CookieJar()
+        self._failure: InputError | None = None
 
-    def arguments(self) -> dict[str, Any]:
-        """Return those for `av.open`."""
+    def open(self, av: Any, timeout: float) -> Any:
+        """Return the stream's container."""
         options = {"http_persistent": "0", "http_multiple": "0", "protocol_whitelist": "http,https"}
-        return {"file": self._url.without_login, "format": "hls", "options": options, "io_open": self._open}
+        try:
+            return av.open(
+                self._url.without_login,
+                format="hls",
+                options=options,
+                io_open=self._file_for,
+                timeout=timeout,
+                metadata_errors="replace",
+            )
+        except av.FFmpegError:
+            if self._failure:
+                raise self._failure from None
+            raise
 
-    def _open(self, address: str, flags: int, options: dict[str, str]) -> io.BytesIO:
+    def _file_for(self, address: str, flags: int, options: dict[str, str]) -> io.BytesIO:
+        """Return what FFmpeg asks for, or an empty file. FFmpeg goes on after an exception, and PyAV prints it."""
+        try:
+            return io.BytesIO(self._contents(address, options))
+        except InputError as failure:
+            self._failure = failure
+            return io.BytesIO()
+
+    def _contents(self, address: str, options: dict[str, str]) -> bytes:
         if address.startswith("crypto"):
             raise InputError(
                 f"{self._source.name} has encrypted segments, whose servers' certificates cannot be checked. "
@@ -44,8 +65,8 @@ class HlsFetcher:
             headers["Range"] = f"bytes={options['offset']}-{int(options['end_offset']) - 1}"
         reply = fetch(replace(self._source, url=url), Request(headers, self._cookies, is_for_a_picture=False))
         if not reply.body.startswith(b"#EXTM3U"):
-            return io.BytesIO(reply.body)
+            return reply.body
         # After a redirect, FFmpeg would not know what its references are relative to.
         playlist = reply.body.decode(errors="replace")
         absolute = _REFERENCE.sub(lambda match: urllib.parse.urljoin(reply.final_url, match[0].strip()), playlist)
-        return io.BytesIO(absolute.encode())
+        return absolute.encode()

@@ -143,10 +143,6 @@ class _Receiver:
                         return None
                     if time.monotonic() - last_frame_at > FIRST_FRAME_SECONDS:
                         return _NO_FRAMES
-            except InputError:  # of a playlist's segment
-                if self._latest is None:
-                    raise
-                return "a part of it could not be fetched"
             except (av.FFmpegError, OSError) as error:
                 return cause_of(error)
             return None if (container.duration or 0) > 0 else "the stream ended"

@@ -57,7 +57,7 @@ def _open_container(source: Source) -> Any:
         arguments["options"]["format_whitelist"] = ",".join(av.formats_available - PLAYLIST_FORMATS)
         with contextlib.suppress(av.error.ArgumentError):  # it is a playlist by another name
             return av.open(**arguments, metadata_errors="replace")
-    return av.open(**HlsFetcher(source).arguments(), timeout=TIMEOUT_SECONDS, metadata_errors="replace")
+    return HlsFetcher(source).open(av, TIMEOUT_SECONDS)
 
 
 def _arguments_for(source: Source) -> dict[str, Any]:

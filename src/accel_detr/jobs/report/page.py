@@ -16,7 +16,7 @@ from accel_detr.common.text import one_plain_line
 from accel_detr.data.images import load_image, read_picture
 from accel_detr.errors import InputError
 from accel_detr.jobs.evaluation import Evaluation, Scored
-from accel_detr.jobs.files import replacing, writing
+from accel_detr.jobs.files import replacing_alone, writing
 from accel_detr.jobs.report.figures import figures_of
 from accel_detr.jobs.report.mistakes import Kind, Mistakes
 
@@ -58,7 +58,7 @@ def write_report(evaluation: Evaluation, folder: Path, title: str) -> dict[str, 
         name_of=os.path.basename,
     )
     for name, text in ((FIGURES, json.dumps(figures)), (PAGE, page)):
-        with replacing(folder / name, resumable=False) as scratch:
+        with replacing_alone(folder / name) as scratch:
             scratch.write_text(text, "utf-8")
     return figures
 
