@@ -12,6 +12,7 @@ import transformers
 from accel_detr.backend import Backend
 from accel_detr.cli.main import main
 from accel_detr.cpu import native, table
+from tests.support.commands import with_last_values
 from tests.support.photos import save_checkpoint
 from tests.support.rows import emulated_library
 
@@ -94,11 +95,11 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs accel-detr in this process. Returns the exit code, stdout and stderr."""
+    """Runs accel-detr in this process. Returns the exit code, stdout and stderr. A flag's last values count."""
 
     def run(*arguments):
         capsys.readouterr()
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+        return main(with_last_values([str(argument) for argument in arguments])), *capsys.readouterr()
 
     return run
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from accel_detr import Detector, evaluate
-from accel_detr.data.labels.layouts import split_of
+from accel_detr.data.labels.formats import training_splits
 from accel_detr.errors import InputError
 from accel_detr.training.labels import check_data
 from tests.support.photos import photo, records, write_json
@@ -84,7 +84,7 @@ def test_pictures(seed, cli, checkpoint, tmp_path, monkeypatch):
         assert (len(lines), 20 < len(accepted) < 160) == (184, True)
         assert all(line["image"] in line["error"] for line in lines if "error" in line)
         assert [path for path in accepted if not pillow_reads(path)] == []
-        checked = check_data(split_of(labels), None, None, queries=12, seed=0)
+        checked = check_data([training_splits(labels)], None, queries=12, old_seed=0)
         assert {image.path for image in checked.train.images + checked.validation.images} == accepted
         code, _, messages = cli("eval", "--annotations", labels, "--model", checkpoint, "--map", "red=cat", "--quiet")
         assert (code, messages.splitlines()[-1][:6]) == (1, "error:")
@@ -118,7 +118,7 @@ def test_annotations(seed, detector, tmp_path):
     document["annotations"][1] |= {"bbox": [], "segmentation": [[1, 2, 30, 40, 5, 60]]}
     for _ in range(150):
         (file := tmp_path / "labels.json").write_bytes(mutated(document, draw))
-        for job in (lambda f: evaluate(detector, f), lambda f: check_data(split_of(f), None, None, 12, 0)):
+        for job in (lambda f: evaluate(detector, f), lambda f: check_data([training_splits(f)], None, 12)):
             try:
                 result = job(file)
                 outcomes.append("" if not hasattr(result, "metrics") or 0 <= result.metrics["AP"] <= 1 else None)

@@ -74,3 +74,9 @@ def test_wrong_paths(folder):
         load_model(folder / "model.safetensors")
     with pytest.raises(AccelDetrError, match=r"no preprocessor_config\.json"):
         load_processor(folder)
+
+
+def test_weights_are_not_rounded_to_the_type_that_the_config_names(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}))
+    torch.testing.assert_close(load_model(folder).state_dict(), stock_model("detr-native").state_dict(), rtol=0, atol=0)

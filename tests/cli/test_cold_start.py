@@ -8,15 +8,12 @@ import subprocess
 import sys
 import weakref
 
-import huggingface_hub
 import pytest
 import transformers
 
 from accel_detr import Detector
-from accel_detr.checkpoints import loading
 from accel_detr.cli.main import main
 from accel_detr.cpu.convolution import NativeConv
-from accel_detr.errors import InputError
 from tests.support.photos import photo, save_checkpoint
 
 UNNEEDED = ["datasets", "matplotlib", "onnx", "pycocotools", "supervision", "trackers", "transformers.trainer"]
@@ -72,26 +69,6 @@ def test_a_cached_model_needs_neither_the_hub_nor_the_other_commands(snapshot, t
     assert not {*UNNEEDED, *ours} & set(modules)
     assert collects
     assert frozen > 100_000
-
-
-@pytest.mark.parametrize("lacking", [None, "config.json", "model.safetensors"])
-def test_a_download_that_was_cut_off_is_taken_up_again(snapshot, tmp_path, monkeypatch, lacking):
-    find, read, asked = huggingface_hub.try_to_load_from_cache, transformers.AutoConfig.from_pretrained, []
-
-    def read_config(place, **options):
-        asked.append(place)
-        return read(place, **options) if os.path.isdir(place) else 1 / 0
-
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *a: find(*a[:2], tmp_path / "hub"))
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", read_config)
-    if lacking:
-        (snapshot / lacking).unlink()
-        with pytest.raises(InputError, match="connection to the Hugging Face hub"):
-            loading.load_model("someone/detector")
-    else:
-        model = loading.load_model("someone/detector")
-        assert model.name_or_path == model.config.name_or_path == "someone/detector"
-    assert asked == ["someone/detector" if lacking else str(snapshot)]
 
 
 def test_a_program_that_calls_main_keeps_its_garbage_collection(snapshot, tmp_path):

@@ -70,10 +70,12 @@ def test_folders_that_all_link_to_each_other():
     assert find_images(["photos"]) == FOUND
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", None])
-def test_a_list_names_files_in_the_encoding_of_an_editor_or_of_the_disk(tmp_path, encoding):
-    names = ["café.png"] if encoding else ["猫.png", "café.png", os.fsdecode(b"cr\xe8me.png")]
+def test_a_list_names_files_as_the_disk_has_them_and_another_encoding_is_named(tmp_path):
+    names = ["猫.png", "café.png", os.fsdecode(b"cr\xe8me.png")]
     for name in names:
         photo().save(name)
-    (tmp_path / "list.txt").write_bytes("\n".join(names).encode(encoding or "utf-8", "surrogateescape"))
+    (tmp_path / "list.txt").write_bytes(os.fsencode("\n".join(names)))
     assert find_images(["list.txt"]) == names
+    (tmp_path / "list.txt").write_text("café.png", "cp1252")
+    with pytest.raises(InputError, match=r"list\.txt: .*save it as UTF-8"):
+        find_images(["list.txt"])

@@ -45,7 +45,9 @@ def test_ordinary_files_give_the_same_picture(tmp_path, name, image):
 
 
 def test_transparent_pixels_are_white(tmp_path):
-    Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "clear.png")
+    logo = Image.new("RGBA", (2, 2), (9, 9, 9, 0))
+    logo.putpixel((1, 1), (9, 9, 9, 255))
+    logo.save(tmp_path / "clear.png")
     assert load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
 
 

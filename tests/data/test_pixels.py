@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 
+import av
 import numpy as np
 import pytest
 import tifffile
@@ -104,3 +105,75 @@ def test_a_hot_pixel_an_opened_file_and_separate_planes():
             load_image(
                 tiff(colour.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", compression=compression)
             )
+
+
+@pytest.mark.parametrize("rows", [1, 8, 40])
+@pytest.mark.parametrize("picture", [LEVELS, COLOURS], ids=["grey", "colour"])
+def test_a_saturated_patch_blanks_no_picture(picture, rows):
+    samples = (picture * 4095).round().astype(np.uint16)
+    patched = np.concatenate([samples, np.full_like(samples[:rows], 65535)])
+    for image in (load_image(png(np.atleast_3d(patched))), from_array(patched).convert("RGB")):
+        assert_shows(np.asarray(image)[:64], picture)
+        assert np.asarray(image)[64:].min() == 255
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+@pytest.mark.parametrize(("fill", "dtype"), [(-9999, "f4"), (-3.4028235e38, "f4"), (-32768, "i2")])
+def test_a_fill_for_missing_data_blanks_no_picture(fill, dtype, is_named):
+    samples = np.vstack([LEVELS * 255, np.full((100, 96), fill)]).astype(dtype)
+    image = np.asarray(load_image(tiff(samples, extratags=[(42113, "s", 0, str(fill))] if is_named else [])))
+    assert_shows(image[:64], LEVELS)
+    assert image[64:].max() == 0
+
+
+def test_a_named_fill_is_missing_also_where_it_lies_near_the_data():
+    samples = np.vstack([LEVELS * 255, np.full((8, 96), 300)]).astype("u2")
+    image = np.asarray(load_image(tiff(samples, extratags=[(42113, "s", 0, "300")])))
+    assert_shows(image, np.vstack([LEVELS, np.zeros((8, 96))]))
+
+
+@pytest.mark.parametrize(("low", "high", "dtype"), [(7500, 8010, "u2"), (29000, 31000, "u2"), (291, 310, "f4")])
+def test_a_narrow_band_of_levels_is_stretched(low, high, dtype):
+    assert_shows(load_image(tiff((low + LEVELS * (high - low)).astype(dtype))), LEVELS)
+
+
+def test_levels_fix_the_range_for_files_arrays_tiles_and_video(checkpoint, tmp_path):
+    samples = (7000 + 500 * LEVELS).astype(np.uint16)
+    (tmp_path / "a.tif").write_bytes(tiff(samples))
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 10)
+        stream.width, stream.height, stream.pix_fmt = 96, 64, "gray16le"
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(samples, "gray16le")), *stream.encode()])
+    for levels, tile, expected in (
+        (None, None, LEVELS),
+        ((7000, 8000), None, LEVELS / 2),
+        ((7000, 8000), 64, LEVELS / 2),
+    ):
+        detector = Detector.from_pretrained(checkpoint, levels=levels, tile=tile, threshold=0)
+        sources = [tmp_path / "a.tif", samples, Image.open(tmp_path / "a.tif"), tmp_path / "a.mkv"]
+        for result in list(detector(sources)):
+            assert_shows(result.picture(), expected)
+            assert result.scores == pytest.approx(detector(result.picture()).scores)
+    with pytest.raises(ValueError, match="--levels"):
+        Detector.from_pretrained(checkpoint, levels=(5, 5))
+
+
+@pytest.mark.parametrize("highest", [0, 200])
+def test_a_fourth_band_in_which_no_pixel_is_opaque_is_no_alpha(highest):
+    bands = np.dstack([COLOURS * 255, LEVELS * highest]).round().astype(np.uint8)
+    assert_shows(load_image(tiff(bands, photometric="rgb", extrasamples=["unassalpha"])), COLOURS)
+    assert_shows(load_image(from_array(bands)), COLOURS)
+
+
+def test_bands_that_cannot_be_read_are_named():
+    samples = (COLOURS * 65535).astype(np.uint16)
+    with pytest.raises(ValueError, match="TIFF with 3 bands of 16 bits"):
+        load_image(tiff(samples, photometric="minisblack", planarconfig="contig"))
+
+
+def test_opencvs_order_of_colours(checkpoint):
+    pixels = (COLOURS * 255).round().astype(np.uint8)
+    assert_shows(Detector.from_pretrained(checkpoint)(pixels[..., ::-1], bgr=True).picture(), COLOURS)
+    detector = Detector.from_pretrained(checkpoint, bgr=True)
+    for result in detector([pixels[..., ::-1], Image.fromarray(pixels)]):
+        assert_shows(result.picture(), COLOURS)

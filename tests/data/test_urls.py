@@ -39,6 +39,8 @@ def pattern_of(name):
             "https://a.example:80/@me/a@2x.jpg?<code>",
         ),
         ("http://admin:1234/5@cam/a.jpg", "", "admin:1234", "picture", "http://<code>"),
+        ("http://john.doe:1234/5@cam/a.jpg", "", "john.doe:1234", "picture", "http://<code>"),
+        ("http://admin:P@ss.w0rd/x@cam/a.jpg", "admin:P", "ss.w0rd", "picture", "http://<code>"),
         ("http://cam/a.mp4#t=1", "", "cam", "video", "http://cam/a.mp4#<code>"),
         ("http://cam/user=admin_password=x.jpg", "", "cam", "picture", "http://cam/user=<code>"),
         ("http://cam/user=admin_password=x_channel=1.mjpg", "", "cam", "live", "http://cam/<code>"),
@@ -48,7 +50,7 @@ def pattern_of(name):
             "u:x",
             "cam.example",
             "live",
-            "rtsp://cam.example/<code>",
+            "rtsp://<code>",
         ),
         ("rtsp://192.0.2.1:554/live?user=me@other.example", "", "192.0.2.1:554", "live", "rtsp://192.0.2.1:554/<code>"),
         ("rtmp://[::1]:1935/live/KEY", "", "[::1]:1935", "live", "rtmp://[::1]:1935/<code>"),
@@ -73,7 +75,8 @@ def test_a_urls_parts_kind_and_name(url, login, host, kind, name):
         *((f"{scheme}://u:SECRET@cam/a.mp4", "one of http, https, rtsp") for scheme in ("ftp", "rtp", "mms", "sftp")),
         (Path("http://u:SECRET@cam/a.jpg"), "mistyped URL"),
         ("7,http://cam/a.jpg?key=SECRET", "mistyped URL"),
-        ("u:SECRET@cam/a.jpg", "mistyped URL"),
+        *((f"{start}u:SECRET@cam/a.jpg", "mistyped URL") for start in ("", "//", "https//")),
+        ("cam:9/a.jpg?sig=SECRET", "mistyped URL"),
     ],
 )
 def test_what_is_ambiguous_or_unknown_is_refused_without_its_secret(url, cause):

@@ -160,10 +160,10 @@ def test_an_avi_file_with_b_frames_has_its_true_times(tmp_path, codec):
 
 
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "mpeg2video"])
-@pytest.mark.parametrize("second_start", [0, 36_000])
-def test_joined_recordings_lose_no_frame(tmp_path, codec, second_start):
+@pytest.mark.parametrize("first_start", [0, 36_000])
+def test_joined_recordings_lose_no_frame(tmp_path, codec, first_start):
     data = b""
-    for numbers, start in ((range(13), 0), (range(13, 24), second_start)):
+    for numbers, start in ((range(13), first_start), (range(13, 24), 0)):
         frames = list(map(numbered, numbers))
         data += write_video(tmp_path / "part.ts", frames, start=start, codec=codec).read_bytes()
     (tmp_path / "a.ts").write_bytes(data)
@@ -185,6 +185,11 @@ def test_packets_that_are_really_lost_are_still_noticed(tmp_path, codec):
     assert (3 in numbers, numbers[-10:]) == (False, list(range(10, 20)))
 
 
+def test_a_gap_in_a_recording_stays(tmp_path):
+    path = write_video(tmp_path / "a.ts", 4, times=[0, 100, 15_000, 15_100], bf="0")
+    assert [frame.time for frame in read_frames(path)] == [0, 0.1, 15, 15.1]
+
+
 def write_hdr(path, signal, transfer):
     def prepare(stream):
         stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, hdr.BT2020
@@ -202,6 +207,7 @@ def test_hdr_has_ordinary_greys_and_keeps_its_highlights(tmp_path, transfer, lev
     assert 225 < white < highlight - 10
 
 
+@pytest.mark.skipif(av.__version__.startswith("17."), reason="PyAV 17 ignores dst_color_trc, so it has no answer")
 @pytest.mark.parametrize("transfer", [hdr.HLG, hdr.PQ])
 def test_hdr_has_the_colours_that_ffmpeg_gives_below_the_highlights(tmp_path, transfer):
     path = write_hdr(tmp_path / "a.mp4", photo().point(lambda level: 80 + level // 6), transfer)

@@ -61,6 +61,19 @@ def replace_data(model):
     backbone_conv(model).weight.data = -backbone_conv(model).weight.data
 
 
+def average_by_hand(model):
+    for parameter in model.parameters():
+        parameter.data.mul_(0.97)
+
+
+def flip_a_weights_data(model):
+    backbone_conv(model).weight.data.neg_()
+
+
+def edit_a_buffer_through_numpy(model):
+    first_block(model).bn1.running_mean.numpy()[:] += 1
+
+
 def replace_a_module(model):
     first_block(model).act1 = nn.Tanh().eval()
 
@@ -105,6 +118,9 @@ def fused_adamw_step(model):
         edit_a_norm,
         replace_a_parameter,
         replace_data,
+        average_by_hand,
+        flip_a_weights_data,
+        edit_a_buffer_through_numpy,
         replace_a_module,
         dilate,
         add_a_hook,
@@ -125,20 +141,21 @@ def test_never_stale(change):
 
 
 @torch.inference_mode()
-def test_never_stale_with_inference_tensors():
+@pytest.mark.parametrize("change", [load, edit_a_weight, edit_a_norm])
+def test_never_stale_with_inference_tensors(change):
     stock, optimized = model_pair()
     assert backbone_conv(optimized).weight.is_inference()
     logits(optimized)
-    load(stock)
-    load(optimized)
+    change(stock)
+    change(optimized)
     assert_same_outputs(stock, optimized)
 
 
-def test_optimizing_again_picks_up_a_data_edit():
+def test_optimizing_again_picks_up_an_edit_of_a_few_values():
     stock, optimized = model_pair()
     logits(optimized)
     for model in (stock, optimized):
-        backbone_conv(model).weight.data.mul_(-1)
+        backbone_conv(model).weight.data[0, 1] += 1
     assert_same_outputs(stock, accel_detr.optimize(optimized))
 
 
@@ -203,4 +220,23 @@ def test_deleting_the_model_frees_its_weights_at_once():
 def test_nan_weights_do_not_look_like_a_change():
     layer = torch.nn.Linear(4, 4)
     layer.weight.data.fill_(torch.nan)
+    assert Fingerprint(layer).holds()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_smallest_change_of_every_value_is_noticed(dtype, layout):
+    layer = nn.Conv2d(5, 7, 3).to(dtype=dtype, memory_format=layout)
+    for parameter in layer.parameters():
+        fingerprint = Fingerprint(layer)
+        assert fingerprint.holds()
+        parameter.data.copy_(parameter.nextafter(2 * parameter))
+        assert not fingerprint.holds()
+
+
+def test_memory_that_was_freed_is_not_read():
+    layer = nn.Linear(4096, 4096)  # large enough to go back to the system
+    fingerprint = Fingerprint(layer)
+    layer.weight.untyped_storage().resize_(0)
+    assert not fingerprint.holds()
     assert Fingerprint(layer).holds()

@@ -1,9 +1,11 @@
 import csv
+import json
 import os
 import random
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -12,6 +14,7 @@ from accel_detr import Detector
 from accel_detr.jobs.journal import Journal
 from tests.support.commands import ACCEL_DETR, files_limited_to, torchrun
 from tests.support.photos import contents, photo, records, save_checkpoint, save_photos
+from tests.support.shapes import save_model
 
 
 def test_one_line_for_each_image_and_a_bad_file_does_not_stop_the_run(detect, checkpoint, tmp_path):
@@ -167,3 +170,29 @@ def test_auto_is_not_resumed_where_it_means_another_precision(detect, monkeypatc
     assert detect("photos", "-o", "out.jsonl", "--precision", "auto")[0] == 0
     monkeypatch.setattr("accel_detr.reference.hardware.cpu_flags", lambda: frozenset({"avx512_bf16"}))
     assert "--precision 'fp32', not 'bf16'" in detect("photos", "-o", "out.jsonl", "--precision", "auto", "--resume")[2]
+
+
+def test_a_large_jpeg_is_decoded_in_full_unless_speed_is_asked_for(detect, checkpoint):
+    Image.effect_noise((640, 480), 60).save("large.jpg")
+    exact = Detector.from_pretrained(checkpoint, threshold=0)(Image.open("large.jpg").convert("RGB")).to_dict()[
+        "detections"
+    ]
+    detect("large.jpg", "-o", "full.jsonl")
+    detect("large.jpg", "-o", "fast.jsonl", "--fast-decode")
+    assert records("full.jsonl")[0]["detections"] == exact != records("fast.jsonl")[0]["detections"]
+    assert "--fast-decode True, not unset" in detect("large.jpg", "-o", "fast.jsonl", "--resume")[2]
+
+    # As the release began it.
+    detect("photos/000.png", "-o", "old.jsonl")
+    settings = Path(".old.jsonl.settings")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"format": 1}))
+    detect("photos/000.png", "large.jpg", "-o", "old.jsonl", "--resume")
+    assert records("old.jsonl")[1] == records("fast.jsonl")[0]
+
+
+def test_a_class_by_its_id_is_named_and_an_unused_one_refused(detect, tmp_path):
+    model = save_model(tmp_path / "model", names=("N/A", "person"))
+    assert "Classes: 1 is person." in detect("photos/000.png", "--model", model, "--classes", 1)[2]
+    assert (
+        "does not use the id 0. In it, 1 is 'person'" in detect("photos/000.png", "--model", model, "--classes", 0)[2]
+    )

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,5 +124,6 @@ def test_a_cap_on_the_score_is_named_and_can_be_raised(cli, tmp_path):
     assert "--max-detections 150" in messages
     _, output, messages = cli(*flags, "--max-detections", 150)
     assert (json.loads(output)["AR150"], messages) == (pytest.approx(1, abs=0.01), "")
-    write_json(tmp_path / "result.json", document | {"annotations": result.to_coco(1) * 2})
+    smaller = replace(result, boxes=result.boxes * 0.9)
+    write_json(tmp_path / "result.json", document | {"annotations": result.to_coco(1) + smaller.to_coco(1)})
     assert "more boxes than the model's 150 queries" in cli(*flags, "--max-detections", 300)[2]

@@ -5,10 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from accel_detr import evaluate_predictions
 from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
 from accel_detr.jobs.metrics import Tally, coco_metrics
 from accel_detr.jobs.verdicts import judge
 from benchmarks.scoring import pycocotools_metrics, random_set
+from tests.support.photos import photo, write_json
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -52,3 +54,34 @@ def test_a_detection_takes_few_bytes():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * 200 * 100
+
+
+def test_equal_scores_go_by_their_images_ids_as_in_pycocotools():
+    dataset, found = random_set(12, 2, 30, 0, grid=16)
+    for rows in found:
+        rows[:, 4] = rows[:, 4].round(1)
+    with contextlib.redirect_stdout(io.StringIO()):
+        expected, _ = pycocotools_metrics(dataset, found, 100)
+    for number, image in enumerate(dataset.images):
+        image.key = str(number)
+    dataset.images.reverse()
+    assert list(coco_metrics(dataset, found[::-1])[0].values()) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(("false_dogs", "false_cats", "expected"), [(299, 0, 1), (300, 0, 0), (0, 199, 1 / 200)])
+def test_lvis_counts_300_detections_of_an_image_whatever_their_classes(tmp_path, false_dogs, false_cats, expected):
+    photo().save(tmp_path / "a.png")
+    labels = {
+        "images": [{"id": 1, "file_name": "a.png", "neg_category_ids": [], "not_exhaustive_category_ids": []}],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [0, 0, 20, 20]}],
+    }
+    false = [
+        {"category_id": kind, "bbox": [50, 30, 9, 9], "score": 0.9} for kind in [2] * false_dogs + [1] * false_cats
+    ]
+    found = [{"image_id": 1} | one for one in (*false, labels["annotations"][0] | {"score": 0.05})]
+    with pytest.warns(UserWarning, match="as in LVIS"):
+        result = evaluate_predictions(
+            write_json(tmp_path / "found.json", found), write_json(tmp_path / "a.json", labels)
+        )
+    assert result.metrics["AP"] == pytest.approx(expected)

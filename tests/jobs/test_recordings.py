@@ -79,6 +79,21 @@ def test_ending_a_stream_ends_the_run_with_its_files_complete(detect, interrupt)
     )
 
 
+def test_after_ctrl_c_the_sources_behind_a_stream_get_their_turn(detect, interrupt):
+    interrupt(10, lambda: signal.raise_signal(signal.SIGINT))
+    with camera() as (url, _):
+        assert "Images: 7." in detect(url, "photos", *RECORDING)[2]
+
+
+@pytest.mark.parametrize("saver", [("--save-video", "v.mp4"), ("--save-images", "seen")])
+def test_resume_with_a_new_output_replaces_nothing_of_another_days_run(detect, saver):
+    with camera() as (url, _):
+        codes = [
+            detect(url, "-o", name, *saver, "--duration", 0.2, "--resume")[0] for name in ("mon.jsonl", "tue.jsonl")
+        ]
+    assert codes == [0, 1]
+
+
 def test_a_full_disk_keeps_the_recording(detect):
     with camera() as (url, _), files_limited_to(30_000):
         code, _, log = detect(url, *RECORDING, "--threshold", 1, "--duration", 60)

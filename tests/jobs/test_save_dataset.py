@@ -2,12 +2,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 from supervision import DetectionDataset
 
-from accel_detr.data.labels.formats import read_split, training_splits
+from accel_detr.data.labels.dataset import Reading, refuse
+from accel_detr.data.labels.formats import FORMATS, read_labels
 from tests.support.photos import contents, photo, records
 from tests.support.server import answering, picture
+from tests.support.shapes import save_model
 from tests.support.videos import write_video
 
 READERS = {
@@ -24,8 +27,9 @@ def test_supervision_and_train_read_what_was_found(detect, kind):
     photo().save("photos/000.jpg", exif=exif)  # turned, and with the stem of another
     write_video(Path("clip.mp4"), 2)
     assert detect("photos", "clip.mp4", "-o", "out.jsonl", "--save-dataset", "set", "--dataset-format", kind)[0] == 0
-    stems = ["000", "000_2", *(f"00{index}" for index in range(1, 7)), "clip_000000", "clip_000001"]
-    theirs, ours = READERS[kind](), read_split(training_splits(Path("set"))[0])
+    stems = ["000", "000_2", *(f"00{index}" for index in range(1, 7)), "clip_frame_000000", "clip_frame_000001"]
+    theirs, ours = READERS[kind](), FORMATS[kind].read(Path("set"), Reading()).parts["train"].read(refuse)
+    assert not [line for line in read_labels("set").remarks if "repeat another" not in line]  # as rounded boxes do
     their_boxes = {Path(path).stem: (pixels.shape[1::-1], found) for path, pixels, found in theirs}
     our_images = {Path(image.path).stem: image for image in ours.images}
     assert their_boxes.keys() == our_images.keys() == set(stems)
@@ -81,3 +85,13 @@ def test_resuming_a_run_that_has_saved_its_set_succeeds_and_leaves_it_alone(dete
     assert "is not empty" in detect(*flags, "--dataset-format", "yolo")[2]
     photo().save("photos/new.png")
     assert "is not empty" in detect(*flags)[2]
+
+
+def test_a_yolo_set_has_the_models_class_ids_and_each_picture_in_one_split(detect, tmp_path):
+    model = save_model(tmp_path / "model", "conditional-native", names=("N/A", "cone", "N/A", "cube"))
+    detect("photos", "--model", model, "--classes", "cube", "--save-dataset", "set", "--dataset-format", "yolo")
+    names = {0: "N/A", 1: "cone", 2: "N/A (2)", 3: "cube"}
+    assert yaml.safe_load(Path("set/data.yaml").read_text()) == {"train": "images/train", "names": names}
+    assert {
+        line.split()[0] for path in Path("set/labels/train").iterdir() for line in path.read_text().splitlines()
+    } == {"3"}

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from accel_detr.detection.tracking import Tracker
 from accel_detr.jobs import files
 from accel_detr.jobs.save_crops import class_folders
 from tests.support.photos import contents, photo, records
@@ -183,3 +184,32 @@ def test_a_link_stands_for_the_video_that_it_leads_to(detect, clip):
     os.symlink("real.mp4", "v.mp4")
     assert detect(clip, "--save-video", "v.mp4", "--overwrite")[0] == 0
     assert (os.path.islink("v.mp4"), len(played("real.mp4"))) == (True, 9)
+
+
+def test_a_shells_glob_may_take_in_the_videos(detect, clip):
+    for flags in ([], ["--resume"], ["--overwrite"]):
+        assert (
+            "Frames: 9."
+            in detect(*Path("photos").glob("*.mp4"), "-o", "out.jsonl", "--save-video", "photos", *flags)[2]
+        )
+
+
+def test_a_users_pictures_in_a_folder_of_crops_stay_sources(detect):
+    os.makedirs("photos/b/shots")
+    for name in ("a.png", "shots/shot.1001.png"):
+        photo().save(f"photos/b/{name}")
+    detect("photos", "-o", "out.jsonl", "--save-crops", "photos/b", "--overwrite")
+    assert "photos/b/a.png" in Path("out.jsonl").read_text()
+    assert "photos/b/shots/shot.1001.png (" in detect("photos")[1]
+
+
+def test_a_tracked_file_that_is_still_growing_is_saved_whole(detect, monkeypatch):
+    growing, update = write_video(Path("a.ts"), [photo()] * 9), Tracker.update
+
+    def grow(*arguments):
+        with growing.open("ab") as file:
+            file.write(b"\x47\x1f\xff\x10" + bytes(184))  # a packet with nothing in it
+        return update(*arguments)
+
+    monkeypatch.setattr(Tracker, "update", grow)
+    assert (detect(growing, "--track", "--save-video", "v.mp4")[0], len(played("v.mp4"))) == (0, 9)

@@ -86,3 +86,23 @@ def test_a_run_keeps_its_names_on_another_machine(detect, server, monkeypatch):
     monkeypatch.setattr(urls, "own_key", lambda: "another user's")
     assert "Images: 3 (1 of them earlier)" in detect(*sources, "-o", "out.jsonl", "--resume")[2]
     assert records("out.jsonl") == records("whole.jsonl")
+
+
+def test_every_row_loses_its_query_again_and_saved_files_keep_their_names(detect, server):
+    sources = [f"http://{login}@{server.host}/a.png?sig=SECRET" for login in ("a:1", "b:2")]
+    flags = [
+        *sources,
+        f"{server.url}/cam?token=SECRET",
+        "-o",
+        "out.csv",
+        "--save-dataset",
+        "set",
+        "--save-images",
+        "seen",
+    ]
+    detect(*flags, "--keep-query")
+    assert Path("out.csv").read_text().count("SECRET") > 3
+    assert [detect(*flags, "--resume")[0] for _ in range(2)] == [3, 3]
+    assert ("SECRET" in Path("out.csv").read_text(), len(records("out.csv.jsonl"))) == (False, 3)
+    detect(*sources, "--save-images", "seen", "--overwrite")
+    assert len(list(Path("seen").glob("*.jpg"))) == 2

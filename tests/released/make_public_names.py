@@ -4,7 +4,7 @@ Copy it to the same place in a checkout of 19328ee, and there run:
 
     PYTHONPATH=src python -m tests.released.make_public_names
 
-Then take out the names in data/, jobs/ and detection/ that neither the docs nor the example show.
+Then take out the names in data/, jobs/, training/ and detection/ that neither the docs nor the example show.
 """
 
 import argparse

@@ -11,6 +11,18 @@ import sys
 ACCEL_DETR = [sys.executable, "-m", "accel_detr"]
 
 
+def with_last_values(words):
+    """The command without the earlier uses of a flag, so that a test can vary what its fixture passes."""
+    starts = [place for place, word in enumerate(words) if word == "-o" or word.startswith("--")]
+    kept = words[: starts[0]] if starts else words
+    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+        if words[start] not in words[end:]:
+            kept += words[start:end]
+        elif words[start] != "--classes":
+            kept += words[start + 2 : end]  # sources that follow its one value
+    return kept
+
+
 def torchrun(*arguments, module="accel_detr"):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", "-m", module, *map(str, arguments)]

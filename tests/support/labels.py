@@ -37,8 +37,8 @@ def write(path, text, encoding="utf-8"):
 
 def write_images(folder, labels):
     folder.mkdir(parents=True, exist_ok=True)
-    for seed, (stem, (size, _)) in enumerate(labels.items()):
-        photo(*size, seed).save(folder / f"{stem}.png")
+    for stem, (size, _) in labels.items():
+        photo(*size, list(stem.encode())).save(folder / f"{stem}.png")
 
 
 def write_yolo(images, folder, labels):

@@ -54,6 +54,8 @@ def answering(answer, certificate=None):
             self.server.requests.append((self.path, login))
             answer(self)
 
+        do_HEAD = do_POST = do_GET
+
     return _running(Handler, certificate)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from accel_detr import Detector
 from accel_detr.training import callbacks
 from tests.support.photos import contents, photo, write_json
 from tests.support.shapes import save_model, write_dataset, write_split
@@ -131,3 +132,10 @@ def test_resuming_a_finished_run_leaves_a_changed_model(train):
     Path("run/last/config.json").write_text("mine")
     before = contents(Path("run"))
     assert (train("--resume")[0], contents(Path("run"))) == (0, before)
+
+
+def test_levels_are_saved_with_the_model_and_used_by_it(train):
+    assert train("-o", "new", "--levels", 7000, 8000)[0] == 0
+    assert Detector.from_pretrained("new").preprocessing.decoding.levels == (7000, 8000)
+    assert Detector.from_pretrained("new", levels=(0, 1)).preprocessing.decoding.levels == (0, 1)
+    assert "begun with levels" in train("-o", "new", "--resume")[2]

@@ -59,6 +59,7 @@ def bench_photos(in_fp32: Detector, other: Detector, images: Sequence[str | Sour
             f"Both sides would run in fp32: {reason}. Choose another of the precisions in `accel-detr doctor`."
         )
     for detector in (in_fp32, other):
+        detector.takes_all_pages = False
         detector(images[0])  # packs the weights
     pairs, counts, times, changes = [], [], [], {}
     for image in images:

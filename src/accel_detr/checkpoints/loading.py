@@ -5,75 +5,134 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import torch
 import transformers
 
+from accel_detr.checkpoints.finding import (
+    CONFIG,
+    PROCESSOR_FILES,
+    Checkpoint,
+    check_weights,
+    find_checkpoint,
+    read_config,
+)
 from accel_detr.errors import AccelDetrError, InputError, UnsupportedModelError, one_line
 from accel_detr.models.compat.transformers4 import make_savable
 from accel_detr.models.families import FAMILIES
 from accel_detr.models.rewrite import supported_models
 
-Source = str | os.PathLike[str]
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+Location = str | os.PathLike[str]
+_IS_V5 = int(transformers.__version__.partition(".")[0]) >= 5
 
 
-def load_model(source: Source, allow_pickle: bool = False) -> Any:
-    """The stock fp32 model from a hub name or a folder, in eval mode."""
-    name = _resolve(source, "config.json")
-    place = _cached(name, ["config.json"], ["model.safetensors", *["pytorch_model.bin"] * allow_pickle])
-    with _explained(place):
-        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
-        if config.model_type not in FAMILIES:
-            raise UnsupportedModelError(f"{name} is a {config.model_type!r} model. {supported_models()}")
-        if getattr(config, "use_pretrained_backbone", False):
-            config.use_pretrained_backbone = False  # 4.55 would download weights that the checkpoint then overwrites
-        model, report = _model_class(config).from_pretrained(
-            place,
-            config=config,
-            use_safetensors=None if allow_pickle else True,
-            use_kernels=False,  # 5.x would fetch and run code from the hub
-            output_loading_info=True,
-        )
-    model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
-    missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
-    if missing:
-        warnings.warn(
-            f"{name} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. They are random, "
-            "so the results may mean nothing.",
-            stacklevel=2,
-        )
+def load_model(source: Location | Checkpoint, allow_pickle: bool = False) -> Any:
+    """Return the stock fp32 model from a hub name or a folder, in eval mode. An adapter is merged into its model."""
+    checkpoint = find_checkpoint(source, allow_pickle)
+    if checkpoint.base is None:
+        model = _load_weights(checkpoint, _load_config(checkpoint), allow_pickle)
+    else:
+        model = _load_with_adapter(checkpoint, checkpoint.base, allow_pickle)
+    model.name_or_path = model.config.name_or_path = checkpoint.name  # which an adapter records as its base
     return make_savable(model.float().eval())
 
 
-def load_processor(source: Source, with_tokenizer: bool = False) -> Any:
-    name = _resolve(source, *_PROCESSOR_FILES)
-    tokenizer = [["tokenizer_config.json"], ["tokenizer.json", "vocab.txt", "merges.txt"]] * with_tokenizer
-    with _explained(place := _cached(name, _PROCESSOR_FILES, *tokenizer)):
+def _load_config(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.folder
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"Model folder {checkpoint.name} has no {CONFIG}. Write it there with save_pretrained.")
+    with _explained(folder):
+        settings = read_config(folder / CONFIG)
+        if _IS_V5 and settings.get("model_type") in FAMILIES and _names_a_timm_backbone(settings):
+            # transformers 5 would ask the hub whether that name is one of its models.
+            options = settings.pop("backbone_kwargs")
+            if "in_chans" in options:
+                options["num_channels"] = options.pop("in_chans")
+            backbone = transformers.TimmBackboneConfig(backbone=settings.pop("backbone"), **options)
+            config = transformers.AutoConfig.for_model(**settings | {"backbone_config": backbone})
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.model_type not in FAMILIES:
+        raise UnsupportedModelError(f"{checkpoint.name} is a {config.model_type!r} model. {supported_models()}")
+    if getattr(config, "use_pretrained_backbone", False):
+        config.use_pretrained_backbone = False  # 4.55 would download weights that the checkpoint then overwrites
+    return config
+
+
+def _names_a_timm_backbone(settings: dict[str, Any]) -> bool:
+    """Tell whether the config has its backbone in the form that transformers 4 saves."""
+    is_named = settings.get("backbone") and settings.get("backbone_kwargs") and not settings.get("backbone_config")
+    return bool(is_named and settings.get("use_timm_backbone", True))
+
+
+def _load_weights(checkpoint: Checkpoint, config: Any, allow_pickle: bool, may_differ: bool = False) -> Any:
+    """Return the model of this config. With `may_differ`, weights of another shape are left for an adapter to give."""
+    folder = checkpoint.folder
+    weights = check_weights(checkpoint.name, lambda file: (folder / file).is_file(), allow_pickle)
+    with _explained(folder):
+        model, report = _model_class(config).from_pretrained(
+            folder,
+            config=config,
+            use_safetensors="safetensors" in weights,
+            use_kernels=False,  # 5.x would fetch and run code from the hub
+            output_loading_info=True,
+            ignore_mismatched_sizes=may_differ,
+            **{"dtype" if _IS_V5 else "torch_dtype": torch.float32},  # 5.x would round to the config's type
+        )
+    missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
+    if missing:
+        warnings.warn(
+            f"{checkpoint.name} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. "
+            "They are random, so the results may mean nothing.",
+            stacklevel=3,
+        )
+    return model
+
+
+def _load_with_adapter(adapter: Checkpoint, base: Checkpoint, allow_pickle: bool) -> Any:
+    """Return the base model with the adapter merged in. A config beside the adapter gives it other classes."""
+    try:
+        import peft
+    except ImportError:
+        raise AccelDetrError(f"{adapter.name} is a PEFT adapter, which needs that package: pip install peft") from None
+    check_weights(adapter.name, lambda file: (adapter.folder / file).is_file(), allow_pickle, is_adapter=True)
+    has_config = (adapter.folder / CONFIG).is_file()
+    model = _load_weights(base, _load_config(adapter if has_config else base), allow_pickle, may_differ=has_config)
+    try:
+        settings = peft.PeftConfig.from_pretrained(str(adapter.folder))
+        adapted = peft.PeftModel(model, settings)
+        report = adapted.load_adapter(str(adapter.folder), "default", torch_device="cpu")
+    except Exception as error:  # each of PEFT, safetensors and torch has errors of its own
+        raise InputError(
+            f"The adapter {adapter.name} does not fit {base.name} ({one_line(error)[:200]}). If it has classes of its "
+            "own, save its model's config beside it: model.config.save_pretrained(folder)."
+        ) from error
+    if misfits := [*report.missing_keys, *report.unexpected_keys]:
+        raise InputError(
+            f"The adapter {adapter.name} does not fit {base.name} at {misfits[0]}. Under the version of transformers "
+            "that it was trained with, call merge_and_unload and save_pretrained."
+        )
+    return adapted.merge_and_unload().requires_grad_(True)
+
+
+def load_processor(source: Location | Checkpoint, with_tokenizer: bool = False) -> Any:
+    """Return the checkpoint's processor. An adapter without one has its model's."""
+    checkpoint = find_checkpoint(source, allow_pickle=True)  # no weights are read
+    for one in filter(None, [checkpoint, checkpoint.base]):
+        if any((one.folder / file).is_file() for file in PROCESSOR_FILES):
+            break
+    else:
+        raise InputError(f"Model {checkpoint.name} has no {PROCESSOR_FILES[0]}. Write it there with save_pretrained.")
+    with _explained(one.folder):
         kind = transformers.AutoProcessor if with_tokenizer else transformers.AutoImageProcessor
-        processor = kind.from_pretrained(place, trust_remote_code=False)
-    if getattr(processor, "pad_size", None) and _is_from_first_release(Path(name)):
+        processor = kind.from_pretrained(one.folder, trust_remote_code=False)
+    if getattr(processor, "pad_size", None) and _is_from_first_release(one.folder):
         processor.pad_size = None
     return processor
-
-
-def _cached(name: str, *needs: Sequence[str]) -> str:
-    """The model's folder in the hub's cache, if that has a file of each group. Otherwise the name.
-
-    From a folder, nothing asks the hub or waits for it. `local_files_only` does not ensure that.
-    """
-    if os.path.isdir(name):
-        return name
-    cache = vars(transformers.utils).get("TRANSFORMERS_CACHE")  # 4.55 has a setting of its own
-    with suppress(ValueError):  # loading will say what is wrong with the name
-        found = [[huggingface_hub.try_to_load_from_cache(name, file, cache) for file in files] for files in needs]
-        paths = [[path for path in group if isinstance(path, str)] for group in found]
-        return os.path.dirname(paths[0][0]) if all(paths) else name
-    return name
 
 
 def _is_from_first_release(folder: Path) -> bool:
@@ -85,14 +144,16 @@ def _is_from_first_release(folder: Path) -> bool:
     return False
 
 
-def fingerprint(source: Source) -> str:
+def fingerprint(source: Location) -> str:
     """A hub name, or for a folder a digest of the model in it, which may be saved over or moved."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
         return os.fspath(source)
     digest = hashlib.sha256()
     for file in sorted(
-        path for kind in ("*config.json", "*.safetensors", "pytorch_model*") for path in folder.glob(kind)
+        path
+        for kind in ("*config.json", "*.safetensors", "pytorch_model*", "adapter_model.bin")
+        for path in folder.glob(kind)
     ):
         with suppress(OSError), file.open("rb") as opened:  # loading it will say what is wrong
             while chunk := opened.read(2**20):
@@ -100,7 +161,7 @@ def fingerprint(source: Source) -> str:
     return f"files {digest.hexdigest()[:12]}"
 
 
-def files_of(source: Source) -> list[Path]:
+def files_of(source: Location) -> list[Path]:
     """Those of a model's folder that make up the model."""
     kinds = (
         "*config.json",
@@ -121,20 +182,6 @@ def _model_class(config: Any) -> Any:
     return getattr(transformers, FAMILIES[config.model_type].model_class)
 
 
-def _resolve(source: Source, *needed: str) -> str:
-    name = os.fspath(source)
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if not any((path / file).is_file() for file in needed):
-            raise InputError(f"Model folder {name} has no {needed[0]}. Write it there with save_pretrained.")
-        return str(path)
-    if path.is_file():
-        raise InputError(f"Model {name} is a file. Give the folder that holds config.json and the weights.")
-    if not name or name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1 or name.endswith("/"):
-        raise InputError(f"Model folder {name!r} does not exist. Check the path.")
-    return name
-
-
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
     """transformers 5 shows one for each load and each save."""
@@ -148,7 +195,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(folder: Path) -> Iterator[None]:
     """Replaces transformers' pages of logs and advice by one error."""
     levels = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "huggingface_hub"))}
     for logger in levels:
@@ -158,26 +205,16 @@ def _explained(name: str) -> Iterator[None]:
     except AccelDetrError:
         raise
     except Exception as error:  # each of the hub, JSON, safetensors and torch has errors of its own
-        raise InputError(_load_failure(name, error)) from error
+        raise InputError(_load_failure(folder, error)) from error
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
 
 
-def _load_failure(name: str, error: Exception) -> str:
-    for file in filter(os.path.isfile, files_of(name)):
+def _load_failure(folder: Path, error: Exception) -> str:
+    for file in filter(os.path.isfile, files_of(folder)):
         try:
             file.open("rb").close()
         except PermissionError:  # which safetensors reports as a missing file
             return f"{file} may not be read. Check its permissions."
-    if "safetensors" in str(error) and isinstance(error, OSError):
-        return (
-            f"Model {name} has no model.safetensors. If it has pickled weights (pytorch_model.bin) that you trust, "
-            "pass --allow-pickle (allow_pickle=True in Python)."
-        )
-    if Path(name).is_dir():
-        return f"Cannot load the model in {name} ({one_line(error)}). Check that its files are whole."
-    return (
-        f"Cannot load model {name} ({one_line(error)}). Check the name and the connection to the Hugging Face hub, "
-        "or give a local folder."
-    )
+    return f"Cannot load the model in {folder} ({one_line(error)}). Check that its files are whole."

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.common.autocast import without_autocast
-from accel_detr.common.limits import LONGEST_SIDE, MAX_PIXELS
-from accel_detr.data.images import ImageInput, Picture, read_picture
+from accel_detr.common.limits import LONGEST_SIDE
+from accel_detr.data.images import DEFAULT_DECODING, Decoding, ImageInput, Picture, read_picture
+from accel_detr.data.levels import checked_levels
 from accel_detr.data.resizing import Sizing
 from accel_detr.errors import InputError, Notice
 from accel_detr.models.families import FAMILIES
@@ -22,6 +23,8 @@ _RULES: dict[Any, tuple[str, str]] = {
     "exactly": ("width", "height"),
 }
 
+#: Where `train` saves its --levels.
+LEVELS_IN_CONFIG = "accel_detr_levels"
 _FOLLOWED = "do_resize size resample do_rescale rescale_factor do_normalize image_mean image_std do_pad pad_size"
 #: They concern labels, the form of the tensors or the file itself, or have gone into `size` and `do_pad`.
 _IDLE = (
@@ -41,6 +44,7 @@ class Preprocessing:
     offset: tuple[float, ...]
     #: Whether shrinking averages over the pixels that it passes. RF-DETR's processor does not.
     antialias: bool = True
+    decoding: Decoding = DEFAULT_DECODING
 
     @classmethod
     def of(cls, processor: Any, config: Any) -> "Preprocessing":
@@ -58,11 +62,18 @@ class Preprocessing:
             tuple(scale / deviation for deviation in std),
             tuple(-centre / deviation for centre, deviation in zip(mean, std, strict=True)),
             antialias=not any(kind.__name__.startswith("RfDetr") for kind in type(processor).__mro__),
+            decoding=Decoding(levels=checked_levels(getattr(config, LEVELS_IN_CONFIG, None))),
         )
 
-    def read(self, source: ImageInput, max_pixels: int = MAX_PIXELS) -> Picture:
-        """A large JPEG is decoded at a fraction of its size, unless that would average what must stay sharp."""
-        return read_picture(source, self.sizing.resized if self.antialias else None, max_pixels)
+    def read(self, source: ImageInput, page: int = 1) -> Picture:
+        """Return one page. A JPEG is never decoded small where that would average what must stay sharp."""
+        may_be_small = self.decoding.is_fast and self.antialias
+        return read_picture(source, self.sizing.resized if may_be_small else None, self.decoding, page)
+
+    def with_decoding(self, **choices: Any) -> "Preprocessing":
+        """Return it with these fields of `Decoding`. None leaves one as it is."""
+        given = {name: value for name, value in choices.items() if value is not None}
+        return replace(self, decoding=replace(self.decoding, **given))
 
 
 def _sizing(processor: Any, config: Any) -> Sizing:

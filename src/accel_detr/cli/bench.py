@@ -5,7 +5,15 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least, image_size, probability
+from accel_detr.cli.arguments import (
+    DEFAULT_MODEL,
+    PRECISIONS,
+    add_version_options,
+    at_least,
+    image_size,
+    model_named,
+    probability,
+)
 from accel_detr.common.text import printable
 from accel_detr.errors import AccelDetrError
 
@@ -21,6 +29,7 @@ def register(commands: Any) -> None:
     work.add_argument("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     work.add_argument("--family", help="a model type such as conditional_detr, with random weights")
     work.add_argument("--operator", action="store_true", help="deformable attention alone, at an encoder's size")
+    add_version_options(parser.add_argument)
     parser.add_argument("--loss", action="store_true", help="matching and the loss alone, of --family (default: detr)")
     parser.add_argument("--train", action="store_true", help="a whole training step, with its peak memory")
     photos = "compare the detections of --precision with those of fp32 on these photos, folders or lists"
@@ -45,6 +54,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    arguments.model = model_named(arguments)
     if arguments.loss and (arguments.operator or arguments.model != DEFAULT_MODEL):
         raise AccelDetrError("--loss goes with --family, and not with --model or --operator.")
     if arguments.train and (arguments.loss or arguments.operator):

@@ -6,11 +6,12 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
-from accel_detr.cli.arguments import at_least, class_names, probability, user_path
+from accel_detr.cli.arguments import at_least, class_names, model_named, probability, user_path
 from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 
 if TYPE_CHECKING:
+    from accel_detr.detection.detector import Detector
     from accel_detr.jobs.detect import DetectJob
     from accel_detr.jobs.saver import Saver
     from accel_detr.jobs.summary import Summary
@@ -55,6 +56,7 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
+    arguments.model = model_named(arguments)
     with lasting_objects():
         from accel_detr.data.download import abandon_downloads
         from accel_detr.jobs import ranks
@@ -88,7 +90,7 @@ def _job_for(arguments: argparse.Namespace) -> "DetectJob":
     settings = {f"--{name}": getattr(arguments, name) for name in ("threshold", "size", "buckets", "tile", "duration")}
     settings |= {
         "--precision": detector_options.resolved_precision(arguments),
-        "--model": fingerprint(arguments.model),
+        "--model": fingerprint(arguments.model).partition("@")[0],  # the job compares commits
         "--classes": classes,
         "--save-images": bool(arguments.save_images),
         # Unset at their defaults, as in a run from before these flags.
@@ -98,9 +100,14 @@ def _job_for(arguments: argparse.Namespace) -> "DetectJob":
         "--save-video": bool(arguments.save_video) or None,
         "--save-crops": bool(arguments.save_crops) or None,
     }
+    # Absent when unset, since pictures are signed with the settings.
+    if arguments.levels:
+        settings["--levels"] = arguments.levels
+    if arguments.fast_decode:
+        settings["--fast-decode"] = True
     return DetectJob(
         sources=arguments.sources,
-        load_detector=lambda: detector_options.load(arguments, threshold=arguments.threshold, classes=classes),
+        load_detector=lambda: _load(arguments, classes),
         settings=settings,
         output=arguments.output,
         savers=_savers_for(arguments),
@@ -112,6 +119,19 @@ def _job_for(arguments: argparse.Namespace) -> "DetectJob":
         urls=UrlOptions(arguments.live, arguments.keep_query, arguments.insecure),
         video_options=VideoOptions(arguments.stride, arguments.track, arguments.duration),
     )
+
+
+def _load(arguments: argparse.Namespace, classes: str | list[str] | None) -> "Detector":
+    detector = detector_options.load(arguments, threshold=arguments.threshold, classes=classes)
+    names = detector.names()
+    ids = [
+        int(name) for name in class_names(arguments.classes) or [] if name.isdecimal() and name not in names.values()
+    ]
+    if ids:  # other tools number the same classes otherwise
+        print(
+            printable("Classes: " + ", ".join(f"{number} is {names[number]}" for number in ids) + "."), file=sys.stderr
+        )
+    return detector
 
 
 def _savers_for(arguments: argparse.Namespace) -> "list[Saver]":
@@ -157,11 +177,12 @@ def _report(arguments: argparse.Namespace, summary: "Summary", seconds: float) -
 
 
 def _print_rows(record: dict[str, Any]) -> None:
+    page = f", page {record['page']}" if "page" in record else ""
     if "error" in record:
-        print(f"{printable(record['image'])}\n  error: {printable(record['error'])}", flush=True)
+        print(f"{printable(record['image'])}{page}\n  error: {printable(record['error'])}", flush=True)
         return
     when = f", frame {record['frame']} at {record['time']:.2f} s" if "frame" in record else ""
-    lines = [f"{printable(record['image'])} ({record['width']}x{record['height']}){when}"]
+    lines = [f"{printable(record['image'])} ({record['width']}x{record['height']}){when}{page}"]
     lines.append(
         f"  {'label':<20}{'score':>6}{'left':>9}{'top':>9}{'right':>9}{'bottom':>9}"
         if record["detections"]

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, PRECISIONS, at_least
+from accel_detr.cli.arguments import PRECISIONS, Switch, add_decoding_options, add_model_options, at_least
 from accel_detr.cli.startup import lasting_objects
 
 if TYPE_CHECKING:
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 def add_to(parser: argparse.ArgumentParser, compares_precisions: bool = False) -> None:
     add = parser.add_argument_group("model").add_argument
-    switch = argparse.BooleanOptionalAction
-    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add_model_options(add)
     add("--size", type=at_least(32), help="the shorter side that images are resized to (default: the model's)")
     add("--tile", type=at_least(64), metavar="PIXELS", help="cut large pictures into tiles; --size applies to each")
     add("--max-pixels", type=at_least(1), metavar="N", help="refuse larger pictures and frames (default: 300 million)")
+    add_decoding_options(add)
     add("--batch-size", type=at_least(1), help="default: 1 on a CPU, 8 on an accelerator")
     add("--backend", default="auto", help="a name from `accel-detr doctor` (default: %(default)s)")
     precision = "auto is the device's fastest float format; int8 is for CPUs (default: fp32)"
@@ -25,9 +25,9 @@ def add_to(parser: argparse.ArgumentParser, compares_precisions: bool = False) -
         add("--precision", choices=PRECISIONS, nargs="+", default="fp32", help=f"several are compared. {precision}")
     else:
         add("--precision", choices=PRECISIONS, default="fp32", help=precision)
-    add("--graphs", action=switch, help="replay recorded graphs (default: wherever they work)")
+    add("--graphs", action=Switch, help="replay recorded graphs (default: wherever they work)")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--buckets", action=switch, help="pad images to a few shapes (default: on an accelerator, or with --compile)")
+    add("--buckets", action=Switch, help="pad images to a few shapes (default: on an accelerator, or with --compile)")
     add("--workers", type=at_least(1), help="decoding threads (default: one for each core, up to 16)")
     add("--allow-pickle", action="store_true", help="accept weights in pytorch_model.bin")
     parser.add_argument("--quiet", action="store_true", help="show no progress bar")
@@ -38,7 +38,7 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
     from accel_detr.detection.detector import Detector
 
     names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
-    more = {"tile": getattr(arguments, "tile", None), "max_pixels": arguments.max_pixels, **more}
+    more = {name: getattr(arguments, name) for name in ("tile", "max_pixels", "levels", "fast_decode")} | more
     bars = without_progress_bars() if getattr(arguments, "quiet", False) else contextlib.nullcontext()
     with bars, lasting_objects():
         return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)

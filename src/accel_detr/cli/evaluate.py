@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
-from accel_detr.cli.arguments import DATA_HELP, add_label_options, user_path
+from accel_detr.cli.arguments import DATA_HELP, add_label_options, as_mapping, model_named, user_path
 from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 from accel_detr.errors import InputError
@@ -21,7 +22,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("eval", help=summary, description=summary)
     add = parser.add_argument
     labels = parser.add_mutually_exclusive_group(required=True).add_argument
-    labels("--data", type=user_path, metavar="PATH", help=DATA_HELP)
+    labels("--data", type=user_path, nargs="+", metavar="PATH", help=DATA_HELP)
     labels("--annotations", type=user_path, metavar="FILE", help="or boxes in COCO's JSON format")
     add(
         "--split",
@@ -47,16 +48,20 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.data.labels.coco import read_coco
     from accel_detr.data.labels.formats import read_labels
     from accel_detr.jobs.report.page import PAGE, check_report_folder, write_report
 
-    if (arguments.split or arguments.box_format) and not arguments.data:
-        raise InputError("--split and --box-format are about the files of --data. Leave them out with --annotations.")
-    if arguments.data:  # before torch: a fault shows at once
-        dataset = read_labels(arguments.data, arguments.split, arguments.images, arguments.crowds, arguments.box_format)
-    else:
-        dataset = read_coco(arguments.annotations, arguments.images, crowds=arguments.crowds)
+    if (arguments.split or arguments.box_format or arguments.format) and not arguments.data:
+        raise InputError("--split, --format and --box-format are about --data. Leave them out with --annotations.")
+    if arguments.annotations and arguments.annotations.is_dir():
+        raise InputError(f"{arguments.annotations} is a folder. Pass it as --data.")
+    arguments.model = model_named(arguments)
+    reading = {
+        name: getattr(arguments, name) for name in ("split", "images", "crowds", "box_format", "format", "boxes_on")
+    }
+    dataset = read_labels(arguments.data or arguments.annotations, **reading)  # before torch: a fault shows at once
+    if not arguments.quiet and os.environ.get("RANK", "0") == "0":
+        print(*map(printable, dataset.description), sep="\n", file=sys.stderr)
     dataset.warn()
     if arguments.report:
         check_report_folder(arguments.report)
@@ -72,7 +77,10 @@ def _score_file(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evalu
     from accel_detr.jobs.predictions import evaluate_predictions
 
     result = evaluate_predictions(
-        arguments.predictions, dataset, class_map=dict(arguments.map), max_detections=arguments.max_detections
+        arguments.predictions,
+        dataset,
+        class_map=as_mapping("--map", arguments.map),
+        max_detections=arguments.max_detections,
     )
     print(json.dumps(result.to_dict(), indent=2) if arguments.json else _table(result))
     return result
@@ -90,7 +98,7 @@ def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Eval
     results = evaluate_in_turn(
         detectors,
         dataset,
-        class_map=dict(arguments.map),
+        class_map=as_mapping("--map", arguments.map),
         progress=not arguments.quiet,
         max_detections=arguments.max_detections,
         keep_detections=bool(arguments.report),

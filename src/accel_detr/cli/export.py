@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from accel_detr.cli.arguments import DEFAULT_MODEL, at_least, class_names, image_size, user_path
+from accel_detr.cli.arguments import add_model_options, at_least, class_names, image_size, user_path
 from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 
@@ -12,7 +12,7 @@ def register(commands: Any) -> None:
     summary = "write a model as an ONNX file, and check it"
     parser = commands.add_parser("export", help=summary, description=summary)
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add_model_options(add)
     add("--output", "-o", type=user_path, required=True, metavar="FILE", help="ends in .onnx")
     add("--end-to-end", action="store_true", help="put resizing, normalising and the final boxes inside the file")
     add("--precision", choices=("fp32", "fp16"), default="fp32", help="of the features; boxes stay in fp32")

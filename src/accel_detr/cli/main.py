@@ -1,6 +1,5 @@
 """Dispatches to a subcommand. Each one imports torch only when it runs, so that --help is instant."""
 
-import argparse
 import errno
 import sys
 import warnings
@@ -9,6 +8,7 @@ from typing import Any
 
 import accel_detr
 from accel_detr.cli import bench, detect, doctor, evaluate, export, startup, train
+from accel_detr.cli.arguments import GIVEN, Parser
 from accel_detr.cli.streams import discard, forgiving_log
 from accel_detr.common.limits import is_out_of_memory
 from accel_detr.common.text import printable
@@ -18,12 +18,13 @@ from accel_detr.jobs.signals import exit_code_for, terminating_as_ctrl_c
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="accel-detr", description=accel_detr.__doc__)
+    parser = Parser(prog="accel-detr", description=accel_detr.__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {accel_detr.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in (detect, evaluate, train, export, bench, doctor):
         command.register(commands)
     arguments = parser.parse_args(argv)
+    vars(arguments).pop(GIVEN, None)
     startup.owns_process = argv is None
     if not getattr(arguments, "compile", False):  # which needs a Gaudi's eager mode
         prefer_lazy()

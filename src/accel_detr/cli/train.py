@@ -5,7 +5,15 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from accel_detr.cli.arguments import DATA_HELP, DEFAULT_MODEL, add_label_options, at_least, class_names
+from accel_detr.cli.arguments import (
+    DATA_HELP,
+    add_decoding_options,
+    add_label_options,
+    add_model_options,
+    as_mapping,
+    at_least,
+    class_names,
+)
 from accel_detr.cli.startup import lasting_objects
 from accel_detr.training.recipe import KNOWN_CLASSES_LR
 from accel_detr.training.settings import Settings
@@ -18,18 +26,19 @@ def register(commands: Any) -> None:
     summary = "fine-tune a detector on your own labels"
     parser = commands.add_parser("train", help=summary, description=summary, argument_default=argparse.SUPPRESS)
     add, usual = parser.add_argument, Settings()
-    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add_model_options(add)
     add("--output", "-o", required=True, metavar="DIR", help="a new folder for the model and its checkpoints")
     add("--resume", action="store_true", help="go on from the last whole checkpoint in --output")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", metavar="PATH", help=DATA_HELP)
+    add("--data", nargs="+", metavar="PATH", help=DATA_HELP)
     add("--annotations", metavar="FILE", help="or a COCO file to train on")
     add("--images", metavar="DIR", help="its images (default: beside it)")
     add("--val-annotations", metavar="FILE", help="default: a tenth of the training images")
     add("--val-images", metavar="DIR")
     add("--classes", nargs="+", metavar="NAME[=NEW]", help="train on these only, optionally under new names")
     add_label_options(add)
+    add_decoding_options(add)
     add("--size", type=at_least(32), help="the shorter side that images are resized to (default: the model's)")
     add(
         "--augment",
@@ -72,7 +81,9 @@ def run(arguments: argparse.Namespace) -> int:
     options = {name: value for name, value in vars(arguments).items() if name != "run"}
     if "classes" in options:
         pairs = (name.partition("=") for name in class_names(options["classes"]) or [])
-        options["classes"] = {old.strip(): new.strip() or old.strip() for old, _, new in pairs}
+        options["classes"] = as_mapping(
+            "--classes", ((old.strip(), new.strip() or old.strip()) for old, _, new in pairs)
+        )
     try:
         result = train(**options)
     except KeyboardInterrupt:

@@ -1,21 +1,22 @@
 """Users' text: read from their files, and shown on a terminal."""
 
+import json
 import sys
 import unicodedata
-
-import chardet
 
 from accel_detr.errors import InputError
 
 #: Of a list of images.
 MAX_LIST_BYTES, MAX_LIST_LINES, MAX_LINE_BYTES = 500 * 10**6, 20 * 10**6, 2**16
-# Among all the encodings that it knows, a few names in much ASCII are too little for chardet to choose rightly.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()  # noqa: SIM905
+NOT_UNICODE = "it is not text in UTF-8 or UTF-16; save it as UTF-8"
 
 
-def encoding_of(data: bytes) -> str:
-    """As editors and shells save text: UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    return chardet.detect(data, max_bytes=max(1, len(data)), include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """Return text in UTF-8, UTF-16 or UTF-32, told apart as for JSON. The error does not name the file."""
+    try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError:
+        raise InputError(NOT_UNICODE) from None
 
 
 def check_is_list(data: bytes) -> None:

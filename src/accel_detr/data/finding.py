@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from accel_detr.common.text import MAX_LIST_BYTES, check_is_list, encoding_of
+from accel_detr.common.text import MAX_LIST_BYTES, NOT_UNICODE, check_is_list, decoded
 from accel_detr.data.source import VIDEO_EXTENSIONS, Source, has_image_header, told_apart
 from accel_detr.data.urls import UrlOptions, scheme_of
 from accel_detr.errors import InputError, one_line
@@ -195,22 +195,25 @@ def _read_list(path: str) -> Iterator[str]:
     try:
         data = _bytes_of_list(path)
         check_is_list(data)
+        # `find` writes each name's bytes as they are on the disk, where they need not be UTF-8.
+        text = decoded(data, errors="surrogateescape")
     except InputError as fault:
-        raise InputError(f"Cannot use the list {path}: {fault}. Split it, or name the images' folder.") from None
+        raise InputError(f"Cannot use the list {path}: {fault}. Correct it, or name the images' folder.") from None
     except OSError as error:
         raise InputError(f"Cannot read the list {path} ({one_line(error)}). Check the path.") from None
-    lines = re.split("[\r\n]", data.decode(encoding_of(data), errors="replace"))
-    # `find` writes each name's bytes as they are on the disk, where they need not share an encoding.
-    verbatim = lines if b"\0" in data else map(os.fsdecode, re.split(b"[\r\n]", data))
-    for readings in zip(lines, verbatim, strict=False):
-        entries = [line.strip().strip('"') for line in dict.fromkeys(readings)]  # Windows quotes the paths it copies
-        if not entries[0]:
+    for line in re.split("[\r\n]", text):
+        entry = line.strip().strip('"')  # Windows quotes the paths it copies
+        if not entry:
             continue
-        spellings = [spelling for entry in entries for spelling in (entry, entry.replace("\\", "/"))]
+        spellings = [entry, entry.replace("\\", "/")]
         beside = [os.path.join(os.path.dirname(path), spelling) for spelling in spellings]
         existing = next(filter(os.path.exists, [*beside, *spellings]), None)
-        if existing or not entries[0].startswith("#"):
-            yield existing or entries[0]
+        if existing:
+            yield existing
+        elif not entry.startswith("#"):
+            if re.search("[\udc80-\udcff]", entry):
+                raise InputError(f"Cannot use the list {path}: {NOT_UNICODE}.")
+            yield entry
 
 
 def _bytes_of_list(path: str) -> bytes:

@@ -6,6 +6,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -14,7 +15,9 @@ from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from accel_detr.common.limits import MAX_PIXELS
+from accel_detr.data import tiff
 from accel_detr.data.download import Downloaded, download
+from accel_detr.data.levels import Levels
 from accel_detr.data.pixels import is_deep_colour, to_rgb, with_low_bytes
 from accel_detr.data.source import Source
 from accel_detr.errors import InputError, one_line
@@ -29,11 +32,29 @@ _RUN_PROGRAMS = ("EPS", "WMF")
 _IN_MEMORY = "given in memory"
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """What users choose about how pictures and frames are read."""
+
+    max_pixels: int = MAX_PIXELS
+    #: Of pictures with more than 8 bits. By default each one's own values decide.
+    levels: Levels | None = None
+    #: Whether a large JPEG is decoded at a reduced size.
+    is_fast: bool = False
+    #: Whether arrays have OpenCV's order of colours.
+    bgr: bool = False
+
+
+DEFAULT_DECODING = Decoding()
+
+
 class Picture(NamedTuple):
     #: Upright and RGB. A large JPEG may have been decoded at a reduced size.
     image: Image.Image
     #: Of the upright original.
     size: Size
+    #: How many its file has.
+    pages: int = 1
 
 
 class Header(NamedTuple):
@@ -46,13 +67,23 @@ def load_image(source: ImageInput) -> Image.Image:
 
 
 def read_picture(
-    source: ImageInput, needed: Callable[[Size], Size] | None = None, max_pixels: int = MAX_PIXELS
+    source: ImageInput,
+    needed: Callable[[Size], Size] | None = None,
+    decoding: Decoding = DEFAULT_DECODING,
+    page: int = 1,
 ) -> Picture:
-    """`needed` gives the size that the caller will resize to, from the upright size."""
-    source = file_behind(source) or source
-    with _opened(source, max_pixels) as image:
+    """Return one page. `needed` lets a JPEG be decoded small: from the upright size, it gives the least needed."""
+    source = fetched(file_behind(source) or source)
+    with _opened(source) as image:
+        places = [0]
+        if image is not source and image.format == "TIFF":
+            places = tiff.page_places(_identify(image.fp), _name_of(source))
+            image.seek(places[page - 1])
+        check_size(f"Image {_name_of(source)}", image.size, decoding.max_pixels)
         if image is not source and is_deep_colour(image):
-            image = with_low_bytes(image, _identify(io.BytesIO(_contents(image.fp))))
+            twin = _identify(io.BytesIO(_contents(image.fp)))
+            twin.seek(places[page - 1])
+            image = with_low_bytes(image, twin, decoding.levels)
         if not isinstance(image, JpegImageFile):
             image.load()
         size, orientation = _header(image)
@@ -62,10 +93,10 @@ def read_picture(
             if reduced and reduced[1][2:] != image.size:  # the last pixels are only partly in the picture
                 image = to_rgb(image).resize(wanted, Image.Resampling.BILINEAR, reduced[1])
         image.load()
-        image = to_rgb(image)
+        image = to_rgb(image, decoding.levels)
         if orientation in _TURNS:
             image = image.transpose(_TURNS[orientation])
-        return Picture(image, size)
+        return Picture(image, size, len(places))
 
 
 def file_behind(source: Any) -> bytes | None:
@@ -116,15 +147,26 @@ def fetched(source: ImageInput) -> str | Downloaded | bytes | Image.Image:
     return download(source) if source.url else source.name
 
 
+def _name_of(source: ImageInput) -> str:
+    if isinstance(source, Downloaded):
+        return source.name
+    return source if isinstance(source, str) else _IN_MEMORY
+
+
+def count_pages(source: ImageInput) -> int:
+    """Return how many pages a file has, even if the first cannot be decoded. 1 if that cannot be told."""
+    with contextlib.suppress(InputError), _opened(source) as image:
+        if image is not source and image.format == "TIFF":
+            return len(tiff.page_places(image, _name_of(source)))
+    return 1
+
+
 @contextlib.contextmanager
-def _opened(given: ImageInput, max_pixels: int = MAX_PIXELS) -> Iterator[Any]:
+def _opened(given: ImageInput) -> Iterator[Any]:
     source = fetched(given)
-    if isinstance(source, str):
-        name = source
-    elif isinstance(source, Downloaded):
-        name, source = source.name, source.body
-    else:
-        name = _IN_MEMORY
+    name = _name_of(source)
+    if isinstance(source, Downloaded):
+        source = source.body
     try:
         with contextlib.ExitStack() as stack:
             if isinstance(source, Image.Image):
@@ -133,7 +175,7 @@ def _opened(given: ImageInput, max_pixels: int = MAX_PIXELS) -> Iterator[Any]:
                 image = _identify(io.BytesIO(source))
             else:
                 image = _identify(stack.enter_context(_open(name)))
-            check_size(f"Image {name}", image.size, max_pixels)
+            check_size(f"Image {name}", image.size)
             yield image
     except InputError:
         raise
@@ -142,7 +184,12 @@ def _opened(given: ImageInput, max_pixels: int = MAX_PIXELS) -> Iterator[Any]:
     except PermissionError:
         kind = "Folder" if os.path.isdir(name) else "Image"
         raise InputError(f"{kind} {name} may not be read. Check its permissions.") from None
-    except UnidentifiedImageError:
+    except UnidentifiedImageError as error:
+        if error.args:
+            raise InputError(
+                f"Image {name} is a TIFF with {error.args[0]}, in a form that Pillow cannot read. "
+                "Save it as RGB with up to 16 bits, or one band alone."
+            ) from None
         fix = "pip install pillow-heif" if Path(name).suffix.lower() in (".heic", ".heif") else "Save it as JPEG or PNG"
         subject = f"What was {name}" if name is _IN_MEMORY else name
         raise InputError(f"{subject} is not an image that Pillow can read. {fix}.") from None
@@ -171,6 +218,7 @@ def _contents(file: IO[bytes]) -> bytes:
 def _identify(file: IO[bytes]) -> Image.Image:
     """`Image.open` refuses a 200-megapixel photo, unless its limit is raised for the whole process."""
     _register_formats()
+    file.seek(0)
     prefix = file.read(16)
     for kind, (factory, accepts) in sorted(Image.OPEN.items(), key=lambda item: item[1][1] is None):
         with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):  # not this format after all
@@ -178,7 +226,7 @@ def _identify(file: IO[bytes]) -> Image.Image:
             if verdict and not isinstance(verdict, str):
                 file.seek(0)
                 return factory(file, "")
-    raise UnidentifiedImageError
+    raise UnidentifiedImageError(*filter(None, [tiff.bands_of(file)]))
 
 
 @cache

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from accel_detr.data.levels import OVERSHOOT, Levels, to_8_bit
+from accel_detr.data.tiff import no_data_value
 from accel_detr.errors import InputError
 
-_OVERSHOOT = 1.1  # interpolation and filters pass white a little
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF's tag and its value
 _BITS, _PLANAR = 258, 284
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
 
 
-def from_array(pixels: Any) -> Image.Image:
-    """A copy of an array or tensor: [H,W], [H,W,C] or [C,H,W], in integers or in floats from 0 to 1 or to 255."""
+def from_array(pixels: Any, levels: Levels | None = None, bgr: bool = False) -> Image.Image:
+    """Return a copy of an array or tensor: [H,W], [H,W,C] or [C,H,W], in integers, or floats up to 1 or 255."""
     is_tensor = hasattr(pixels, "detach")
     if is_tensor:
         pixels = (pixels.float() if pixels.is_floating_point() else pixels).detach().cpu().numpy()
@@ -33,53 +34,43 @@ def from_array(pixels: Any) -> Image.Image:
         raise InputError(
             f"An image must be [H,W], [H,W,C] or [C,H,W] with 1, 3 or 4 channels, not {pixels.dtype} {shape}."
         )
-    if pixels.dtype != np.uint8:
+    if bgr and pixels.ndim == 3:
+        pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    if pixels.dtype == np.uint16 or (levels and pixels.dtype not in (np.uint8, np.bool_)):
+        pixels = _scaled_bands(pixels, levels)
+    elif pixels.dtype != np.uint8:
         low, high = float(pixels.min()), float(pixels.max())
-        is_fraction = pixels.dtype.kind in "bf" and high <= _OVERSHOOT
-        white = _white_of_sensor(high) if pixels.dtype == np.uint16 else 1 if is_fraction else 255
-        if not (1 - _OVERSHOOT) * min(white, high) <= low <= high <= _OVERSHOOT * white:
-            raise InputError(f"This image's values run from {low:g} to {high:g}. Pass it without normalisation.")
+        white = 1 if pixels.dtype.kind in "bf" and high <= OVERSHOOT else 255
+        if not (1 - OVERSHOOT) * min(white, high) <= low <= high <= OVERSHOOT * white:
+            raise InputError(
+                f"This image's values run from {low:g} to {high:g}. Pass it without normalisation, or name its levels."
+            )
         pixels = (pixels * np.float32(255 / white)).round().clip(0, 255)
     return Image.fromarray(pixels.astype(np.uint8, order="C"))
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def _scaled_bands(pixels: np.ndarray, levels: Levels | None, no_data: float | None = None) -> np.ndarray:
+    """Scale a deep picture to 8 bits. A fourth band is kept only where it is a 16-bit alpha."""
+    if pixels.shape[2:] != (4,):
+        return to_8_bit(pixels, levels, no_data)
+    colours = to_8_bit(pixels[..., :3], levels, no_data)
+    if pixels.dtype != np.uint16 or pixels[..., 3].max() < 65535:
+        return colours
+    return np.dstack([colours, (pixels[..., 3] >> 8).astype(np.uint8)])
+
+
+def to_rgb(image: Image.Image, levels: Levels | None = None) -> Image.Image:
+    """Return the picture in 8-bit RGB. Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bit(image)
-    if image.has_transparency_data:  # transparent pixels often hide black or noise
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        grey = to_8_bit(np.asarray(image), levels, no_data_value(image))
+        is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow minds it up to 8 bits
+        image = Image.fromarray(255 - grey if is_negative else grey)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        # A band in which no pixel is opaque is no alpha, but infrared, depth or padding.
+        if image.getchannel("A").getextrema()[1] == 255:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)  # it often hides noise
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
-    pixels = np.asarray(image, dtype=np.float32)
-    known = np.isfinite(pixels)
-    low, high = (float(pixels.min(where=known, initial=0)), float(pixels.max(where=known, initial=0)))
-    if image.mode.startswith("I;16") and high == 65535 and (pixels == high).mean() < 0.001:  # hot or dead pixels
-        high = float(pixels.max(where=pixels < high, initial=0))
-    black, white = (0, _white_of_sensor(high)) if image.mode.startswith("I;16") else _range_of(low, high, image.mode)
-    gain = 255 / (white - black)
-    levels = (np.where(known, pixels, black) * gain - black * gain).round().clip(0, 255).astype(np.uint8)
-    is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow minds it up to 8 bits
-    return Image.fromarray(255 - levels if is_negative else levels)
-
-
-def _white_of_sensor(peak: float) -> int:
-    """Sensors store 8 to 14 bits in 16, and the file does not say how many."""
-    bits = max(8, int(peak).bit_length())
-    return 2 ** (bits if bits <= 14 else 16) - 1
-
-
-def _range_of(low: float, high: float, mode: str) -> tuple[float, float]:
-    """Black and white, for floats and 32-bit integers: a usual range if one fits, and else the picture's own."""
-    if low < (1 - _OVERSHOOT) * high:
-        return (-1, 1) if max(-low, high) <= _OVERSHOOT else (low, high)
-    if high <= _OVERSHOOT:
-        return 0, 1
-    white = _white_of_sensor(high / _OVERSHOOT if mode == "F" else high)
-    is_usual = (white / 4 if mode == "F" else 0) <= high <= _OVERSHOOT * white
-    return 0, white if is_usual else high
 
 
 def is_deep_colour(image: Any) -> bool:
@@ -88,23 +79,23 @@ def is_deep_colour(image: Any) -> bool:
     return image.mode in ("RGB", "RGBA") and (is_deep or any(_raw_mode(t)[-4:] in _OTHER_BYTE for t in image.tile))
 
 
-def with_low_bytes(image: Any, twin: Any) -> Image.Image:
-    """`image`, scaled from its true depth. `twin` is the same file opened again, and is decoded for the low bytes."""
+def with_low_bytes(image: Any, twin: Any, levels: Levels | None = None) -> Image.Image:
+    """Return `image`, scaled from its true depth. `twin` is the same file opened again, and gives the low bytes."""
     is_planar, is_raw = getattr(image, "tag_v2", {}).get(_PLANAR) == 2, image.tile[0][0] == "raw"
+    no_data, mode = no_data_value(image), _raw_mode(twin.tile[0])
     high = np.asarray(image)
-    is_bright = high[..., :3].max() >= 64
-    if is_planar and (is_raw or not is_bright):
+    if is_planar and (is_raw or np.quantile(high[..., :3], 0.99) < 64):
         raise OSError("Pillow misreads 16-bit colours in separate planes; save them interleaved")
-    if is_bright:
-        return image
-    mode = _raw_mode(twin.tile[0])
-    other = "RGBA" if mode == "LA;16B" else mode[:-4] + _OTHER_BYTE[mode[-4:]]
-    twin.tile = [_with_raw_mode(tile, other) for tile in twin.tile]
-    levels = high[..., :3].astype(np.uint16) << 8 | np.asarray(twin)[..., [1, 1, 1] if mode == "LA;16B" else [0, 1, 2]]
-    pixels = high.copy()
-    pixels[..., :3] = (levels * np.float32(255 / _white_of_sensor(levels.max()))).round()
-    pixels[..., 3:] = pixels[..., 3:] if high[..., 3:].max(initial=0) >= 64 else 255  # alpha has as few bits
-    image.paste(Image.fromarray(pixels))
+    if is_planar or mode.startswith("RGBa"):  # Pillow gives no low bytes of those
+        low = high
+    elif mode == "LA;16B":
+        twin.tile = [_with_raw_mode(tile, "RGBA") for tile in twin.tile]
+        low = np.asarray(twin)[..., [1, 1, 1, 3]]
+    else:
+        twin.tile = [_with_raw_mode(tile, mode[:-4] + _OTHER_BYTE[mode[-4:]]) for tile in twin.tile]
+        low = np.asarray(twin)
+    scaled = _scaled_bands(high.astype(np.uint16) << 8 | low, levels, no_data)
+    image.paste(Image.fromarray(scaled).convert(image.mode))
     return image
 
 

@@ -19,8 +19,12 @@ VIDEO_EXTENSIONS = (
 )
 _STREAM_EXTENSIONS = (".mjpg", ".mjpeg", ".m3u8", ".flv")
 _CAMERA = re.compile(r"camera:.+|/dev/video\d+")
-#: With a slash lost, as `Path` does it, with other text in front, or with a login and no scheme.
-_MISTYPED_URL = re.compile(r".*://|\W?[a-zA-Z]{2,}:[/\\]|[^/\\:]+:[^/\\]*@")
+_MISTYPED_URL = re.compile(
+    r"://"  # with other text in front
+    r"|^\W?[a-zA-Z]{2,}(:[/\\]|//)"  # with a slash lost, as `Path` does it, or the colon
+    r"|:[^/\\:]*@"  # a login
+    r"|^[\w.:-]+/[^?]*\?[\w.-]+=[^*]*$"  # a query, and no scheme
+)
 
 
 class Kind(Enum):
@@ -38,6 +42,8 @@ class Source:
     options: UrlOptions = field(default=UrlOptions(), repr=False)
     #: Why it cannot be read, if its name alone shows that.
     refusal: str | None = None
+    #: What its name ends in, where another source differs in its login alone.
+    mark: str = ""
 
     @classmethod
     def of(cls, given: "str | os.PathLike[str] | Source", options: UrlOptions | None = None) -> "Source":
@@ -49,7 +55,7 @@ class Source:
             return _of_url(text, options)
         if is_camera(text):
             return cls(text, Kind.LIVE)
-        if _MISTYPED_URL.match(text) and not os.path.lexists(text):
+        if _MISTYPED_URL.search(text) and not os.path.lexists(text):
             name = options.code_for(text)
             fix = "Write a URL as text, in the form scheme://user:password@host/path"
             return cls(name, refusal=f"A source that looks like a mistyped URL ({name}) does not exist. {fix}.")
@@ -72,6 +78,13 @@ class Source:
     @property
     def identity(self) -> str:
         return identity(self.name)
+
+    @property
+    def lasting_identity(self) -> str:
+        """The same with and without `keep_query`, for the files that are made from it."""
+        if self.url is None:
+            return self.identity
+        return self.url.name(self.is_live, replace(self.options, keep_query=False)) + self.mark
 
 
 def _of_url(text: str, options: UrlOptions) -> Source:
@@ -99,7 +112,8 @@ def told_apart(items: Iterable[Any]) -> list[Any]:
             logins[item.name].add(item.url.login)
     for place, item in enumerate(items):
         if isinstance(item, Source) and item.url and item.url.login and len(logins[item.name]) > 1:
-            items[place] = replace(item, name=f"{item.name}#{item.options.code_for(item.url.whole)}")
+            mark = item.url.login_mark(item.options)
+            items[place] = replace(item, name=item.name + mark, mark=mark)
     return items
 
 

@@ -85,10 +85,17 @@ class Url:
             return self.without_login
         return origin + self.rest[: first_value.end()] + options.code_for(self.without_login)
 
+    def login_mark(self, options: UrlOptions) -> str:
+        """Return what tells it from the same URL with another login."""
+        return f"#{options.code_for(self.whole)}"
+
     def _may_be_a_login(self) -> bool:
-        """Tell whether `admin:1234/5@camera` may have been read as the host `admin`."""
+        """Tell whether the host may be a part of a login, as in `admin:1234/5@camera/a.jpg`."""
         host, _, port = self.host.rpartition(":")
-        return not self.login and "@" in self.rest and port.isdecimal() and not _is_plainly_a_host(host)
+        if not (self.login or port.isdecimal()) or _is_this_machine_or_an_ip(host if port.isdecimal() else self.host):
+            return False
+        # Many files have names like logo@2x.png, and many sites have paths like /@name/.
+        return bool(re.search(r"[^/]@[^/@]*/" if self.is_http else "@", self.rest))
 
 
 def scheme_of(text: str) -> str | None:
@@ -132,7 +139,11 @@ def _is_the_host(url: Url, host: str, port: str | None) -> bool:
 
 
 def _is_plainly_a_host(host: str) -> bool:
-    return "." in host or host == "localhost" or _is_ip_address(host)
+    return "." in host or _is_this_machine_or_an_ip(host)
+
+
+def _is_this_machine_or_an_ip(host: str) -> bool:
+    return host == "localhost" or _is_ip_address(host)
 
 
 def _is_ip_address(host: str) -> bool:

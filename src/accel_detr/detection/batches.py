@@ -11,10 +11,9 @@ import torch
 
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.checkpoints.readout import Readout
-from accel_detr.common.limits import MAX_PIXELS
-from accel_detr.detection.preparing import Prepared, prepare
+from accel_detr.detection.preparing import Prepared, map_pages, prepare
 from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import map_in_started_batches, map_in_threads
+from accel_detr.detection.streams import map_in_started_batches
 from accel_detr.engine import gate, wanted
 from accel_detr.errors import InputError
 
@@ -39,15 +38,17 @@ class BatchRunner:
     workers: int
     clip: bool
     keep_images: bool | None = None
-    max_pixels = MAX_PIXELS
+    #: False where labels or comparisons are for the first page of each file.
+    takes_all_pages = True
     _normaliser: tuple[Any, Any] = None, None
 
     def _in_batches(self, sources: Iterable[Any], query: Query) -> Iterator[Detections]:
-        work = partial(prepare, settings=self.preprocessing, max_pixels=self.max_pixels)
+        def work(source: Any, page: int) -> Prepared:
+            return prepare(source, self.preprocessing, page)
+
+        ahead = self.workers + 2 * self.batch_size
+        prepared = map_pages(work, sources, self.workers, ahead, self.takes_all_pages)
         start = partial(self._start, query=query)
-        if isinstance(sources, list) and len(sources) == 1:  # threads would only delay it
-            return iter(start([work(sources[0])])())
-        prepared = map_in_threads(work, sources, self.workers, ahead=self.workers + 2 * self.batch_size)
         overlaps = self.model._runtime.backend.runs_ahead
         return map_in_started_batches(start, prepared, canvas_shape, self.batch_size, overlaps)
 
@@ -109,6 +110,7 @@ class BatchRunner:
         # Without a mask, attention has faster kernels, and positions are constants.
         if not is_padded or "pixel_mask" not in self.model._argument_names:
             inputs.pop("pixel_mask", None)
+        were_edited = self._start_checking_weights()
         with wanted.only(query.readout.outputs if self._may_ask_for_less() else None):
             found = [
                 part(self.model(**inputs, **part.text_inputs(len(filled)), return_dict=True)) for part in query.passes
@@ -118,10 +120,20 @@ class BatchRunner:
         def finish() -> list[Detections]:
             start = time.perf_counter()
             candidates = copy().numpy()
+            if were_edited():
+                self.model._runtime.cache.drop()
+                return self._start(batch, query)()
             share = 1000 * (busy + time.perf_counter() - start) / len(batch)
             return [self._finish(item, rows, query, share) for item, rows in zip(batch, candidates, strict=False)]
 
         return finish
+
+    def _start_checking_weights(self) -> Callable[[], bool]:
+        """Return what tells whether weights on a device were edited in a way that left no other trace."""
+        runtime = self.model._runtime
+        if self.model.device.type == "cpu" and not runtime.backend.runs_ahead:
+            return lambda: False
+        return runtime.cache.samples(self.model, runtime.backend).start()
 
     def _may_ask_for_less(self) -> bool:
         """Code of the user's may read any output."""

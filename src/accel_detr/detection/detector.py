@@ -4,6 +4,7 @@ import copy
 import difflib
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,11 +13,15 @@ from typing import Any, Literal
 
 from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
+from accel_detr.checkpoints.finding import find_checkpoint
+from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
-from accel_detr.common.limits import MAX_PIXELS, check_whole_numbers
+from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.finding import find_sources, names_several
+from accel_detr.data.images import Decoding
 from accel_detr.data.labels.class_names import ids_named
+from accel_detr.data.levels import checked_levels
 from accel_detr.data.source import Source, told_apart
 from accel_detr.data.urls import UrlOptions
 from accel_detr.detection.batches import BatchRunner, Query, canvas_shape
@@ -30,6 +35,8 @@ from accel_detr.errors import InputError
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
 
+#: What models call the ids that their data set lacks.
+_UNUSED = re.compile(r"(?i)n/a|none|_*background_*")
 Classes = str | Sequence[str | int] | None
 
 
@@ -49,6 +56,10 @@ class Detector(BatchRunner):
         keep_images: Whether a result holds on to its picture, for `draw`. By default it holds one that cannot be read
             again: given in memory, downloaded, or a stream's frame. True also holds the frames of video files.
         max_pixels: Refuse pictures and frames with more pixels. Default, and at most: 300 million.
+        levels: The values of black and white in pictures with more than 8 bits. Default: those that the model was
+            trained with, or else each picture's own.
+        fast_decode: Decode a large JPEG at a reduced size. It is quicker, and moves scores a little.
+        bgr: Whether arrays and tensors have their colours in OpenCV's order.
         keep_query: Show URLs with their whole queries, which may hold secrets.
         insecure: Accept any server's certificate, such as a camera's own.
         tile: Cut larger pictures into overlapping tiles of this many pixels. `size` then applies to each tile.
@@ -58,6 +69,8 @@ class Detector(BatchRunner):
     #: Deformable and Conditional DETR's processors take the best 100 boxes. Dense scenes need more.
     least_candidates = 100
     tile: int | None = None
+    #: What tells it from others that were loaded by the same name, such as a hub model's commit.
+    model_version: str | None = None
 
     def __init__(
         self,
@@ -73,6 +86,9 @@ class Detector(BatchRunner):
         workers: int | None = None,
         keep_images: bool | None = None,
         max_pixels: int | None = None,
+        levels: Sequence[float] | None = None,
+        fast_decode: bool = False,
+        bgr: bool = False,
         keep_query: bool = False,
         insecure: bool = False,
         tile: int | None = None,
@@ -95,12 +111,14 @@ class Detector(BatchRunner):
         runtime: Any = self.model._runtime
         buckets = bool(not on_cpu or runtime.graphs or runtime.compile) if buckets is None else buckets
         settings = Preprocessing.of(processor, self.model.config)
+        settings = settings.with_decoding(
+            max_pixels=max_pixels, levels=checked_levels(levels), is_fast=fast_decode, bgr=bgr
+        )
         sizing = settings.sizing.with_shorter_side(size) if size else settings.sizing
         self.preprocessing = replace(settings, sizing=replace(sizing, buckets=buckets))
         self.batch_size = batch_size or (1 if on_cpu else 8)
         self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
         self.classes, self.clip, self.keep_images, self.tile = classes, clip, keep_images, tile
-        self.max_pixels = max_pixels or MAX_PIXELS
         self.keep_query, self.insecure = keep_query, insecure
         self.workers = workers or min(16, available_cores())
         if classes is not None or not self._prompted:
@@ -117,15 +135,21 @@ class Detector(BatchRunner):
         compile: bool = False,
         allow_pickle: bool = False,
         device: Device = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
         **options: Any,
     ) -> "Detector":
-        """Load a hub model or folder and `optimize` it. Graphs default to on wherever they work.
+        """Load a hub model, a folder or a PEFT adapter, and `optimize` it. Graphs default to on wherever they work.
 
         `options` go to the constructor.
         """
-        model = loading.load_model(name_or_path, allow_pickle)
-        processor = loading.load_processor(name_or_path, with_tokenizer=scoring_of(model) in PROMPTED)
-        return cls(optimize(model, move_to(device, model, backend), precision, graphs, compile), processor, **options)
+        checkpoint = find_checkpoint(full_name(name_or_path, revision, subfolder), allow_pickle)
+        model = loading.load_model(checkpoint, allow_pickle)
+        processor = loading.load_processor(checkpoint, with_tokenizer=scoring_of(model) in PROMPTED)
+        optimize(model, move_to(device, model, backend), precision, graphs, compile)
+        detector = cls(model, processor, **options)
+        detector.model_version = checkpoint.version
+        return detector
 
     @property
     def takes_prompts(self) -> bool:
@@ -152,8 +176,11 @@ class Detector(BatchRunner):
         duration: float | None = None,
         videos: bool = False,
         live: bool = False,
+        bgr: bool | None = None,
     ) -> Any:
-        """`Detections` for one image, a list for a list, folder, glob or 4-D array, and else a lazy iterator.
+        """Return `Detections` for one image, and a list for a list, folder, glob, 4-D array or TIFF of several pages.
+
+        Any other iterable gives a lazy iterator.
 
         An image is a path, URL, file's bytes, PIL image, or RGB array or tensor. With `errors="record"`, one that
         cannot be read gets a result with `error` set, and the rest go on.
@@ -164,7 +191,7 @@ class Detector(BatchRunner):
         """
         if errors not in ("raise", "record"):
             raise InputError(f"errors must be 'raise' or 'record', not {errors!r}.")
-        detector = self if size is None else self._at_size(size)
+        detector = self._varied(size, bgr)
         query, options = detector._query(threshold, classes), VideoOptions(stride, track, duration)
         items: Iterable[Any]
         if names_several(images):
@@ -172,7 +199,8 @@ class Detector(BatchRunner):
         elif is_one_image(images) or not isinstance(images, Iterable):
             image = self._source_of(images, live)
             if not (_is_video(image) or track):
-                return next(_checked(detector._detect([take(image, self.max_pixels)], query), errors))
+                pages = list(_checked(detector._detect([take(image, detector._decoding)], query), errors))
+                return pages if len(pages) > 1 else pages[0]
             items = [image]
         elif isinstance(images, list | tuple):
             items = told_apart(self._source_of(image, live) for image in images)
@@ -184,11 +212,21 @@ class Detector(BatchRunner):
         is_finite = isinstance(items, list) or hasattr(images, "ndim")
         return list(results) if is_finite and not has_videos else results
 
-    def _at_size(self, size: int) -> "Detector":
+    def _varied(self, size: int | None, bgr: bool | None) -> "Detector":
+        """Return this detector, or a copy that has one call's own settings."""
+        if size is None and bgr is None:
+            return self
         check_whole_numbers(size=size)
+        settings = self.preprocessing.with_decoding(bgr=bgr)
+        if size is not None:
+            settings = replace(settings, sizing=settings.sizing.with_shorter_side(size))
         detector = copy.copy(self)
-        detector.preprocessing = replace(self.preprocessing, sizing=self.preprocessing.sizing.with_shorter_side(size))
+        detector.preprocessing = settings
         return detector
+
+    @property
+    def _decoding(self) -> Decoding:
+        return self.preprocessing.decoding
 
     def _source_of(self, image: Any, live: bool = False) -> Any:
         """Return a path or a URL as a `Source`, and anything else as it is."""
@@ -210,7 +248,7 @@ class Detector(BatchRunner):
                     refusal or "track needs a video, camera or stream by its name. For a folder's, pass videos=True."
                 )
             else:
-                yield from self._detect((take(image, self.max_pixels) for image in run), query)
+                yield from self._detect((take(image, self._decoding) for image in run), query)
 
     def for_videos(self, options: VideoOptions) -> VideoDetector:
         """Return what follows videos with this detector's settings, also from where an earlier run stopped."""
@@ -221,13 +259,13 @@ class Detector(BatchRunner):
             return self._detect(frames, replace(query, threshold=threshold, wanted=wanted))
 
         names = dict(query.readout.names)
-        return VideoDetector(detect, names, query.threshold, query.wanted, options, self.max_pixels, self.keep_images)
+        return VideoDetector(detect, names, query.threshold, query.wanted, options, self._decoding, self.keep_images)
 
     def _detect(self, sources: Iterable[Any], query: Query) -> Iterator[Detections]:
         if self.tile is None:
             return self._in_batches(sources, query)
         all_boxes = partial(self._in_batches, query=replace(query, threshold=0))
-        results = detect_in_tiles(sources, self.tile, all_boxes, self.max_pixels)
+        results = detect_in_tiles(sources, self.tile, all_boxes, self._decoding, self.takes_all_pages)
         return (self._released(result[result.scores >= query.threshold]) for result in results)
 
     def warm_up(self, images: Any, *, classes: Classes = None) -> None:
@@ -237,8 +275,8 @@ class Detector(BatchRunner):
         """
         query = self._query(None, classes)
         given = [images] if is_one_image(images) else images
-        sources = (take(self._source_of(image), self.max_pixels) for image in given)
-        items = [prepare(source, self.preprocessing, self.max_pixels) for source in sources]
+        sources = (take(self._source_of(image), self._decoding) for image in given)
+        items = [prepare(source, self.preprocessing) for source in sources]
         for item in {canvas_shape(item): item for item in items}.values():
             for count in sorted({self._filled(count) for count in range(1, self.batch_size + 1)}):
                 for _ in range(1 + self.model._runtime.graphs):
@@ -290,6 +328,9 @@ def _checked(results: Iterable[Detections], errors: str) -> Iterator[Detections]
 def _ids_of(name: str | int, names: dict[int, str]) -> list[int]:
     ids = ids_named(name.strip(), names) if isinstance(name, str) else []
     if not ids and str(name).strip().isdecimal() and int(name) in names:
+        if _UNUSED.fullmatch(names[int(name)]):
+            used = [f"{number} is {label!r}" for number, label in sorted(names.items()) if not _UNUSED.fullmatch(label)]
+            raise InputError(f"This model does not use the id {name}. In it, {', '.join(used[:3])}. Name the class.")
         return [int(name)]
     if not ids:
         known = sorted(set(names.values()))

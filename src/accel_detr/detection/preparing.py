@@ -2,19 +2,32 @@
 
 import os
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from PIL import Image
 from torch import Tensor
 
 from accel_detr.checkpoints.preprocessing import Preprocessing
-from accel_detr.common.limits import LONGEST_SIDE, MAX_PIXELS
-from accel_detr.data.download import IsAStreamError
-from accel_detr.data.images import ImageInput, Size, check_size, fetched, file_behind
+from accel_detr.common.limits import LONGEST_SIDE
+from accel_detr.data.download import Downloaded, IsAStreamError
+from accel_detr.data.images import (
+    DEFAULT_DECODING,
+    Decoding,
+    ImageInput,
+    Picture,
+    Size,
+    check_size,
+    count_pages,
+    fetched,
+    file_behind,
+)
 from accel_detr.data.pixels import from_array, to_rgb
 from accel_detr.data.resizing import resize
 from accel_detr.data.source import Source
 from accel_detr.detection.results import Detections
+from accel_detr.detection.streams import map_in_threads
 from accel_detr.errors import InputError, one_line
 
 
@@ -26,6 +39,14 @@ class Prepared(NamedTuple):
     size: Size = (0, 0)
 
 
+class _HasResult(Protocol):
+    @property
+    def result(self) -> Detections: ...
+
+
+Work = TypeVar("Work", bound=_HasResult)
+
+
 def is_one_image(value: Any) -> bool:
     return (
         isinstance(value, str | os.PathLike | Source | bytes | bytearray | Image.Image)
@@ -34,7 +55,7 @@ def is_one_image(value: Any) -> bool:
     )
 
 
-def take(image: Any, max_pixels: int = MAX_PIXELS) -> ImageInput | InputError:
+def take(image: Any, decoding: Decoding = DEFAULT_DECODING) -> ImageInput | InputError:
     """Copies an image in memory at once, since a video reader may reuse it for the next frame."""
     try:
         if isinstance(image, str | os.PathLike | Source | bytes):
@@ -42,11 +63,11 @@ def take(image: Any, max_pixels: int = MAX_PIXELS) -> ImageInput | InputError:
         if isinstance(image, bytearray) or hasattr(image, "read"):
             return bytes(image if isinstance(image, bytearray) else image.read())
         if isinstance(image, Image.Image):
-            check_size("This image", image.size, max_pixels)  # copying would decode it
+            check_size("This image", image.size, decoding.max_pixels)  # copying would decode it
             # A copy lacks a TIFF's tags.
-            return file_behind(image) or (to_rgb(image) if image.format == "TIFF" else image).copy()
+            return file_behind(image) or (to_rgb(image, decoding.levels) if image.format == "TIFF" else image).copy()
         if hasattr(image, "ndim"):
-            return from_array(image)
+            return from_array(image, decoding.levels, decoding.bgr)
         return InputError(
             f"An image must be a path, URL, bytes, PIL image, array or tensor, not {type(image).__name__}."
         )
@@ -56,36 +77,71 @@ def take(image: Any, max_pixels: int = MAX_PIXELS) -> ImageInput | InputError:
         return InputError(f"Cannot read this image ({one_line(error)}). Check that it is whole and still open.")
 
 
-def name_of(image: ImageInput | InputError) -> str | None:
-    """Return the name that an image's result shows. One that was given in memory has none."""
-    return Source.of(image).name if isinstance(image, str | os.PathLike | Source) else None
-
-
-def failure(name: str | None, error: InputError) -> Detections:
-    """Return the result of an image that cannot be used."""
-    return Detections(error.name if isinstance(error, IsAStreamError) else name, error=str(error))
-
-
-def prepare(given: ImageInput | InputError, settings: Preprocessing, max_pixels: int = MAX_PIXELS) -> Prepared:
-    name = name_of(given)
-    start = time.perf_counter()
+def read_page(
+    given: ImageInput | InputError, page: int, read: Callable[[ImageInput, int], Picture]
+) -> tuple[Detections, Picture | None]:
+    """Return a page's result, yet without boxes, and its picture. There is no picture if the result has an error."""
+    result = Detections(_name_of(given))
     try:
         if isinstance(given, InputError):
             raise given
-        source = fetched(given)
-        image, original = settings.read(source, max_pixels)
-        if max(size := settings.sizing.resized(original)) > LONGEST_SIDE:
-            raise InputError(
-                f"The model would see {name or 'this image'} at {size[0]}x{size[1]} pixels, and takes {LONGEST_SIDE} "
-                "on a side. Choose a smaller size (--size)."
-            )
+        result.source = fetched(given)
+        picture = read(result.source, page)
     except InputError as error:
-        return Prepared(failure(name, error))
+        picture, result.error = None, str(error)
+        if isinstance(error, IsAStreamError):
+            result.image = error.name
+    if picture:
+        result.width, result.height = picture.size
+        pages = picture.pages
+    else:
+        pages = 1 if result.source is None else count_pages(result.source)  # type: ignore[arg-type]
+    if pages > 1:
+        result.page, result.pages = page, pages
+    elif result.error:
+        result.source = None
+    return result, picture
+
+
+def _name_of(image: ImageInput | InputError) -> str | None:
+    if isinstance(image, Downloaded):
+        return image.name
+    return Source.of(image).name if isinstance(image, str | os.PathLike | Source) else None
+
+
+def map_pages(
+    work: Callable[[Any, int], Work], sources: Iterable[Any], workers: int, ahead: int, has_all_pages: bool
+) -> Iterator[Work]:
+    """Yield what `work` makes of each source's first page and, with `has_all_pages`, of its others."""
+    if isinstance(sources, list) and len(sources) == 1:  # threads would only delay it
+        firsts: Iterable[Work] = [work(sources[0], 1)]
+    else:
+        firsts = map_in_threads(lambda source: work(source, 1), sources, workers, ahead)
+    for first in firsts:
+        source, pages = first.result.source, first.result.pages
+        yield first
+        if has_all_pages and pages:
+            yield from map_in_threads(partial(work, source), range(2, pages + 1), workers, ahead)
+
+
+def prepare(given: ImageInput | InputError, settings: Preprocessing, page: int = 1) -> Prepared:
+    start = time.perf_counter()
+    result, picture = read_page(given, page, settings.read)
+    if picture is None:
+        return Prepared(result)
+    size = settings.sizing.resized(picture.size)
+    if max(size) > LONGEST_SIDE:
+        result.error = (
+            f"The model would see {result.image or 'this image'} at {size[0]}x{size[1]} pixels, and takes "
+            f"{LONGEST_SIDE} on a side. Choose a smaller size (--size)."
+        )
+        return Prepared(result)
     decoded = time.perf_counter()
 
-    canvas = pixels = resize(image, size, settings.resample, settings.antialias)
+    canvas = pixels = resize(picture.image, size, settings.resample, settings.antialias)
     if (bucket := settings.sizing.canvas(size)) != size:
         canvas = pixels.new_zeros(bucket[1], bucket[0], 3)
         canvas[: size[1], : size[0]] = pixels
-    timings = {"decode": 1000 * (decoded - start), "resize": 1000 * (time.perf_counter() - decoded)}
-    return Prepared(Detections(name, *original, timings=timings, source=source), canvas, size)
+    result.levels = settings.decoding.levels
+    result.timings = {"decode": 1000 * (decoded - start), "resize": 1000 * (time.perf_counter() - decoded)}
+    return Prepared(result, canvas, size)

@@ -11,7 +11,8 @@ from PIL import Image
 
 from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.drawing import Detection, draw_detections
-from accel_detr.data.images import ImageInput, load_image
+from accel_detr.data.images import Decoding, ImageInput, read_picture
+from accel_detr.data.levels import Levels
 from accel_detr.data.source import is_remote
 from accel_detr.data.video.store import StoredFrame
 from accel_detr.errors import AccelDetrError, InputError
@@ -49,6 +50,11 @@ class Detections:
     dropped: int = 0
     #: Of a video: a pixel's width over its height.
     pixel_aspect: float = 1.0
+    #: Of a file with several pages: its place in it, from 1, and how many there are.
+    page: int | None = None
+    pages: int | None = None
+    #: What a deep picture was read with, if not with its own.
+    levels: Levels | None = None
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Detections":
@@ -64,8 +70,16 @@ class Detections:
             labels=[one["label"] for one in found],
             track_ids=np.array(tracks) if tracks else None,
             source=record["image"] if is_a_file else None,
-            **{key: record[key] for key in ("image", "width", "height", "error", "frame", "time") if key in record},
+            **{
+                key: record[key]
+                for key in ("image", "width", "height", "error", "frame", "time", "page", "pages")
+                if key in record
+            },
         )
+
+    def failed(self, error: str) -> "Detections":
+        """Return an error for the same image and page."""
+        return Detections(self.image, error=error, page=self.page, pages=self.pages)
 
     @property
     def xyxy(self) -> np.ndarray:
@@ -127,7 +141,11 @@ class Detections:
     def __repr__(self) -> str:
         lines = (f"  {label} {score:.3f} {[round(x, 1) for x in box]}" for label, _, score, box in self)
         summary = self.error or f"{self.width}x{self.height}, {len(self)} found"
-        name = (self.image or "image") + ("" if self.frame is None else f", frame {self.frame}")
+        name = self.image or "image"
+        if self.frame is not None:
+            name += f", frame {self.frame}"
+        if self.page is not None:
+            name += f", page {self.page}"
         return "\n".join([f"Detections({name}: {summary})", *lines])
 
     def _repr_jpeg_(self) -> bytes | None:
@@ -143,6 +161,7 @@ class Detections:
     def to_dict(self) -> dict[str, Any]:
         place: dict[str, Any] = {"image": self.image}
         place |= {} if self.frame is None else {"frame": self.frame, "time": self.time}
+        place |= {} if self.page is None else {"page": self.page, "pages": self.pages}
         place |= {"dropped": self.dropped} if self.dropped else {}
         if self.error:
             return place | {"error": self.error}
@@ -188,7 +207,10 @@ class Detections:
         """Return the upright picture without boxes. A file is read again."""
         if self.error or self.source is None:
             raise AccelDetrError(f"There is no picture to draw on. {self.error or ''}".strip())
-        picture = self.source.picture() if isinstance(self.source, StoredFrame) else load_image(self.source)
+        if isinstance(self.source, StoredFrame):
+            picture = self.source.picture()
+        else:
+            picture = read_picture(self.source, None, Decoding(levels=self.levels), self.page or 1).image
         if self.width and picture.size != (self.width, self.height):
             raise InputError(f"{self.image} has changed since its boxes were found. Run the detector on it again.")
         return picture
@@ -215,8 +237,8 @@ def to_table(results: Detections | Iterable[Detections]) -> Any:
         raise AccelDetrError("to_table needs that package: pip install pandas") from None
     results = [results] if isinstance(results, Detections) else results
     rows = [row for result in results for row in table_rows(result.to_dict())]
-    columns = [*COLUMNS, *(name for name in VIDEO_COLUMNS if any(name in row for row in rows))]
-    whole = {name: "Int64" for name in ("width", "height", "label_id", "frame", "track_id") if name in columns}
+    columns = [*COLUMNS, *(name for name in (*VIDEO_COLUMNS, "page") if any(name in row for row in rows))]
+    whole = {name: "Int64" for name in ("width", "height", "label_id", "frame", "track_id", "page") if name in columns}
     return pandas.DataFrame(rows, columns=columns).astype(whole)
 
 
@@ -226,5 +248,5 @@ def coco_results(record: dict[str, Any], image_id: int | str) -> list[dict[str, 
         left, top, right, bottom = found["box"]
         box = [left, top, round(right - left, 2), round(bottom - top, 2)]
         results.append({"image_id": image_id, "category_id": found["label_id"], "bbox": box, "score": found["score"]})
-        results[-1] |= {name: value for name, value in (record | found).items() if name in VIDEO_COLUMNS}
+        results[-1] |= {name: value for name, value in (record | found).items() if name in (*VIDEO_COLUMNS, "page")}
     return results

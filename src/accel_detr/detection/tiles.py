@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from accel_detr.common.limits import MAX_PIXELS
-from accel_detr.data.images import Size, fetched, read_picture
+from accel_detr.data.images import DEFAULT_DECODING, Decoding, Size, read_picture
 from accel_detr.detection.merging import Region, merge
-from accel_detr.detection.preparing import failure, name_of
+from accel_detr.detection.preparing import map_pages, read_page
 from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import map_in_threads
 from accel_detr.errors import InputError
 
 #: The least share of a tile that its neighbour also has.
@@ -26,8 +24,8 @@ Detect = Callable[[Iterable[Any]], Iterator[Detections]]
 
 
 class _Plan(NamedTuple):
-    name: str | None
-    source: Any
+    #: Of the whole picture, yet without boxes.
+    result: Detections
     regions: list[Region]
     picture: Image.Image | InputError
 
@@ -63,24 +61,23 @@ def views_around(boxes: np.ndarray, size: Size, tile: int, most: int) -> list[Re
 
 
 def detect_in_tiles(
-    sources: Iterable[Any], tile: int, detect: Detect, max_pixels: int = MAX_PIXELS
+    sources: Iterable[Any], tile: int, detect: Detect, decoding: Decoding = DEFAULT_DECODING, has_all_pages: bool = True
 ) -> Iterator[Detections]:
-    """`detect` gives all of the model's boxes for each picture, or passes an error on."""
+    """Yield each page's result. `detect` gives all of the model's boxes for each picture, or passes an error on."""
     plans: deque[_Plan] = deque()
 
-    def decoded(source: Any) -> _Plan:
-        name = name_of(source)
+    def decoded(source: Any, page: int) -> _Plan:
+        result, picture = read_page(source, page, lambda file, page: read_picture(file, None, decoding, page))
+        result.levels = decoding.levels
         try:
-            if isinstance(source, InputError):
-                raise source
-            source = fetched(source)
-            image = read_picture(source, max_pixels=max_pixels).image
-            return _Plan(name, source, regions_of(image.size, tile), image)
+            if picture is None:
+                raise InputError(result.error)
+            return _Plan(result, regions_of(picture.size, tile), picture.image)
         except InputError as error:
-            return _Plan(failure(name, error).image, None, [(0, 0, 0, 0)], error)
+            return _Plan(result, [(0, 0, 0, 0)], error)
 
     def pieces() -> Iterator[Any]:
-        for plan in map_in_threads(decoded, sources, 1, ahead=1):
+        for plan in map_pages(decoded, sources, 1, 1, has_all_pages):
             plans.append(plan)
             if isinstance(plan.picture, Image.Image):
                 yield from map(plan.picture.crop, plan.regions[:-1])
@@ -104,7 +101,7 @@ def _joined(plan: _Plan, parts: list[Detections], tile: int, detect: Detect) -> 
             parts[-1:-1] = (replace(part, source=None) for part in detect(map(picture.crop, looks)))
             result, _ = merge(parts, [*regions[:-1], *looks, regions[-1]])
     if error := next((part.error for part in parts if part.error), None):
-        return Detections(plan.name, error=error)
-    result.image, result.source = plan.name, plan.source
-    result.timings = dict(sum((Counter(part.timings) for part in parts), Counter()))
-    return result
+        return plan.result.failed(error)
+    timings: dict[str, Any] = dict(sum((Counter(part.timings) for part in parts), Counter()))
+    found = {name: getattr(result, name) for name in ("boxes", "scores", "label_ids", "labels")}
+    return replace(plan.result, **found, timings=timings)

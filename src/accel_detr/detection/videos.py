@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from accel_detr.common.limits import MAX_PIXELS, check_whole_numbers
+from accel_detr.common.limits import check_whole_numbers
+from accel_detr.data.images import DEFAULT_DECODING, Decoding
 from accel_detr.data.source import Source
 from accel_detr.data.video.decoding import Frame
 from accel_detr.data.video.files import read_frames
@@ -62,7 +63,7 @@ class VideoDetector:
     threshold: float
     wanted: list[int] | None = None
     options: VideoOptions = VideoOptions()
-    max_pixels: int = MAX_PIXELS
+    decoding: Decoding = DEFAULT_DECODING
     #: As `Detector`'s.
     keep_images: bool | None = None
 
@@ -77,7 +78,7 @@ class VideoDetector:
         `on_detected` gets what the model finds in a frame, at once and before tracking.
         """
         earlier = earlier or Earlier()
-        store = FrameStore(source, self.options.stride)
+        store = FrameStore(source, self.options.stride, self.decoding)
         faults: list[InputError] = []
         detected = self._detected(source, earlier, store, on_detected, faults)
         with contextlib.closing(detected), contextlib.closing(store):
@@ -129,9 +130,9 @@ class VideoDetector:
     def _frames(self, source: Source, first: int, after: Position) -> Generator[Frame, None, None]:
         stride, duration = self.options.stride, self.options.duration
         if not source.is_live:
-            yield from read_frames(source, stride, first, duration, self.max_pixels)
+            yield from read_frames(source, stride, first, duration, self.decoding)
             return
-        with contextlib.closing(read_live(source, stride, duration, self.max_pixels)) as frames:
+        with contextlib.closing(read_live(source, stride, duration, self.decoding)) as frames:
             for frame in frames:  # numbers and times go on from where the last run stopped
                 yield frame._replace(number=frame.number + after.frame + 1, time=round(frame.time + after.time, 6))
 

@@ -8,28 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_detr.common.tensors import is_plain_parameter
+from accel_detr.engine.samples import HostSamples
 
 _TRAINING, _EPS = itemgetter("training"), itemgetter("eps")
 _GEOMETRY = itemgetter("stride", "padding", "dilation", "groups", "padding_mode")
 # Gaudi's parameters have Python hooks on every attribute and function, which would take most of a replay's time.
 _VERSION = getattr(Tensor, "_version", property()).__get__
 _past_hooks = getattr(torch._C, "DisableTorchFunction", nullcontext)
-_INTEGERS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 # PEFT's layers turn adapters on and off without touching a tensor.
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
-
-
-def _few_values(tensor: Tensor) -> Tensor:
-    """A view of their bits, in which NaN equals itself."""
-    line = tensor.diagonal() if tensor.ndim == 2 else tensor.flatten()
-    return line[:: len(line) // 4 + 1].view(_INTEGERS.get(tensor.dtype, tensor.dtype))
-
-
-def _samples_of(modules: list[nn.Module]) -> list[Tensor]:
-    """On a CPU it costs little to see the edits through `.data` that change all of a linear layer's values."""
-    tensors: Any = [t for module in modules if isinstance(module, nn.Linear) for t in module._parameters.values()]
-    return [_few_values(t.detach()) for t in tensors if is_plain_parameter(t) and t.is_cpu]
 
 
 def _with_addresses(tensors: list[Tensor]) -> list[Tensor]:
@@ -37,7 +24,7 @@ def _with_addresses(tensors: list[Tensor]) -> list[Tensor]:
 
 
 class Fingerprint:
-    """Catches replaced modules and tensors, hooks, mode switches, moved storage and ordinary in-place edits."""
+    """Catches replaced modules and tensors, hooks, mode switches, moved storage and in-place edits."""
 
     def __init__(self, root: nn.Module) -> None:
         modules = list(root.modules())
@@ -59,13 +46,17 @@ class Fingerprint:
         self.tensor_ids = set(map(id, tensors))
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
         self._addressed = _with_addresses(tensors)
-        self._samples = _samples_of(modules)
         self._reading = self._read()
+        with _past_hooks():
+            self._samples = HostSamples(tensors)
+        self._values = self._samples.read()
 
     def holds(self) -> bool:
         members = self._current_members()
         same_members = len(members) == len(self._members) and all(map(is_, members, self._members))
-        return same_members and not any(self._empty) and self._read() == self._reading
+        if not same_members or any(self._empty) or self._read() != self._reading:
+            return False
+        return self._samples.read() == self._values  # last, since it needs every tensor to be where it was
 
     def _current_members(self) -> list[Any]:
         return list(chain.from_iterable(self._views))
@@ -80,6 +71,5 @@ class Fingerprint:
                 *map(_EPS, self._norms),
                 *map(_VERSION, self._versioned),
                 *map(Tensor.data_ptr, self._addressed),
-                *map(Tensor.tolist, self._samples),
                 *(repr(list(map(state.get, _ADAPTER_SWITCHES))) for state in self._adapters),
             ]

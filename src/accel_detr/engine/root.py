@@ -1,5 +1,6 @@
 """The outermost forward: input placement, precision, graphs and compilation."""
 
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -66,6 +67,8 @@ class RootForward(WatchesWeights):
             runtime.notice_float_call(obstacle or (None if precision is Precision.INT8 else "autocast is on"))
         if training:
             runtime.cache.drop()
+        elif obstacle is None and runtime.backend.runs_ahead and not wanted.names_now():  # Detector checks for itself
+            self._check_last_calls_weights()
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
             outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device, head_start)
         elif training and runtime.records_steps and not args and kwargs.get("labels") is not None:
@@ -77,6 +80,21 @@ class RootForward(WatchesWeights):
         if not training:  # otherwise the rest of the loss joins the backward's graph
             runtime.backend.mark_step()
         return outputs
+
+    def _check_last_calls_weights(self) -> None:
+        """Notice an edit through `.data` on a device, one call late. To do so at once, each call would wait for it."""
+        cache, backend = self._runtime.cache, self._runtime.backend
+        if backend.is_capturing():
+            return
+        if cache.samples(self, backend).last_check():
+            cache.drop()
+            warnings.warn(
+                "accel_detr: weights were edited through .data or under inference_mode before the previous call, which "
+                "may have used their old values. Repeat that call, and call optimize again after such edits.",
+                stacklevel=2,
+            )
+        samples = cache.samples(self, backend)
+        samples.last_check = samples.start()
 
     def _wanted_outputs(self, *args: Any, **kwargs: Any) -> Any:
         run = self._compiled_forward if self._runtime.compile else self._inner_forward

@@ -12,9 +12,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from accel_detr.backend import Backend
 from accel_detr.common.locks import PerProcessLock
 from accel_detr.common.tensors import tensors_in
 from accel_detr.engine.fingerprint import Fingerprint
+from accel_detr.engine.samples import DeviceSamples
 
 T = TypeVar("T")
 _BYTES_BY_SHAPE = 32 << 20
@@ -59,7 +61,7 @@ class RecentTensors:
 class WeightCache:
     """Values derived from a module's weights and structure, such as packed convolutions.
 
-    Every look-up checks a fingerprint. Fused optimizers and inference tensors leave no trace in it,
+    Every look-up checks a fingerprint. On a device, fused optimizers and inference tensors leave no trace in it,
     so optimizer steps, replaced modules and the model's own methods drop it all.
     """
 
@@ -67,6 +69,7 @@ class WeightCache:
         self._entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
         self._lock = PerProcessLock()
         self.by_shape = RecentTensors()
+        self._samples: DeviceSamples | None = None
 
     def __reduce__(self) -> tuple[type["WeightCache"], tuple[()]]:
         return WeightCache, ()  # a copy of the model has weights of its own
@@ -75,11 +78,20 @@ class WeightCache:
         with self._lock():
             entry = self._entries.get(module)
             if entry is None or not entry.fingerprint.holds():
+                if entry is not None:
+                    self._samples = None
                 entry = self._entries[module] = _Entry(Fingerprint(module))
                 _watch_for_changes(self)
             if variant not in entry.variants:
                 entry.variants[variant] = derive()
             return entry.variants[variant]
+
+    def samples(self, model: nn.Module, backend: Backend) -> DeviceSamples:
+        """Return what watches the values of a model's weights on a device, since the last change that was noticed."""
+        with self._lock():
+            if self._samples is None or self._samples.are_outdated():
+                self._samples = DeviceSamples(model, backend)
+            return self._samples
 
     def unchecked(self, module: nn.Module, variant: Hashable) -> Any:
         """What `get` would return if nothing has changed, or None."""
@@ -93,12 +105,14 @@ class WeightCache:
     def drop(self) -> None:
         with self._lock():
             self._entries.clear()
+            self._samples = None
             self.by_shape.clear()
 
     def _drop_if_holding(self, tensor_ids: set[int]) -> None:
         with self._lock():
             if any(not tensor_ids.isdisjoint(entry.fingerprint.tensor_ids) for entry in self._entries.values()):
                 self._entries.clear()
+                self._samples = None
 
 
 def _watch_for_changes(weight_cache: WeightCache) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_detr.api import optimize, restore
+from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.data.images import Size
 from accel_detr.data.resizing import Sizing
@@ -31,6 +32,8 @@ def export(
     precision: str = "fp32",
     overwrite: bool = False,
     allow_pickle: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Exported:
     """Write an ONNX file with plain operators. It is kept only if ONNX Runtime agrees with the model.
 
@@ -44,6 +47,8 @@ def export(
     """
     path = Path(output).expanduser()
     _check_request(path, precision, overwrite)
+    if isinstance(model, str | os.PathLike):
+        model = full_name(model, revision, subfolder)
     detector = _detector_for(model, size, classes, allow_pickle)
     readout, settings = detector.readout(classes), _settings_for(detector.preprocessing, shape)
     if classes is not None and not detector.takes_prompts:

@@ -8,11 +8,13 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, repeat
+from itertools import chain, groupby, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel_detr.data.finding import find_sources
+from accel_detr.data.images import Decoding
+from accel_detr.data.levels import checked_levels
 from accel_detr.data.source import Source, identity
 from accel_detr.data.urls import UrlOptions
 from accel_detr.data.video.files import count_frames
@@ -28,7 +30,7 @@ from accel_detr.jobs.progress import progress_bar
 from accel_detr.jobs.ranks import Ranks
 from accel_detr.jobs.resume import Progress
 from accel_detr.jobs.saver import Saver
-from accel_detr.jobs.signals import uninterrupted
+from accel_detr.jobs.signals import Terminated, uninterrupted
 from accel_detr.jobs.stamps import Stamp, stamp_of
 from accel_detr.jobs.summary import Summary
 
@@ -129,42 +131,59 @@ class _Run:
     on_record: OnRecord | None
     #: The rows of a run without an output, if a saver needs them at the end.
     _kept_records: list[dict[str, Any]] = field(default_factory=list)
-    #: What has ended a stream, and with it the run.
+    #: What has ended the last stream.
     _interruption: KeyboardInterrupt | None = None
 
     def do(self) -> None:
         todo = self.plan.progress.todo
-        detector = self._load_detector() if todo else None
+        detector = self._load_detector() if todo or self._lacks_classes() else None
+        if "classes" in self.outputs.notes:
+            names = {int(label_id): name for label_id, name in self.outputs.notes["classes"].items()}
+            for saver in self.plan.savers:
+                saver.begin(names, Decoding(levels=checked_levels(self.outputs.notes.get("levels"))))
         self.ranks.from_first(self.outputs.start)
         left = self._do_sources(detector, todo) if detector else []
         if not self.ranks.is_first:
             return
         self.outputs.finish()
-        if self._interruption and (left or not self.summary.frames):
+        if self._interruption and (left or not (self.summary.frames or self.summary.images)):
             raise self._interruption
         records = self.outputs.records if self.outputs.has_journal else lambda: self._kept_records
         for saver in self.plan.savers:
             saver.close(self.outputs, records)
 
+    def _lacks_classes(self) -> bool:
+        """Tell whether a finished run must load its model, only to give a saver the names of its classes."""
+        return "classes" not in self.outputs.notes and any(saver.needs_records for saver in self.plan.savers)
+
     def _load_detector(self) -> Detector:
         detector = self.job.load_detector()
+        notes = self.outputs.notes
+        begun_with = self.ranks.from_first(lambda: notes.setdefault("model version", detector.model_version))
+        if begun_with != detector.model_version:
+            raise InputError(
+                f"{self.job.output} was begun with the model's version {begun_with}, not {detector.model_version}. "
+                "Resume with that one (--revision), or start again with --overwrite."
+            )
+        if self.ranks.from_first(lambda: notes.get("fast decode")):
+            detector.preprocessing = detector.preprocessing.with_decoding(is_fast=True)
+        notes["classes"] = {str(label_id): name for label_id, name in detector.names().items()}
+        notes["levels"] = detector.preprocessing.decoding.levels
         if self.outputs.is_from_first_release and _was_prepared_otherwise(detector):
             warnings.warn(
                 f"An earlier release began {self.job.output}, and did not follow this model's processor. Its boxes "
                 "differ from those that are added now. To have only right ones, start again with --overwrite.",
                 stacklevel=1,
             )
-        for saver in self.plan.savers:
-            saver.begin(detector.names())
         return detector
 
     def _do_sources(self, detector: Detector, todo: list[Source]) -> list[Source]:
-        """Do them in order. Return those that did not get their turn, because a stream was ended."""
+        """Do them in order. Return those that did not get their turn, because a signal came."""
         photos = sum(not source.is_video for source in todo)
         is_shown = self.job.progress and self.ranks.is_first and photos > 0
         with (
             progress_bar(self.summary.images + photos, is_shown, self.summary.images) as bar,
-            detector.for_one_image() if photos == len(todo) == 1 else contextlib.nullcontext(),
+            detector.for_one_image() if _is_one_picture(todo) else contextlib.nullcontext(),
         ):
             for are_videos, group in groupby(todo, lambda source: source.is_video):
                 if not are_videos:
@@ -172,24 +191,26 @@ class _Run:
                 elif self.ranks.is_first:  # tracks need the frames in order
                     for video in group:
                         self._do_video(detector, video)
-                        if self._interruption:
+                        if isinstance(self._interruption, Terminated):  # after Ctrl-C, the next source gets its turn
                             return todo[todo.index(video) + 1 :]
         return []
 
     def _do_photos(self, detector: Detector, photos: list[Source], bar: Any) -> None:
         with contextlib.ExitStack() as stack:
 
-            def work(share: Sequence[Source]) -> Iterator[tuple[str, Stamp | None]]:
+            def work(share: Sequence[Source]) -> Iterator[tuple[list[str], Stamp | None]]:
                 return stack.enter_context(contextlib.closing(self._lines_for(detector, share)))
 
-            for place, (line, stamp) in enumerate(self.ranks.share(photos, work)):
-                self._show(self._add(photos[place], line, stamp), bar)
+            for place, (lines, stamp) in enumerate(self.ranks.share(photos, work)):
+                for line in lines:
+                    self._show(self._add(photos[place], line, stamp), bar)
+                    stamp = None
                 bar.update()
 
     def _lines_for(
         self, detector: Detector, photos: Sequence[Source]
-    ) -> Generator[tuple[str, Stamp | None], None, None]:
-        """Yield each photo's line and stamp. It is stamped before it is read, so that a change in between shows."""
+    ) -> Generator[tuple[list[str], Stamp | None], None, None]:
+        """Yield the lines of each photo's pages, and its stamp. That is taken first, so that any change shows."""
         stamps: deque[Stamp | None] = deque()
         workers = detector.workers
 
@@ -203,12 +224,13 @@ class _Run:
         with contextlib.ExitStack() as stack:
             results = detector(stamped(), errors="record")
             if self.plan.savers:
-                pairs = zip(photos, results, strict=True)
+                pairs = _with_their_sources(photos, results)
                 # No thread may still be saving once the locks are gone.
                 results = map_in_threads(lambda pair: self._saved(*pair), pairs, workers, ahead=workers, waits=True)
                 stack.enter_context(contextlib.closing(results))
-            for result in results:
-                yield result.to_json(), stamps.popleft()
+            for first in results:
+                pages = chain([first], islice(results, (first.pages or 1) - 1))
+                yield [page.to_json() for page in pages], stamps.popleft()
 
     def _do_video(self, detector: Detector, video: Source) -> None:
         options, position = self.job.video_options, self.plan.progress.position_in(video)
@@ -271,7 +293,7 @@ class _Run:
             try:
                 saver.save(source, result)
             except InputError as error:
-                result = Detections(result.image, error=str(error))
+                result = result.failed(str(error))
         return result
 
     def _add(self, source: Source, line: str, stamp: Stamp | None) -> dict[str, Any]:
@@ -288,8 +310,19 @@ class _Run:
                 self.on_record(record)
 
 
+def _with_their_sources(photos: Sequence[Source], results: Iterator[Detections]) -> Iterator[tuple[Source, Detections]]:
+    for photo, first in zip(photos, results, strict=True):
+        for page in chain([first], islice(results, (first.pages or 1) - 1)):
+            yield photo, page
+
+
 def _may_exist(source: Source) -> bool:
     return os.path.lexists(source.name) if source.is_file else source.refusal is None
+
+
+def _is_one_picture(sources: list[Source]) -> bool:
+    """Tell whether the model will run once. A TIFF may have many pages."""
+    return len(sources) == 1 and not sources[0].is_video and not sources[0].name.lower().endswith((".tif", ".tiff"))
 
 
 def _nothing_exists(sources: list[Source]) -> InputError:

@@ -15,7 +15,7 @@ import numpy as np
 
 from accel_detr.common.limits import check_whole_numbers
 from accel_detr.data.labels.dataset import LabelledSet
-from accel_detr.data.labels.formats import read_labels
+from accel_detr.data.labels.formats import Location, read_labels
 from accel_detr.detection.detector import Detector
 from accel_detr.detection.results import Detections
 from accel_detr.jobs.evaluation import ClassMatch, Evaluation, Scored, wanted_classes
@@ -23,18 +23,20 @@ from accel_detr.jobs.metrics import MAX_DETECTIONS, Tally
 from accel_detr.jobs.progress import progress_bar
 from accel_detr.jobs.ranks import Ranks
 from accel_detr.jobs.report.page import check_report_folder, write_report
-from accel_detr.jobs.verdicts import judge
+from accel_detr.jobs.verdicts import judge, limit_for, within_limit
 
 
 def evaluate(
     detector: Detector,
-    annotations: str | os.PathLike[str] | LabelledSet,
-    images: str | os.PathLike[str] | None = None,
+    annotations: Location | Sequence[Location] | LabelledSet,
+    images: Location | None = None,
     *,
     class_map: Mapping[str, str] | None = None,
     progress: bool = False,
     max_detections: int = MAX_DETECTIONS,
     crowds: str = "auto",
+    format: str | None = None,
+    boxes_on: str | None = None,
     split: str | None = None,
     box_format: str | None = None,
     report: str | os.PathLike[str] | None = None,
@@ -44,12 +46,12 @@ def evaluate(
 
     Classes are matched by name; `class_map` gives the model's name for those of the set that differ. A model with text
     prompts is asked for the set's classes. Under torchrun the images are shared, and every process gets the result.
-    `max_detections` is how many detections of one class count in one image. `crowds` is as for `read_coco`.
+    `max_detections` is how many detections of one class count in one image. The rest is as the flags of `eval`.
 
     `annotations` is a COCO file, or whatever `--data` takes. `report` is a folder for report.html and report.json.
     """
     if not isinstance(annotations, LabelledSet):
-        annotations = read_labels(annotations, split, images, crowds, box_format)
+        annotations = read_labels(annotations, split, images, crowds, box_format, format, boxes_on)
         annotations.warn()
     if report is not None:
         check_report_folder(report := Path(report).expanduser())
@@ -88,16 +90,20 @@ def evaluate_in_turn(
     detectors = list(map(copy.copy, detectors))
     for detector in detectors:
         detector.threshold, detector.clip = 0.0, False  # as published figures are measured
-        detector.keep_images, detector.least_candidates = False, max_detections
+        detector.takes_all_pages = False
+        detector.keep_images = False
+        detector.least_candidates = max(limit_for(image, max_detections) for image in dataset.images)
         detector.classes = list(dict.fromkeys(wanted.values())) if detector.takes_prompts else None
     match = ClassMatch(dataset, detectors[0].names(), class_map or {})
     dataset = match.dataset
 
     def judged(place: int, result: Detections) -> _Judged:
+        offered = len(result)
+        result = result[within_limit(dataset.images[place], result.scores, max_detections)]
         rows = match.rows(result.boxes, result.scores, result.label_ids)
         verdicts = judge(dataset.images[place], rows, max_detections)
         is_cut = len(verdicts) < len(rows)
-        return _Judged(verdicts, len(result), result.timings["model"], rows if keep_detections else None, is_cut)
+        return _Judged(verdicts, offered, result.timings["model"], rows if keep_detections else None, is_cut)
 
     def detect(places: Sequence[int]) -> Iterator[tuple[Any, ...]]:
         paths = [dataset.images[place].path for place in places]

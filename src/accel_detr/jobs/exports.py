@@ -16,7 +16,10 @@ def write_csv(records: Records, path: Path) -> None:
     """A row for each box, and one for each image that has none. The byte-order mark tells Excel that it is UTF-8."""
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         has_frames = any("frame" in record for record in records())
-        table = csv.DictWriter(file, COLUMNS + VIDEO_COLUMNS * has_frames, extrasaction="ignore")
+        columns = [*COLUMNS, *VIDEO_COLUMNS] if has_frames else [*COLUMNS]
+        if any("page" in record for record in records()):
+            columns.append("page")
+        table = csv.DictWriter(file, columns, extrasaction="ignore")
         table.writeheader()
         for record in records():
             table.writerows({name: _as_text(value) for name, value in row.items()} for row in table_rows(record))
@@ -32,7 +35,7 @@ def write_coco(records: Records, path: Path) -> None:
 
     def number(record: dict[str, Any]) -> int | None:
         stem = PurePath(record["image"]).stem
-        return int(stem) if stem.isdecimal() and "frame" not in record else None
+        return int(stem) if stem.isdecimal() and record.keys().isdisjoint(["frame", "page"]) else None
 
     uses = Counter(number(record) for record in records() if "detections" in record)
     numbered = None not in uses and max(uses.values(), default=1) == 1
@@ -40,7 +43,8 @@ def write_coco(records: Records, path: Path) -> None:
         separator = ""
         file.write("[")
         for record in records():
-            name = record["image"] + (f"#{record['frame']}" if "frame" in record else "")
+            place = record.get("frame", record.get("page"))
+            name = record["image"] if place is None else f"{record['image']}#{place}"
             for entry in coco_results(record, number(record) if numbered else name):  # type: ignore[arg-type]
                 file.write(f"{separator}\n{json.dumps(entry)}")
                 separator = ","

@@ -27,7 +27,7 @@ from accel_detr.jobs.files import (
     writing,
 )
 from accel_detr.jobs.stamps import Stamp, read_stamps
-from accel_detr.jobs.upgrade import FORMAT, upgrade
+from accel_detr.jobs.upgrade import FORMAT, Renamer, upgrade
 
 _LINE_START = b'{"image": '
 
@@ -38,8 +38,8 @@ class Journal(contextlib.ExitStack):
         self.path = followed(path)
         #: What the run has found out and must remember. It is stored with the settings, and not compared.
         self.notes: dict[str, Any] = {}
-        #: Lines are read, and rewritten, with these names in place of the ones that they have.
-        self.new_names: dict[str, str] = {}
+        #: Lines are read, and rewritten, with the names that this gives them.
+        self.rename = Renamer([])
         self.has_old_names = False
         self._settings = {"format": FORMAT, **settings}
         self._settings_path, self._stamps_path = beside(self.path, "settings"), beside(self.path, "stamps")
@@ -77,7 +77,10 @@ class Journal(contextlib.ExitStack):
                     stacklevel=2,
                 )
             return
-        if change := difference(earlier, self._settings):
+        now = dict.fromkeys(name for name in earlier if name != "notes") | self._settings
+        if notes.get("fast decode"):  # it goes on so, whether that is asked for or not
+            now.pop("--fast-decode", None)
+        if change := difference(earlier, now):
             raise InputError(
                 f"{self.path} was begun with {change}. Resume with the same, or start again with --overwrite."
             )
@@ -90,7 +93,7 @@ class Journal(contextlib.ExitStack):
     def stamps(self) -> dict[str, Stamp]:
         """Return the stamps by their images' identities."""
         stamps = read_stamps(self._stamps_path)
-        return {identity(self.new_names.get(name, name)): stamp for name, stamp in stamps.items()}
+        return {identity(self.rename(name)): stamp for name, stamp in stamps.items()}
 
     def is_ours(self) -> bool:
         """Judged by its first line."""
@@ -111,10 +114,10 @@ class Journal(contextlib.ExitStack):
 
     def _renamed(self, record: dict[str, Any], line: bytes) -> tuple[dict[str, Any], bytes]:
         old = record["image"]
-        if old not in self.new_names:
+        record["image"] = self.rename(old, record)
+        if record["image"] == old:
             return record, line
         self.has_old_names = True
-        record["image"] = self.new_names[old]
         if "error" in record:
             record["error"] = record["error"].replace(old, record["image"])
         return record, json_line(record).encode() + b"\n"
@@ -131,12 +134,13 @@ class Journal(contextlib.ExitStack):
         if self.has_old_names:
             stamps = read_stamps(self._stamps_path)
             with replacing(self._stamps_path) as scratch:
-                scratch.write_bytes(b"".join(one.line(self.new_names.get(name, name)) for name, one in stamps.items()))
+                scratch.write_bytes(b"".join(one.line(self.rename(name)) for name, one in stamps.items()))
         seen: set[tuple[str, int | None]] = set()
         with replacing(self.path) as scratch:
             with scratch.open("wb") as kept:
                 for record, line in self._lines():
-                    if (key := (identity(record["image"]), record.get("frame"))) not in seen and key[0] not in images:
+                    key = identity(record["image"]), record.get("frame", record.get("page"))
+                    if key not in seen and key[0] not in images:
                         kept.write(line)
                         seen.add(key)
             make_durable(scratch)
@@ -177,6 +181,8 @@ class Journal(contextlib.ExitStack):
 
 def _is_result(record: dict[str, Any]) -> bool:
     if "frame" in record and not (type(record["frame"]) is int and type(record["time"]) in (int, float)):
+        return False
+    if "page" in record and not (type(record["page"]) is int and type(record["pages"]) is int):
         return False
     if "detections" not in record:
         return isinstance(record["error"], str) and bool(record["error"])

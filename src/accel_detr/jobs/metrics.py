@@ -1,5 +1,6 @@
 """COCO's box metrics. They equal those of pycocotools, which needs a gigabyte for the detections in 2,000 images."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -30,27 +31,37 @@ class Tally:
 
     def __init__(self, dataset: LabelledSet, max_detections: int = MAX_DETECTIONS) -> None:
         self._most, self._verdicts = max_detections, bytearray()
+        self._counts: list[int] = []
+        # Detections with one score are taken in the order of their images' ids, as pycocotools takes them.
+        keys = [image.key or "" for image in dataset.images]
+        places = sorted(range(len(keys)), key=lambda place: (len(keys[place]), keys[place]))
+        self._order = np.argsort(places)
+        #: LVIS's limit is on all classes together, and has been applied.
+        self._limit = math.inf if any(image.complete is not None for image in dataset.images) else max_detections
         notes = [note for image in dataset.images for note in image.annotations if note.counts]
         self._labels = np.zeros((len(dataset.classes), len(AREAS)), np.int64)
         np.add.at(self._labels, [note.category for note in notes], in_areas(np.array([note.area for note in notes])))
 
     def add(self, verdicts: np.ndarray) -> None:
         self._verdicts += verdicts.tobytes()
+        self._counts.append(len(verdicts))
 
     def metrics(self) -> tuple[Metrics, list[Metrics]]:
         everything = np.frombuffer(self._verdicts, VERDICT)
+        ends = np.cumsum(self._counts)
         precision = np.full((*self._labels.shape, len(OVERLAPS)), np.nan)  # [class, area, overlap]
         recall = np.full((*precision.shape, 3), np.nan)  # with 1, 10 and all detections of a class in an image
         for category in np.flatnonzero(self._labels[:, 0]):
             own = np.flatnonzero(everything["category"] == category)
-            own = own[np.argsort(-everything["score"][own], kind="stable")]
+            images = np.searchsorted(ends, own, side="right")
+            own = own[np.lexsort((self._order[images], -everything["score"][own]))]
             rank, found, void = (everything[field][own] for field in ("rank", "found", "void"))
             for area in np.flatnonzero(self._labels[category]).tolist():
                 for overlap in range(len(OVERLAPS)):
                     place, bit, labels = (category, area, overlap), bit_of(area, overlap), self._labels[category, area]
                     is_found = (found & bit) > 0
                     precision[place] = precisions(is_found[(void & bit) == 0], labels).mean()
-                    recall[place] = (rank[is_found, None] < [1, 10, self._most]).sum(0) / labels
+                    recall[place] = (rank[is_found, None] < [1, 10, self._limit]).sum(0) / labels
 
         def average_precisions(table: np.ndarray) -> Iterable[np.ndarray]:
             return table, table[..., 0], table[..., 5]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_detr.data.source import Source, identity, is_remote
+from accel_detr.detection.results import Detections
 from accel_detr.jobs.files import LONGEST_NAME, digest
 
 #: For an ending such as `.boxes.jpg`, and for a frame's number before it.
@@ -25,7 +26,7 @@ class Mirror:
 
     def stem_for(self, source: Source) -> Path:
         """Return a relative path to put an ending on. It has the source's whole name, so no two collide."""
-        name = source.name
+        name = source.lasting_identity if source.url else source.name
         if is_remote(name):
             last_part = urllib.parse.quote(os.fsencode(name.partition("?")[0].rpartition("/")[2]), safe="")
             return Path(f"{digest(name)}-{last_part[:80]}")
@@ -33,10 +34,17 @@ class Mirror:
         if inside.parts[:1] == ("..",):  # a source that a resumed run has added
             parent = Path(identity(name)).parent
             inside = Path(f"{parent.name[:50]}-{digest(str(parent))}", inside.name)
-        room = LONGEST_NAME - _ENDING_BYTES - (_FRAME_BYTES if source.is_video else 0)
+        room = LONGEST_NAME - _ENDING_BYTES
+        if source.is_video or name.lower().endswith((".tif", ".tiff")):
+            room -= _FRAME_BYTES
         if len(os.fsencode(inside.name)) > room:
             return inside.with_name(f"{inside.name[:50]}-{digest(name)}")
         return inside
+
+
+def number_of(result: Detections) -> int | None:
+    """Return what tells a result from the others of its source: its frame or its page."""
+    return result.page if result.frame is None else result.frame
 
 
 def with_frame(stem: Path | str, frame: int | None) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_detr.data.source import Source, identity
-from accel_detr.data.urls import HIDDEN, own_key
+from accel_detr.data.urls import own_key
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
 from accel_detr.jobs.exports import EXPORTS
@@ -24,7 +24,7 @@ from accel_detr.jobs.resume import Progress, read_progress
 from accel_detr.jobs.stamps import Stamp
 from accel_detr.jobs.summary import Summary
 from accel_detr.jobs.tracker_log import TrackerLog
-from accel_detr.jobs.upgrade import renamings
+from accel_detr.jobs.upgrade import Renamer
 
 _JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
 
@@ -82,13 +82,13 @@ class Outputs(contextlib.ExitStack):
             journal.check_settings()
             if journal.notes.get("first release") and "export" not in journal.notes:
                 self._note_unedited_export(journal)
-            journal.new_names = renamings(sources)
+            journal.rename = Renamer(sources)
         else:
             self._check_files_are_free(journal, files)
             journal.notes["replaces until"] = self.overwrite and time.time()
             journal.notes["export"] = self._export and checksum(self._export)
         self.notes = journal.notes
-        if any(HIDDEN in source.name and not source.is_file for source in sources):
+        if any(source.url or source.refusal for source in sources):
             self.notes["url key"] = self.url_key() or own_key()
 
     def _check_files_are_free(self, journal: Journal, files: list[Path]) -> None:

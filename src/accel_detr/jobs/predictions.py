@@ -8,7 +8,7 @@ import re
 import warnings
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
@@ -27,7 +27,7 @@ from accel_detr.errors import InputError, one_line
 from accel_detr.jobs.evaluation import ClassMatch, Evaluation, Scored, some, wanted_classes
 from accel_detr.jobs.metrics import MAX_DETECTIONS, Tally
 from accel_detr.jobs.report.page import check_report_folder, write_report
-from accel_detr.jobs.verdicts import judge
+from accel_detr.jobs.verdicts import judge, within_limit
 
 _CORNERS = ("left", "top", "right", "bottom")
 _CUT_OFF = 0.1
@@ -47,7 +47,7 @@ Entries = Iterator[tuple[str, Callable[[], _Entry]]]
 
 def evaluate_predictions(
     predictions: Location,
-    annotations: Location | LabelledSet,
+    annotations: Location | Sequence[Location] | LabelledSet,
     images: Location | None = None,
     *,
     class_map: Mapping[str, str] | None = None,
@@ -55,7 +55,7 @@ def evaluate_predictions(
     report: Location | None = None,
     **reading: Any,
 ) -> Evaluation:
-    """`evaluate` for `detect`'s .jsonl or .csv, or for COCO results. `reading` is split, crowds and box_format."""
+    """`evaluate` for `detect`'s .jsonl or .csv, or for COCO results. `reading` is as for `evaluate`."""
     check_whole_numbers(max_detections=max_detections)
     if not isinstance(dataset := annotations, LabelledSet):
         dataset = read_labels(dataset, images=images, **reading)
@@ -70,7 +70,11 @@ def evaluate_predictions(
             raise InputError(f"{file} has no detection of {some(absent)}. {has}")
         warnings.warn(f"{file} has no detection of {some(absent)}, whose AP is 0. {has * bool(names)}", stacklevel=2)
     match = ClassMatch(dataset, dict(enumerate([*names.values(), *absent])), class_map or {})
-    rows = [match.rows(table[:, :4], table[:, 4], table[:, 5]) for table in found]
+    tables = (
+        table[within_limit(image, table[:, 4], max_detections)]
+        for image, table in zip(dataset.images, found, strict=True)
+    )
+    rows = [match.rows(table[:, :4], table[:, 4], table[:, 5]) for table in tables]
     tally = Tally(match.dataset, max_detections)
     for image, own in zip(match.dataset.images, rows, strict=True):
         tally.add(judge(image, own, max_detections))
@@ -161,7 +165,7 @@ def _may_be_one(named: str, labelled: str) -> bool:
 
 def _text_of(file: Path) -> io.StringIO:
     with naming(file):
-        return io.StringIO(read_text(file, MAX_BYTES).content, newline="")
+        return io.StringIO(read_text(file, MAX_BYTES), newline="")
 
 
 def _from_lines(file: Path, _: LabelledSet) -> Entries:
@@ -179,7 +183,8 @@ def _from_lines(file: Path, _: LabelledSet) -> Entries:
 def _picture_in(record: Mapping[str, Any]) -> str:
     if record.get("frame") not in (None, ""):
         raise InputError("it is a frame of a video, and labels are for pictures")
-    return str(record["image"])
+    page = str(record.get("page") or 1)
+    return str(record["image"]) if page == "1" else f"{record['image']}#{page}"  # labels are for the first
 
 
 def _from_table(file: Path, _: LabelledSet) -> Entries:
@@ -209,7 +214,7 @@ def _from_table(file: Path, _: LabelledSet) -> Entries:
 
 def _from_coco(file: Path, dataset: LabelledSet) -> Entries:
     """Ids are the labels' own, unless the file or `detect`'s journal beside it says what they mean."""
-    document, names, files = read_json(file).content, dataset.class_ids, {}
+    document, names, files = read_json(file), dataset.class_ids, {}
     journal = Path(f"{file}.jsonl")
     try:
         if is_ours := isinstance(document, list) and journal.is_file():

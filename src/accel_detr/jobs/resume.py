@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accel_detr.data.source import Source, identity
+from accel_detr.data.tiff import MOST_PAGES
 from accel_detr.detection.videos import Position
 from accel_detr.jobs.journal import Journal
 from accel_detr.jobs.summary import Summary
@@ -47,6 +48,8 @@ def read_progress(
     #: Those with a line that is not a frame's: a photo's result, or any error.
     ended: set[str] = set()
     streams: dict[str, str] | None = None
+    pages_seen: set[tuple[str, int]] = set()
+    lacking_pages = _lacking_pages(journal)
 
     for record in journal.records():
         key = identity(record["image"])
@@ -57,14 +60,16 @@ def read_progress(
         source = wanted.get(key)
         if source and key not in progress.begun:
             has_changed = key in stamps and not stamps[key].fits(source.name)
-            if has_changed or (not source.is_video and is_spoilt(source)):
+            if has_changed or key in lacking_pages or (not source.is_video and is_spoilt(source)):
                 progress.outdated.add(key)
         progress.begun.add(key)
 
         if is_frame:
             is_repeat = record["frame"] <= progress.positions.get(key, Position()).frame
         else:
-            is_repeat = key in ended
+            is_repeat = (key, record["page"]) in pages_seen if "page" in record else key in ended
+            if "page" in record:
+                pages_seen.add((key, record["page"]))
             ended.add(key)
         if is_repeat:
             progress.has_repeats = True
@@ -86,12 +91,27 @@ def read_progress(
     newer = [name for name in unstamped if os.path.exists(name) and os.path.getmtime(name) > written]
     for names, remark in (
         (progress.begun - wanted.keys(), "also has {} images that are not among the sources. They stay"),
-        (progress.outdated, "has {} images that have changed, or whose pictures are cut off. They are done again"),
+        (
+            progress.outdated,
+            "has {} images that have changed, or whose pictures or pages are cut off. They are done again",
+        ),
         (newer, "is older than {} of its images, such as {}. If they have changed, delete their lines"),
     ):
         if names:
             warnings.warn(f"{journal.path} {remark.format(len(names), min(names))}.", stacklevel=1)
     return progress
+
+
+def _lacking_pages(journal: Journal) -> set[str]:
+    """Return the files that have lines for some of their pages only."""
+    missing: dict[str, set[int]] = {}
+    for record in journal.records():
+        if "page" in record:
+            key = identity(record["image"])
+            if key not in missing:
+                missing[key] = set(range(1, min(record["pages"], MOST_PAGES) + 1))
+            missing[key].discard(record["page"])
+    return {key for key, pages in missing.items() if pages}
 
 
 def _names_as_streams(sources: list[Source]) -> dict[str, str]:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from accel_detr.data.finding import CROP_ENDING, CROPS_MARKER
+from accel_detr.data.images import Decoding
 from accel_detr.data.source import Source
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
 from accel_detr.jobs.files import is_scratch, writing
-from accel_detr.jobs.mirror import with_frame
+from accel_detr.jobs.mirror import number_of, with_frame
 from accel_detr.jobs.outputs import Outputs
 from accel_detr.jobs.resume import Progress
 from accel_detr.jobs.saver import EarlierFiles, Saver
@@ -34,11 +35,16 @@ class CropSaver(Saver):
     def _lock_target(self) -> Path:
         return self.target / "crops"
 
+    def _without_own(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
+        outside = {source.name for source in super()._without_own(outputs, sources)}
+        return [source for source in sources if source.name in outside or not CROP_ENDING.search(source.name)]
+
     def check(self, outputs: Outputs, progress: Progress) -> None:
         with writing(self.target):
             is_empty = all(name.startswith(".") for name in os.listdir(self.target))
         if not (is_empty or outputs.overwrite or self._is_resumed or progress.begun):
             raise InputError(f"{self.target} is not empty. Choose another folder for crops, or pass --overwrite.")
+        self._has_only_crops = is_empty
         stems = {str(self._mirror.stem_for(source)): source for source in progress.todo}
         crops = ((inside, path) for inside, path in self._files() if CROP_ENDING.search(inside))
         self._earlier = EarlierFiles(progress, stems, ((CROP_ENDING.sub("", inside), path) for inside, path in crops))
@@ -56,8 +62,11 @@ class CropSaver(Saver):
             if is_scratch(path.name, ".png"):
                 path.unlink(missing_ok=True)
 
-    def begin(self, names: Mapping[int, str]) -> None:
+    def begin(self, names: Mapping[int, str], decoding: Decoding) -> None:
+        super().begin(names, decoding)
         self._folders = class_folders(names)
+        if not self._has_only_crops:  # searches must not pass over the user's own pictures
+            return
         with writing(self.target):
             self.target.mkdir(parents=True, exist_ok=True)
             (self.target / CROPS_MARKER).touch()
@@ -65,7 +74,7 @@ class CropSaver(Saver):
     def save(self, source: Source, result: Detections) -> None:
         crops = result.crops(self._margin) if len(result) else []
         self._earlier.remove_for(source, result, self._is_resumed)
-        stem = with_frame(self._mirror.stem_for(source), result.frame)
+        stem = with_frame(self._mirror.stem_for(source), number_of(result))
         for number, (label, crop) in enumerate(zip(result.labels, crops, strict=True)):
             encoded = io.BytesIO()
             crop.save(encoded, "PNG", compress_level=1)  # lossless, since text is often read from them

@@ -6,13 +6,13 @@ import os
 import shutil
 import urllib.parse
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
 from accel_detr.data.images import read_header
 from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
-from accel_detr.data.labels.writing import FORMATS
+from accel_detr.data.labels.formats import FORMATS
 from accel_detr.data.source import Source, identity, is_remote
 from accel_detr.data.urls import HIDDEN
 from accel_detr.detection.results import Detections
@@ -75,22 +75,26 @@ class DatasetSaver(Saver):
 
     def close(self, outputs: Outputs, records: Records) -> None:
         if self._is_done:
+            self._note(outputs)  # the rows may have been renamed
             return
-        found = {(one["label_id"], one["label"]) for record in records() for one in record.get("detections", ())}
-        classes = list(dict.fromkeys(name for _, name in sorted(found)))
-        if not classes:
+        classes = _class_list(self._names)
+        if not any(record.get("detections") for record in records()):
             raise InputError(f"Nothing was found, so {self.target} was not written. Lower --threshold.")
-        layout = FORMATS[self._format]
+        layout = FORMATS[self._format].write
+        assert layout is not None
         # A folder cannot take the place of one that has files.
         with replacing(self._lock_target(), self._is_resumable) as root:
             (root / layout.images).mkdir(parents=True)
-            images = list(self._copied(records, classes, root / layout.images))
+            images = list(self._copied(records, root / layout.images))
             layout.write(LabelledSet(classes, images, []), root)
-            outputs.notes[_NOTE] = outputs.place_of(self.target) | {"contents": [self._format, outputs.checksum()]}
-            outputs.save_notes()  # first, so that the set is known whenever it is there
+            self._note(outputs)  # first, so that the set is known whenever it is there
         self.written.append(self.target)
 
-    def _copied(self, records: Records, classes: list[str], folder: Path) -> Iterator[LabelledImage]:
+    def _note(self, outputs: Outputs) -> None:
+        outputs.notes[_NOTE] = outputs.place_of(self.target) | {"contents": [self._format, outputs.checksum()]}
+        outputs.save_notes()
+
+    def _copied(self, records: Records, folder: Path) -> Iterator[LabelledImage]:
         """Copy each picture into the folder, and yield it with its boxes."""
         taken: set[str] = set()
         good = (record for record in records() if "error" not in record)
@@ -98,7 +102,7 @@ class DatasetSaver(Saver):
             try:
                 for result in self._with_pictures(name, group):
                     path = _copy(result, folder / _free_stem(result, taken))
-                    yield LabelledImage(str(path), (result.width, result.height), list(_annotations(result, classes)))
+                    yield LabelledImage(str(path), (result.width, result.height), list(_annotations(result)))
             except InputError as error:
                 warnings.warn(f"{error} It is left out of {self.target}.", stacklevel=1)
 
@@ -108,25 +112,38 @@ class DatasetSaver(Saver):
             raise InputError(f"{name} is not among the sources, and cannot be read by that name.")
         results = map(Detections.from_dict, records)
         if source.is_video:
-            yield from with_frames(source, results)
+            yield from with_frames(source, results, self._decoding)
             return
         for result in results:
             result.source = source if source.url else name
+            result.levels = self._decoding.levels
             yield result
 
 
-def _annotations(result: Detections, classes: list[str]) -> Iterator[Annotation]:
-    for label, _, _, (left, top, right, bottom) in result:
+def _class_list(names: Mapping[int, str]) -> list[str]:
+    """Return a name of its own for each of the model's label ids, so that sets from one model can be joined."""
+    classes: dict[str, None] = {}
+    for label_id in range(max(names) + 1):
+        name = names.get(label_id, str(label_id))
+        classes[f"{name} ({label_id})" if name in classes else name] = None
+    return list(classes)
+
+
+def _annotations(result: Detections) -> Iterator[Annotation]:
+    for _, label_id, _, (left, top, right, bottom) in result:
         if right > left and bottom > top:
             area = (right - left) * (bottom - top)
-            yield Annotation("", classes.index(label), (left, top, right, bottom), area, False)
+            yield Annotation("", label_id, (left, top, right, bottom), area, False)
 
 
 def _free_stem(result: Detections, taken: set[str]) -> str:
     """Label files go by the stem, and some file systems ignore case."""
     name = result.image or ""
     stem = safe_name(PurePath(urllib.parse.urlsplit(name).path if is_remote(name) else name).stem).replace(".", "_")
-    stem += "" if result.frame is None else f"_{result.frame:06}"
+    if result.frame is not None:
+        stem += f"_frame_{result.frame:06}"  # by which `train` knows not to hold out single frames
+    if result.page is not None:
+        stem += f"_page_{result.page:04}"
     stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     stem = next(free for free in stems if free.casefold() not in taken and free.casefold() != "classes")
     taken.add(stem.casefold())
@@ -136,7 +153,7 @@ def _free_stem(result: Detections, taken: set[str]) -> str:
 def _copy(result: Detections, stem: Path) -> Path:
     """Tools disagree about EXIF rotation and rarer formats, so such pictures are saved as they were seen."""
     source = result.source
-    if isinstance(source, str) and read_header(source) == ((result.width, result.height), 1):
+    if isinstance(source, str) and not result.levels and read_header(source) == ((result.width, result.height), 1):
         with open(source, "rb") as file:
             suffix = _SIGNATURES.get(file.read(3))
         if suffix:

@@ -13,7 +13,7 @@ from accel_detr.data.finding import ANNOTATED_SUFFIX
 from accel_detr.data.source import Source
 from accel_detr.detection.results import Detections
 from accel_detr.jobs.files import is_scratch
-from accel_detr.jobs.mirror import with_frame
+from accel_detr.jobs.mirror import number_of, with_frame
 from accel_detr.jobs.outputs import Outputs
 from accel_detr.jobs.resume import Progress
 from accel_detr.jobs.saver import EarlierFiles, Saver
@@ -31,12 +31,7 @@ class ImageSaver(Saver):
         return self.target / "pictures"
 
     def _without_own(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
-        """Return the sources without those that are pictures of the others, which a shell's glob takes in."""
-        if not any(source.name.endswith(ANNOTATED_SUFFIX) for source in sources):
-            return sources
-        self._mirror = self._mirror_for(outputs, sources)
-        made = {os.path.abspath(self._path_for(source)) for source in sources}
-        return [source for source in sources if source.identity not in made]
+        return self._without_made(outputs, sources, self._path_for)
 
     def _path_for(self, source: Source, frame: int | None = None) -> Path:
         return self.target / (with_frame(self._mirror.stem_for(source), frame) + ANNOTATED_SUFFIX)
@@ -75,7 +70,7 @@ class ImageSaver(Saver):
         return comment == self._comment_for(source, frame)
 
     def _comment_for(self, source: Source, frame: int | None) -> bytes:
-        return self._signature(with_frame(source.identity, frame)).encode()
+        return self._signature(with_frame(source.lasting_identity, frame)).encode()
 
     def clean(self) -> None:
         for path in self._files():
@@ -89,5 +84,5 @@ class ImageSaver(Saver):
             return
         picture.thumbnail((_JPEG_SIDE, _JPEG_SIDE))
         encoded = io.BytesIO()  # writing a file itself, Pillow does not notice that the disk took only a part
-        picture.save(encoded, "JPEG", quality=90, comment=self._comment_for(source, result.frame))
-        self._write(self._path_for(source, result.frame), encoded.getvalue())
+        picture.save(encoded, "JPEG", quality=90, comment=self._comment_for(source, number_of(result)))
+        self._write(self._path_for(source, number_of(result)), encoded.getvalue())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_detr.data.finding import ANNOTATED_VIDEO_SUFFIX
+from accel_detr.data.images import Decoding
 from accel_detr.data.source import VIDEO_EXTENSIONS, Source
 from accel_detr.data.video.encoding import Recorder, VideoWriter, comment_in
 from accel_detr.data.video.opening import pyav
@@ -47,8 +48,9 @@ class VideoSaver(Saver):
         return followed(self.target) if self._is_file else self.target / "videos"
 
     def _without_own(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
-        """Return the sources without the one file. A folder's have an ending that searches pass over."""
-        return super()._without_own(outputs, sources) if self._is_file and outputs.resume else sources
+        if not self._is_file:
+            return self._without_made(outputs, sources, self._path_for)
+        return super()._without_own(outputs, sources) if outputs.resume else sources
 
     def _path_for(self, source: Source) -> Path:
         if self._is_file:
@@ -68,7 +70,7 @@ class VideoSaver(Saver):
         comment = comment_in(self._path_for(source))
         if comment is None:
             return bool(outputs.notes.get("unsigned videos")) and source.identity in progress.begun
-        return comment == self._signature(source.identity)
+        return comment == self._signature(source.lasting_identity)
 
     def clean(self) -> None:
         for source in self._videos:
@@ -80,7 +82,7 @@ class VideoSaver(Saver):
         try:
             with contextlib.ExitStack() as self._closing:
                 if not source.is_live:
-                    for result in with_frames(source, done):
+                    for result in with_frames(source, done, self._decoding):
                         self.save(source, result)
                 yield
         finally:
@@ -106,7 +108,7 @@ class VideoSaver(Saver):
         if reported not in self.written:
             self.written.append(reported)
 
-        comment = self._signature(source.identity)
+        comment = self._signature(source.lasting_identity)
         writer: VideoWriter
         with self._writing():
             if source.is_live:
@@ -133,9 +135,9 @@ def _next_free(path: Path) -> Path:
     return next(itertools.filterfalse(os.path.lexists, names))
 
 
-def with_frames(video: Source, results: Iterable[Detections]) -> Iterator[Detections]:
+def with_frames(video: Source, results: Iterable[Detections], decoding: Decoding) -> Iterator[Detections]:
     """Yield the results that were read from a journal, each with its picture again."""
-    with contextlib.closing(FrameStore(video)) as store:
+    with contextlib.closing(FrameStore(video, 1, decoding)) as store:
         for result in results:
             if result.frame is not None and not result.error:
                 result.source = StoredFrame(store, result.frame)

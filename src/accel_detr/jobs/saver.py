@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from accel_detr.data.finding import ANNOTATED_SUFFIX, ANNOTATED_VIDEO_SUFFIX
+from accel_detr.data.images import Decoding
 from accel_detr.data.source import Source
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
@@ -57,8 +59,9 @@ class Saver:
     def clean(self) -> None:
         """Remove the scratch files that a killed run has left."""
 
-    def begin(self, names: Mapping[int, str]) -> None:
+    def begin(self, names: Mapping[int, str], decoding: Decoding) -> None:
         """Get ready to save the results of a model with these classes."""
+        self._names, self._decoding = names, decoding
 
     @contextlib.contextmanager
     def video(self, source: Source, done: Iterable[Detections]) -> Iterator[None]:
@@ -86,6 +89,16 @@ class Saver:
             return sources
         return [source for source in sources if not Path(source.identity).is_relative_to(target)]
 
+    def _without_made(
+        self, outputs: Outputs, sources: list[Source], path_for: Callable[[Source], Path]
+    ) -> list[Source]:
+        """Return the sources without those that are made from the others, which a shell's glob takes in."""
+        if not any(source.name.endswith((ANNOTATED_SUFFIX, ANNOTATED_VIDEO_SUFFIX)) for source in sources):
+            return sources
+        self._mirror = self._mirror_for(outputs, sources)
+        made = {os.path.abspath(path_for(source)) for source in sources}
+        return [source for source in sources if source.identity not in made]
+
     def _mirror_for(self, outputs: Outputs, sources: list[Source]) -> Mirror:
         roots = outputs.notes.setdefault("roots", {})
         if self.flag not in roots:
@@ -101,7 +114,7 @@ class Saver:
         if outputs.overwrite or not path.exists():
             return
         was_there_for_overwrite = path.stat().st_mtime < outputs.notes.get("replaces until", 0)
-        if not (was_there_for_overwrite or (outputs.resume and is_own())):
+        if not (was_there_for_overwrite or (outputs.is_resumed and is_own())):
             raise InputError(f"{path} exists, and is not from this run. Move it away, or pass --overwrite.")
 
     def _write(self, path: Path, data: bytes) -> None:
@@ -119,12 +132,12 @@ class EarlierFiles:
         self._waiting: list[str] = []
         self._has_succeeded = False
         for stem, path in found:
-            video_stem, frame = split_frame(stem) or ("", 0)
-            photo, video = stems.get(stem), stems.get(video_stem)
+            whole_stem, frame = split_frame(stem) or ("", 0)
+            photo, whole = stems.get(stem), stems.get(whole_stem)
             if photo and not photo.is_video:
                 self.files[photo.name].append((None, path))
-            elif video and video.is_video and frame > progress.position_in(video).frame:
-                self.files[video.name].append((frame, path))
+            elif whole and frame > progress.position_in(whole).frame:  # a video's frame, or a page
+                self.files[whole.name].append((frame, path))
 
     def remove_for(self, source: Source, result: Detections, is_resumed: bool) -> None:
         """Remove this source's. As with rows, errors alone replace nothing under --overwrite."""

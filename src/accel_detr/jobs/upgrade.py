@@ -1,5 +1,6 @@
 """Brings a journal that an earlier release wrote up to today's format."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,20 +29,33 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     if isinstance(notes.get("pictures"), dict):
         notes["--save-images"] = dict(notes.pop("pictures"))
         roots["--save-images"] = notes["--save-images"].pop("root", "")
-    return stored | {"format": FORMAT, "notes": notes | {"roots": roots, "unsigned videos": True}}
+    return stored | {"format": FORMAT, "notes": notes | {"roots": roots, "unsigned videos": True, "fast decode": True}}
 
 
-def renamings(sources: list[Source]) -> dict[str, str]:
-    """Map the other names that these URLs may have in a journal to those that they have now.
+class Renamer:
+    """Gives a journal's URLs the names that this run gives them.
 
-    Those are the names of format 1, and the ones from a run with another --keep-query or --live.
+    They may have those of format 1, or those of a run with another --keep-query or --live.
     """
-    meanings = defaultdict(set)
-    for source in sources:
-        if source.url:
-            for name in (source.name, *_other_names(source)):
-                meanings[name].add(source.name)
-    return {old: new for old, (new, *others) in meanings.items() if not others and old != new}
+
+    def __init__(self, sources: list[Source]) -> None:
+        meanings = defaultdict(list)
+        for source in sources:
+            if source.url:
+                for name in {source.name, *_other_names(source)}:
+                    meanings[name].append(source)
+        self._sources = {name: source for name, (source, *others) in meanings.items() if not others}
+
+    def __call__(self, name: str, record: dict[str, Any] | None = None) -> str:
+        """Return the name for a line, or without one for a stamp."""
+        source = self._sources.get(name)
+        if source is None or source.url is None:
+            return name
+        if not source.is_video and (record is None or "frame" in record):  # it was read with --live
+            return name
+        if not source.is_video and record and " is a video stream." in record.get("error", ""):
+            return source.url.name(True, source.options)
+        return source.name
 
 
 def _other_names(source: Source) -> Iterator[str]:
@@ -49,8 +63,10 @@ def _other_names(source: Source) -> Iterator[str]:
     assert url is not None
     yield url.without_login
     yield (_MASKED_IN_VIDEOS if source.is_video else _MASKED_IN_PHOTOS).sub(r"\1***", url.without_login)
+    for keep_query, is_live in itertools.product((False, True), repeat=2):
+        name = url.name(is_live, replace(source.options, keep_query=keep_query))
+        yield name
+        if url.login:
+            yield name + url.login_mark(source.options)
     if url.login:
         yield f"{url.scheme}://{url.login}@{url.host}{url.rest}"
-    for keep_query in (False, True):
-        for is_live in {False, source.is_live}:
-            yield url.name(is_live, replace(source.options, keep_query=keep_query))

@@ -10,6 +10,7 @@ from pycocotools.mask import iou
 from accel_detr.data.labels.dataset import MAX_AREA, LabelledImage
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
+LVIS_DETECTIONS = 300
 #: All, small, medium and large. Both ends belong to a range.
 AREAS = np.array([[0, MAX_AREA], [0, 32**2], [32**2, 96**2], [96**2, MAX_AREA]])
 #: `rank` counts within an image and a class. `found`: it has a label. `void`: it is neither right nor wrong.
@@ -30,6 +31,18 @@ def in_areas(areas: np.ndarray) -> np.ndarray:
     return (areas[:, None] >= AREAS[:, 0]) & (areas[:, None] <= AREAS[:, 1])
 
 
+def limit_for(image: LabelledImage, most: int) -> int:
+    """Return how many of the image's detections of one class count."""
+    return most if image.complete is None else max(most, LVIS_DETECTIONS)
+
+
+def within_limit(image: LabelledImage, scores: np.ndarray, most: int) -> np.ndarray:
+    """Return the places of the detections that count. LVIS has one limit for all of an image's classes together."""
+    if image.complete is None:
+        return np.arange(len(scores))
+    return np.argsort(-scores, kind="stable")[: limit_for(image, most)]
+
+
 def counted_rows(rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The `most` confident of each class, class by class, and their ranks in it."""
     rows = rows[np.lexsort((-rows[:, 4], rows[:, 5]))].astype(np.float64)
@@ -47,7 +60,7 @@ def overlaps_with(image: LabelledImage, corners: np.ndarray) -> np.ndarray:
 
 def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
     """`rows` is [N,6]: corners, score and class. Gives a VERDICT for the `most` confident of each class."""
-    rows, rank = counted_rows(rows, most)
+    rows, rank = counted_rows(rows, limit_for(image, most))
     verdicts = np.zeros(len(rows), VERDICT)
     verdicts["score"], verdicts["category"], verdicts["rank"] = rows[:, 4], rows[:, 5], rank
     boxes = _with_sizes(rows[:, :4])

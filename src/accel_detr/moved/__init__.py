@@ -35,7 +35,6 @@ MOVED = {
     "models.precision": ["engine.float32"],
     "models.runtime": ["engine.runtime", "moved.retired"],
     "report": ["engine.report", "models.description"],
-    "training.layouts": ["data.labels.layouts"],
     "weight_cache": ["engine.weight_cache", "engine.gate"],
 }
 

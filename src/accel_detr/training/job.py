@@ -15,12 +15,13 @@ from accel_detr import registry
 from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import replace_classes
+from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.common.text import printable
 from accel_detr.data.images import load_image
 from accel_detr.data.labels.collecting import Part
-from accel_detr.data.labels.formats import training_splits, with_images
-from accel_detr.data.labels.layouts import Split, split_of
+from accel_detr.data.labels.dataset import Reading
+from accel_detr.data.labels.formats import paths_of, training_splits, with_images
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError
 from accel_detr.jobs.evaluate import evaluate
@@ -63,7 +64,7 @@ class TrainingResult:
 
 def train(
     model: Location,
-    data: Location | None = None,
+    data: Location | Sequence[Location] | None = None,
     output: Location = "runs/train",
     *,
     annotations: Location | None = None,
@@ -72,21 +73,28 @@ def train(
     val_images: Location | None = None,
     classes: Sequence[str] | Mapping[str, str] | None = None,
     resume: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
     **options: Any,
 ) -> TrainingResult:
     """Fine-tune a hub model or folder. `options` are the fields of `training.settings.Settings`.
 
-    Give either `data` (a folder, data.yaml or hub id) or `annotations` (a COCO file). `classes` picks some classes by
-    name; as a mapping, it also renames them.
+    Give either `data` (a folder, data.yaml or hub id, or several) or `annotations` (a COCO file). `classes` picks some
+    classes by name; as a mapping, it also renames them.
     """
     settings, folder = Settings(**options), run_folder.RunFolder(Path(output).expanduser())
-    splits = _splits(data, settings.box_format, annotations, images, val_annotations, val_images)
+    model = full_name(model, revision, subfolder)
     classes = [classes] if isinstance(classes, str) else classes
     renames = classes if classes is None or isinstance(classes, Mapping) else {name: name for name in classes}
     backend = registry.select(settings.backend, torch.device("cpu")).backend
     kit = kit_of(backend)
     arguments = make_arguments(kit, settings, folder.checkpoints, backend.device_for(torch.device("cpu")))
     ranks = Ranks()
+    run_format = ranks.from_first(lambda: folder.format_of(folder.latest() if resume else None))
+    is_older = run_format < run_folder.FORMAT
+    reading = Reading(settings.crowds, settings.box_format, settings.format, settings.boxes_on, as_released=is_older)
+    splits = _splits(data, reading, annotations, images, val_annotations, val_images)
+    fast_decode = settings.fast_decode or is_older
 
     def say(*lines: str) -> None:
         if settings.progress and ranks.is_first:
@@ -99,13 +107,11 @@ def train(
         stack.enter_context(loading.without_progress_bars() if not settings.progress else contextlib.nullcontext())
         detector, processor, changes = load_start(latest or model, settings, resumed=bool(latest))
         checked = ranks.from_first(
-            lambda: check_data(*splits, renames, detector.config.num_queries, settings.seed, settings.crowds)
+            lambda: check_data(splits, renames, detector.config.num_queries, settings.seed if is_older else None)
         )
         prompt = prompt_for(detector, processor, checked.train.classes) if takes_prompts(detector) else None
         known = rows_by_name(detector, checked.train.classes, renames) if prompt is None else [None]
-        recipe = ranks.from_first(
-            lambda: Recipe.read(latest, folder.may_be_first_format()) if latest else Recipe.for_classes(known)
-        )
+        recipe = ranks.from_first(lambda: Recipe.read(latest, run_format == 1) if latest else Recipe.for_classes(known))
         if "lr" not in options:
             settings = replace(settings, lr=recipe.default_lr)
             arguments.learning_rate = settings.lr
@@ -134,7 +140,7 @@ def train(
                 say(_GENTLE_RATE.format(settings.lr))
         optimizer, average = _set_up_learning(detector, settings, recipe, latest)
 
-        preprocessing = Preprocessing.of(processor, detector.config)
+        preprocessing = Preprocessing.of(processor, detector.config).with_decoding(is_fast=fast_decode)
         cropped_epochs = settings.epochs - recipe.uncropped_epochs
         schedule = Schedule(checked.train, preprocessing.sizing, step_size, settings.seed, cropped_epochs)
         say(_describe(schedule, latest))
@@ -145,7 +151,7 @@ def train(
         def validate() -> dict[str, float]:
             _share_statistics(detector, ranks)
             result = evaluate(
-                Detector(detector, processor),
+                Detector(detector, processor, fast_decode=fast_decode),
                 checked.validation,
                 max_detections=settings.max_detections,
                 keep_detections=True,
@@ -234,24 +240,28 @@ def _share_statistics(model: Any, ranks: Ranks) -> None:
 
 
 def _splits(
-    data: Location | None, box_format: str | None, *explicit: Location | None
-) -> tuple[Split | Part, Split | Part | None]:
+    data: Location | Sequence[Location] | None, reading: Reading, *explicit: Location | None
+) -> list[tuple[Part, Part | None]]:
+    """Return each data set's splits for training and for validation."""
     annotations, images, val_annotations, val_images = (Path(path).expanduser() if path else None for path in explicit)
     if (data is None) == (annotations is None):
         raise InputError("Give either --data, a data set's folder, or --annotations, a COCO file.")
-    training, validation = (
-        (split_of(annotations), None) if annotations else training_splits(Path(data or "").expanduser(), box_format)
-    )
+    sets = [training_splits(path, reading) for path in paths_of(annotations or data or [])]
+    if len(sets) > 1 and (images or val_annotations or val_images):
+        raise InputError("--images, --val-annotations and --val-images are for one data set. Leave them out.")
+    training, validation = sets[0]
     training = with_images(training, images)
     if val_annotations:
-        own, others = split_of(val_annotations).folders, training.folders if isinstance(training, Split) else []
-        # --images is where the user says that pictures are, and so comes before a layout's guesses.
-        validation = Split(val_annotations, [own[0], *filter(None, [images]), *own[1:], *others])
+        validation, _ = training_splits(val_annotations, replace(reading, format=None, box_format=None))
+        if validation.with_images:
+            # --images is where the user says that pictures are, and so comes before a layout's guesses.
+            own = validation.folders
+            validation = validation.with_images([own[0], *filter(None, [images]), *own[1:], *training.folders])
     if val_images and not validation:
         raise InputError(
             "--val-images names the folder of --val-annotations, which is not given. Give both or neither."
         )
-    return training, validation and with_images(validation, val_images)
+    return [(training, validation and with_images(validation, val_images)), *sets[1:]]
 
 
 def _report(findings: list[str], path: Path) -> list[str]:

@@ -4,6 +4,7 @@ Starting from that class's scores keeps each query's role. From random ones, the
 and a small data set is not enough to learn them again.
 """
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
@@ -25,6 +26,8 @@ def find_lookalikes(detector: Detector, dataset: LabelledSet, new: Collection[in
     images = list({image.path: image for image in in_turn}.values())[:_IMAGES]
 
     votes: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    detector = copy.copy(detector)
+    detector.takes_all_pages = False
     results = detector((image.path for image in images), threshold=_LEAST_SCORE)
     for image, result in zip(images, results, strict=True):
         overlaps = box_iou(torch.tensor([note.box for note in image.annotations]), torch.from_numpy(result.boxes))

@@ -18,7 +18,9 @@ import torch
 from accel_detr.errors import InputError, one_line
 from accel_detr.jobs.files import changed_setting, is_scratch, make_durable, read_settings, replacing, writing
 
-_FORMAT = 2  # 1 has no start, no recipe and no average of the weights
+#: 1 has no start, no recipe and no average of the weights. Up to 2, runs drew their held-out images by the seed, and
+#: decoded large JPEGs at a reduced size.
+FORMAT = 3
 _MARKER, _PUBLISHED = "complete", "published"
 _MODEL_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 #: What a model with text prompts has besides, or in place of its preprocessor_config.json.
@@ -36,7 +38,7 @@ class RunFolder:
         self.path, self.checkpoints, self.last = path, path / "checkpoints", path / "last"
         self.start = self.checkpoints / "start"
         self._description = path / "run.json"
-        self._format = _FORMAT
+        self._format = FORMAT
 
     def description(self) -> dict[str, Any] | None:
         """None unless run.json is ours. Other tools use that name too."""
@@ -72,11 +74,13 @@ class RunFolder:
             _check_whole(latest)
         return latest
 
-    def may_be_first_format(self) -> bool:
-        return not changed_setting(self._description, {"format": 1})
+    def format_of(self, latest: Path | None) -> int:
+        """Return the format that the run has, or for a new one will have."""
+        stored = (self.description() or {}).get("format") if latest else None
+        return stored if isinstance(stored, int) and 0 < stored < FORMAT else FORMAT
 
     def begin(self, settings: dict[str, Any], latest: Path | None) -> None:
-        self._format = 1 if latest and self.may_be_first_format() else _FORMAT
+        self._format = self.format_of(latest)
         settings = {"format": self._format, **settings}
         if latest and (change := changed_setting(self._description, settings)):
             raise InputError(f"{self.path} was begun with {change}. Resume with the same, or choose another --output.")

@@ -32,7 +32,7 @@ class Samples(Dataset[dict[str, Any]]):
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:  # type: ignore[override]
         labelled, settings = self._images[draw.image], self._settings
-        image, original = settings.read(labelled.path)
+        image, original, _ = settings.read(labelled.path)
         boxes = torch.tensor([note.box for note in labelled.annotations], dtype=torch.float32).view(-1, 4)
         boxes *= torch.tensor(image.size * 2) / torch.tensor(original * 2)
         classes, scale = torch.tensor([note.category for note in labelled.annotations], dtype=torch.long), 1.0

@@ -1,6 +1,7 @@
 """What can be chosen about a run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,14 @@ class Settings:
     graphs: bool = False
     #: Of a Hugging Face data set whose boxes do not show it: "xywh", "xyxy", "cxcywh" or "yxyx".
     box_format: str | None = None
+    #: Of a folder that has labels in several formats.
+    format: str | None = None
+    #: Whether labels were drawn on the "upright" or the "stored" picture, where they do not show it.
+    boxes_on: str | None = None
+    #: Black and white in pictures of more than 8 bits. They are saved with the model.
+    levels: Sequence[float] | None = None
+    #: Decode large JPEGs at a reduced size.
+    fast_decode: bool = False
 
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_size", "accumulate", "size", "seed", "save_every", "patience", "max_detections")
@@ -71,4 +80,6 @@ class Settings:
             "trainer_arguments": repr(sorted(self.trainer_arguments.items())),
             "keep_dropout": self.keep_dropout or None,  # as in a run.json from before this setting
             "max_detections": None if self.max_detections == 100 else self.max_detections,
+            "levels": self.levels and [float(level) for level in self.levels],
+            "fast_decode": self.fast_decode or None,
         }

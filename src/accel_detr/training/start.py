@@ -8,9 +8,11 @@ from torch import Tensor
 
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import known_rows
-from accel_detr.checkpoints.preprocessing import Preprocessing, is_usable_as_saved, with_sizing
+from accel_detr.checkpoints.finding import find_checkpoint
+from accel_detr.checkpoints.preprocessing import LEVELS_IN_CONFIG, Preprocessing, is_usable_as_saved, with_sizing
 from accel_detr.checkpoints.readout import PROMPTED, PhraseReadout, scoring_of
 from accel_detr.data.labels.dataset import LabelledSet
+from accel_detr.data.levels import checked_levels
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError, UnsupportedModelError
 from accel_detr.training.lookalikes import find_lookalikes
@@ -22,10 +24,13 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
 
     Both are saved with the weights, so they must describe the images that training and validation see.
     """
-    model = loading.load_model(source, settings.allow_pickle)
+    checkpoint = find_checkpoint(source, settings.allow_pickle)
+    model = loading.load_model(checkpoint, settings.allow_pickle)
     if scoring_of(model) == "phrases with NMS" or "Segmentation" in type(model).__name__:
         raise UnsupportedModelError(f"{type(model).__name__} needs masks, or has no loss. Choose a plain detector.")
-    whole, changes = loading.load_processor(source, with_tokenizer=takes_prompts(model)), []
+    if settings.levels is not None:
+        setattr(model.config, LEVELS_IN_CONFIG, checked_levels(settings.levels))
+    whole, changes = loading.load_processor(checkpoint, with_tokenizer=takes_prompts(model)), []
     processor = getattr(whole, "image_processor", whole)
     sizing = Preprocessing.of(processor, model.config).sizing
     if settings.size and not resumed:

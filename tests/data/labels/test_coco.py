@@ -164,31 +164,6 @@ def test_the_ignore_flag_and_incomplete_labels(tmp_path, document):
     assert [image.complete for image in dataset.regrouped({0: "pet", 1: "pet"}, ["pet"]).images] == [set(), set()]
 
 
-def save_with(tmp_path, document, name, encoding, stray):
-    document["images"][0]["file_name"], document["categories"][0]["name"] = "b.png", name
-    text = json.dumps({"info": "@" + " " * 300_000, **document, "images": document["images"][:1]}, ensure_ascii=False)
-    (tmp_path / "labels.json").write_bytes(text.encode(encoding).replace(b"@", stray))
-    return tmp_path / "labels.json"
-
-
-@pytest.mark.parametrize("name", ["Äpfel", "crème", "niño", "größe", "maçã", "œuf", "5€", "pääö", "“é”", "100€"])
-def test_windows_western_encoding_is_read_and_named(tmp_path, document, name):
-    dataset = read_coco(save_with(tmp_path, document, name, "cp1252", b"\x81"))
-    assert dataset.classes[0] == name
-    assert "Windows-1252" in dataset.remarks[0]
-
-
-@pytest.mark.parametrize(
-    ("name", "encoding"),
-    [("猫", "utf-8"), ("crème", "utf-8"), ("行人", "gbk"), ("кот", "cp1251"), ("ねこ", "shift_jis")],
-)
-def test_no_class_is_misspelt_in_silence(tmp_path, document, name, encoding):
-    with pytest.raises(InputError, match=r"not valid UTF-8 throughout, and in the encoding Windows-1252 .* as UTF-8"):
-        read_coco(save_with(tmp_path, document, name, encoding, b"Jos\xe9"))
-    dataset = read_coco(save_with(tmp_path, document, "cat", encoding, name.encode(encoding) + b"\xe9"))
-    assert (dataset.classes[0], dataset.remarks) == ("cat", [])
-
-
 UNDER_A_CAP = """
 import resource, sys
 from accel_detr.data.labels.coco import read_coco
@@ -201,17 +176,17 @@ except ValueError as error:
 """
 
 
-def test_size_is_within_four_times_the_files_and_past_the_limits_refused(tmp_path, document):
+def test_size_is_within_three_times_the_files_and_past_the_limits_refused(tmp_path, document):
     def read(file, room):
         return subprocess.run(
             [sys.executable, "-c", UNDER_A_CAP, file, str(room)], capture_output=True, text=True
         ).stdout
 
     document["annotations"][0]["segmentation"] = [[123.45] * 56]  # as long as COCO's
-    document["categories"].append({"id": 5, "name": "😀"})
+    document["categories"].append({"id": 5, "name": "crème"})
     text = json.dumps(document | {"annotations": document["annotations"] * 60_000}, ensure_ascii=False)
     (file := tmp_path / "labels.json").write_text(text, "utf-8")
-    assert "{1: 60000}" in read(file, 4 * len(text))
+    assert "{1: 60000}" in read(file, 3 * len(text))
     assert "does not fit in memory" in read(file, len(text))
     os.truncate(file, MAX_BYTES + 1)
     assert "larger than 8 GB" in read(file, 2**23)

@@ -3,6 +3,7 @@ import sys
 import datasets
 import pytest
 
+from accel_detr.data.labels.dataset import Reading
 from accel_detr.data.labels.formats import read_labels, read_split, training_splits
 from accel_detr.errors import AccelDetrError, InputError
 from tests.support.labels import as_read, as_table, random_labels
@@ -44,7 +45,9 @@ def test_parquet_files_as_the_hub_has_them(tmp_path):
     splits = {"train": random_labels(0), "validation": random_labels(1)}
     for name, labels in splits.items():
         as_table(tmp_path, labels).to_parquet(tmp_path / f"set/data/{name}-00000-of-00001.parquet")
-    assert [as_read(read_split(part)) for part in training_splits(tmp_path / "set", "xyxy")] == [*splits.values()]
+    assert [as_read(read_split(part)) for part in training_splits(tmp_path / "set", Reading(box_format="xyxy"))] == [
+        *splits.values()
+    ]
 
 
 def test_an_id_goes_to_the_hub(tmp_path, monkeypatch):
@@ -52,7 +55,7 @@ def test_an_id_goes_to_the_hub(tmp_path, monkeypatch):
     table = as_table(tmp_path, TELLING)
     assert as_read(read_labels("o/n:full")) == TELLING
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(AccelDetrError, match=r"does not exist as a folder.*accel-detr\[datasets\]"):
+    with pytest.raises(AccelDetrError, match=r"does not exist as a folder.*\[datasets\]"):
         read_labels("o/n")
 
 
@@ -70,8 +73,8 @@ def test_a_split_of_another_name_is_neither_lost_nor_taken_for_training(tmp_path
     splits = {name: random_labels(1), "train": random_labels(0)}
     tables = {split: as_table(tmp_path / split, labels) for split, labels in splits.items()}
     datasets.DatasetDict(tables).save_to_disk(root := tmp_path / "set")
-    assert as_read(read_split(training_splits(root, "xyxy")[0])) == splits["train"]
+    assert as_read(read_split(training_splits(root, Reading(box_format="xyxy"))[0])) == splits["train"]
     assert as_read(read_labels(root, name if name == "holdout" else None, box_format="xyxy")) == splits[name]
     if name == "holdout":
-        with pytest.raises(InputError, match="It has holdout and train"):
+        with pytest.raises(InputError, match="It has train and holdout"):
             read_labels(root, box_format="xyxy")

@@ -53,7 +53,8 @@ def test_files_as_tools_leave_them(tmp_path, text):
 
 def test_a_difficult_object_does_not_count(tmp_path):
     objects = [
-        voc_object("cat", [1, 2, 30, 40], f"<difficult>{flag}</difficult>") for flag in ("1", "0", "Unspecified")
+        voc_object("cat", [left, 2, 30, 40], f"<difficult>{flag}</difficult>")
+        for left, flag in enumerate(("1", "0", "Unspecified"))
     ]
     assert [note.counts for note in with_file(tmp_path, voc_document("", (0, 0), objects))] == [False, True, True]
 

@@ -81,7 +81,9 @@ def test_missing_files_are_background_and_stray_ones_are_named(tmp_path):
     (tmp_path / "labels/val/p1-1.txt").rename(tmp_path / "labels/val/stray.txt")
     dataset = read_labels(tmp_path)
     assert as_read(dataset) == VAL | {"p1-1": ((60, 90), [])}
-    assert ["p1-1.png, have no label" in dataset.remarks[0], "stray.txt, have no" in dataset.remarks[1]] == [True] * 2
+    assert "p1-1.png, have no label" in dataset.remarks[0]
+    assert "are not used: labels/val/stray.txt" in dataset.remarks[1]
+    assert "stray.txt, have no image" in read_labels(tmp_path / "data.yaml").remarks[1]
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,108 @@
 """Reads COCO annotations as labelling tools export them."""
 
+import contextlib
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accel_detr.common.text import one_plain_line
 from accel_detr.data.images import read_header
 from accel_detr.data.labels import dataset
-from accel_detr.data.labels.dataset import Annotation, Box, LabelledImage, LabelledSet, OnFault, refuse
-from accel_detr.data.labels.documents import check_names, read_json
-from accel_detr.data.labels.geometry import around_turned, to_upright
-from accel_detr.data.labels.layouts import find_image, split_of
+from accel_detr.data.labels.collecting import Collector, Layout, Part, files_in, relative
+from accel_detr.data.labels.dataset import Annotation, Box, LabelledImage, LabelledSet, OnFault, Reading, refuse
+from accel_detr.data.labels.documents import read_json
+from accel_detr.data.labels.geometry import Move, around_turned, to_upright
+from accel_detr.data.labels.inventory import unread_format
+from accel_detr.data.labels.layouts import (
+    files_by_split,
+    find_image,
+    is_for_another_task,
+    split_in,
+    split_named,
+    split_of,
+)
 from accel_detr.data.labels.values import as_id, finite, is_set, shown
 from accel_detr.errors import InputError
 
-CROWDS = ("auto", "regions", "objects")
 _KEPT = ("id", "image_id", "category_id", "bbox", "area", "iscrowd", "ignore")
-_IS_BRUSHED, _ROTATION = "accel_detr.is_brushed", "accel_detr.rotation"
+_IS_BRUSHED, _ROTATION, _IS_POLYGON = "accel_detr.is_brushed", "accel_detr.rotation", "accel_detr.is_polygon"
+#: A larger file is not parsed only to list its pictures.
+_QUICK_BYTES = 50 * 10**6
+
+
+def layout_of(path: Path, reading: Reading) -> Layout:
+    """Return the splits of a folder. A single file is the split that its name says, or else `train`."""
+    if not path.is_dir():
+        split = split_named(Path(*path.parts[-2:])) or "train"
+        return Layout({split: part_of(*split_of(path), reading)})
+    found = files_by_split(path)
+    parts = {}
+    for split, files in found.items():
+        if len(files) == 1:
+            parts[split] = part_of(*split_in(path, files[0], split), reading, path)
+        else:
+            parts[split] = Part(files[0], partial(_refuse_several, path, split, files))
+    used = {file for files in found.values() for file in files}
+    others = [file for file in files_in(path, ".json", depth=1) if is_for_another_task(file)]
+    notes = [f"{len(others)} files, such as {relative(others[0], path)}, are for other tasks"] if others else []
+    return Layout(parts, {*used, *others}.__contains__, notes=notes)
+
+
+def _refuse_several(root: Path, split: str, files: list[Path], _: OnFault) -> LabelledSet:
+    names = ", ".join(relative(file, root) for file in files[:6])
+    raise InputError(
+        f"Cannot tell which annotations in {root} to take for the split {split!r}; it has {names}. "
+        "Name one with --annotations."
+    )
+
+
+def part_of(file: Path, folders: list[Path], reading: Reading, root: Path = Path()) -> Part:
+    """Return the split in a file, whose images are in the first of these folders that has them."""
+
+    def pictures() -> list[str]:
+        with contextlib.suppress(InputError, KeyError, TypeError):
+            if file.stat().st_size <= _QUICK_BYTES:
+                names = [str(entry["file_name"]) for entry in read_json(file, _slimmed)["images"]]
+                return list(filter(None, (find_image(folders, name) for name in names)))
+        return []
+
+    return Part(
+        file,
+        partial(_read, file, folders, reading),
+        relative(file, root),
+        pictures,
+        folders,
+        lambda others: part_of(file, others, reading, root),
+    )
 
 
 def read_coco(
     annotations: str | os.PathLike[str],
-    images: str | os.PathLike[str] | list[Path] | None = None,
+    images: str | os.PathLike[str] | None = None,
     on_fault: OnFault = refuse,
     crowds: str = "auto",
 ) -> LabelledSet:
-    """`images` is their folder, or several to try; by default the usual places. Each image's header is read.
-
-    `crowds` says what `iscrowd` marks: "regions" of many objects, or single "objects". With "auto" it marks regions,
-    except on the masks that CVAT exports.
-    """
-    if crowds not in CROWDS:
-        raise InputError(f"crowds must be one of {', '.join(CROWDS)}, not {crowds!r}.")
+    """Return one file's labels as they stand. `images` is their folder; by default the usual places."""
     file = Path(annotations).expanduser()
-    document, encoding = read_json(file, _slimmed)
-    _check_sections(file, document)
-    folders = images if isinstance(images, list) else [Path(images).expanduser()] if images else split_of(file).folders
+    return _read(file, [Path(images).expanduser()] if images else split_of(file).folders, Reading(crowds), on_fault)
+
+
+def _read(file: Path, folders: list[Path], reading: Reading, on_fault: OnFault) -> LabelledSet:
+    try:
+        document = read_json(file, _slimmed)
+        _check_sections(file, document)
+    except InputError as error:
+        raise InputError(unread_format(file) or str(error)) from None
     if not os.path.isdir(folders[0]):
         raise InputError(f"The image folder {folders[0]} does not exist. Check the path.")
-    reader = _Reader(folders, crowds)
+    info = document.get("info")
+    is_from_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
+    collector = Collector(file, on_fault, reading)
+    reader = _Reader(folders, collector, is_from_label_studio)
     for section, read in (
         ("categories", reader.category),
         ("images", reader.image),
@@ -58,16 +119,14 @@ def read_coco(
                 read(entry, name)
             except InputError as fault:
                 on_fault(one_plain_line(f"{name}: {str(fault).rstrip('.')}"))
-        if section == "categories":
-            remarks = check_names(file, encoding, reader.classes)
     found = reader.labelled_images()
     boxes = [note.box for image in found if min(image.size) > 2 for note in image.annotations]
     if boxes and max(map(max, boxes)) <= 2:
         raise InputError(
             f"Every box in {file} lies within two pixels of the corner. COCO's bbox is in pixels, not fractions."
         )
-    remarks += [f"{file}: {remark}" for remark in reader.remarks()]
-    return LabelledSet(list(reader.classes), found, reader.adjustments, remarks, reader.class_ids())
+    remarks = [*(f"{file}: {remark}" for remark in reader.remarks()), *collector.finish().remarks]
+    return LabelledSet(list(reader.classes), found, collector.adjustments, remarks, reader.class_ids())
 
 
 def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
@@ -77,6 +136,8 @@ def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
         return entry
     slim = {key: entry[key] for key in _KEPT if key in entry}
     mask, attributes = entry.get("segmentation"), entry.get("attributes")
+    if mask and isinstance(mask, list):
+        slim[_IS_POLYGON] = True
     if not slim.get("bbox") and isinstance(mask, list):
         slim["bbox"] = _around_polygons(mask) or slim.get("bbox")
     if isinstance(attributes, dict):
@@ -95,17 +156,17 @@ def _check_sections(file: Path, document: Any) -> None:
 
 
 class _Reader:
-    def __init__(self, folders: list[Path], crowds: str) -> None:
-        self._folders, self._crowds = folders, crowds
+    def __init__(self, folders: list[Path], collector: Collector, is_from_label_studio: bool) -> None:
+        self._folders, self._collector, self._is_from_label_studio = folders, collector, is_from_label_studio
+        self._crowds = collector.reading.crowds
         #: LVIS's lists for an image: the classes known to be absent, and those of which some objects have no box.
         self._federated: dict[str, list[set[int]]] = {}
         self._counts: Counter[str] = Counter()
         self._categories: dict[str, int | None] = {}
         self._names_by_path: dict[str, str] = {}
         self.classes: dict[str, int] = {}
-        #: None for an image that was left out.
-        self.images: dict[str, tuple[LabelledImage, Callable[[Box], Box]] | None] = {}
-        self.adjustments: list[str] = []
+        #: Each with what moves its rectangles, and its polygons. None for an image that was left out.
+        self.images: dict[str, tuple[LabelledImage, Move, Move] | None] = {}
 
     def category(self, entry: dict[str, Any], name: str) -> None:
         key = _new_id(entry, self._categories)
@@ -127,14 +188,16 @@ class _Reader:
             raise InputError(f"{file_name} and {self._names_by_path[path]} both lead to {path}")
         header = read_header(path)
         width, height = [finite(entry.get(side) or 0, side) for side in ("width", "height")]
-        self.images[key] = (
-            LabelledImage(path, header.size, key=key),
-            to_upright(path, header, width, height, self.adjustments),
-        )
+        if self._is_from_label_studio and header.orientation != 1:
+            moves = _label_studios_moves(header.size, (width, height))
+            self._counts["from Label Studio"] += 1
+        else:
+            moves = (to_upright(path, header, width, height, self._collector),) * 2
+        self.images[key] = (LabelledImage(path, header.size, key=key), *moves)
         lists = [entry.get(name) for name in ("neg_category_ids", "not_exhaustive_category_ids")]
         if any(isinstance(ids, list) for ids in lists):
-            absent, partial = (self._classes_of(ids) for ids in lists)
-            self._federated[key] = [absent if isinstance(lists[0], list) else set(self.classes.values()), partial]
+            absent, incomplete = (self._classes_of(ids) for ids in lists)
+            self._federated[key] = [absent if isinstance(lists[0], list) else set(self.classes.values()), incomplete]
 
     def _classes_of(self, ids: Any) -> set[int]:
         found = (self._categories.get(as_id(number)) for number in (ids if isinstance(ids, list) else []))
@@ -149,7 +212,8 @@ class _Reader:
         given = _box(entry)
         if not (found := self.images[image]):
             return
-        labelled, box = found[0], found[1](given)
+        labelled, move_rectangle, move_polygon = found
+        box = move_polygon(given) if _IS_POLYGON in entry else move_rectangle(given)
         is_crowd, is_ignored = is_set(entry.get("iscrowd")), is_set(entry.get("ignore"))
         if is_crowd and (self._crowds == "objects" or (self._crowds == "auto" and _IS_BRUSHED in entry)):
             is_crowd = False
@@ -168,10 +232,10 @@ class _Reader:
         labelled.annotations.append(Annotation(name, index, box, area, is_crowd, is_ignored))
 
     def labelled_images(self) -> list[LabelledImage]:
-        for key, (absent, partial) in self._federated.items():
+        for key, (absent, incomplete) in self._federated.items():
             image = self.images[key][0]  # type: ignore[index]
-            image.complete = frozenset((absent | {note.category for note in image.annotations}) - partial)
-        return [image for image, _ in filter(None, self.images.values())]
+            image.complete = frozenset((absent | {note.category for note in image.annotations}) - incomplete)
+        return [image for image, *_ in filter(None, self.images.values())]
 
     def class_ids(self) -> dict[str, str]:
         names = list(self.classes)
@@ -183,13 +247,15 @@ class _Reader:
                 f"{count} masks with iscrowd count as objects, since CVAT marks all that is drawn with its brush so. "
                 "If they are crowds, pass --crowds regions"
             )
-        notes = [note for image, _ in filter(None, self.images.values()) for note in image.annotations]
+        notes = [note for image, *_ in filter(None, self.images.values()) for note in image.annotations]
         only_crowds = {n.category for n in notes if n.is_crowd} - {n.category for n in notes if not n.is_crowd}
         if only_crowds and self._crowds == "auto":
             yield (
                 f"every box of {list(self.classes)[min(only_crowds)]!r} has iscrowd, and so does not count. "
                 "If they are single objects, pass --crowds objects"
             )
+        if (count := self._counts["from Label Studio"]) and self._collector.reading.as_released:
+            yield f"the boxes of {count} images with an EXIF rotation are upright, as Label Studio showed them"
         if count := self._counts["resized"]:
             yield f"{count} boxes state an area far larger than their image, so their own area is used"
         if count := self._counts["turned"]:
@@ -199,6 +265,15 @@ class _Reader:
                 f"the labels of {len(self._federated)} images are incomplete, as in LVIS. A detection there is a false "
                 "alarm only if its class is known to be fully labelled. Training takes what has no box for background"
             )
+
+
+def _label_studios_moves(upright: tuple[int, int], stated: tuple[float, float]) -> tuple[Move, Move]:
+    """Return the moves for rectangles and polygons. Both were drawn upright, but it states the stored size.
+
+    Its rectangles are in upright pixels, and its polygons are upright fractions times the stated size.
+    """
+    across, down = (real / (side or real) for real, side in zip(upright, stated, strict=True))
+    return lambda box: box, lambda box: (box[0] * across, box[1] * down, box[2] * across, box[3] * down)
 
 
 def _id(entry: dict[str, Any], key: str) -> str:

@@ -1,29 +1,74 @@
-"""What the readers of YOLO, Pascal VOC and Hugging Face data sets share."""
+"""What the readers of all formats share."""
 
+import filecmp
 import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from accel_detr.common.text import one_plain_line
-from accel_detr.data.labels.dataset import Annotation, Box, LabelledImage, LabelledSet, OnFault, check_on_picture
+from accel_detr.data.finding import IMAGE_EXTENSIONS
+from accel_detr.data.labels.dataset import (
+    Annotation,
+    Box,
+    LabelledImage,
+    LabelledSet,
+    OnFault,
+    Reading,
+    check_on_picture,
+)
 from accel_detr.errors import InputError
 
+#: The words for the usual splits.
+SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
-class Part(NamedTuple):
+
+@dataclass(frozen=True)
+class Part:
     """One split of a data set."""
 
     #: How messages name it.
     annotations: Path
     read: Callable[[OnFault], LabelledSet]
+    #: Which files it is read from, in words.
+    contents: str = ""
+    #: Lists its pictures' files without opening them. It may miss some.
+    pictures: Callable[[], Iterable[str]] = tuple
+    #: Where its pictures are looked for, and the same split with them in other folders. For COCO only.
+    folders: list[Path] = field(default_factory=list)
+    with_images: "Callable[[list[Path]], Part] | None" = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one format finds in a data set's folder."""
+
+    parts: dict[str, Part]
+    #: Tells whether a file is read, or is known and not needed.
+    accounts_for: Callable[[Path], bool] = lambda _: True
+    #: Where the user may disagree, and what is merely good to know.
+    remarks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class EmptySplitError(InputError):
+    def __init__(self, place: Path) -> None:
+        super().__init__(f"{place} is empty. Fill it, or choose another split with --split.")
+        self.place = place
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return EmptySplitError, (self.place,)
 
 
 class Collector:
-    def __init__(self, source: Path, on_fault: OnFault, class_ids: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, source: Path, on_fault: OnFault, reading: Reading, class_ids: dict[str, str] | None = None
+    ) -> None:
         self._source, self._on_fault, self._class_ids = source, on_fault, class_ids or {}
+        self.reading = reading
         self._classes = {name: index for index, name in enumerate(dict.fromkeys(self._class_ids.values()))}
         self._examples: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
@@ -94,6 +139,23 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
             return sorted((e for e in listing if not e.name.startswith((".", "__MACOSX"))), key=lambda e: e.name)
     except (OSError, ValueError):
         return []
+
+
+def relative(path: Path, root: Path) -> str:
+    """Return the path as a message shows it after naming its data set."""
+    return str(path.relative_to(root) if path != root and path.is_relative_to(root) else path)
+
+
+def split_lists_in(folder: Path) -> dict[str, Path]:
+    """Return the files like train.txt and valid.txt by their splits. Two for one split are refused."""
+    lists: dict[str, Path] = {}
+    for file in files_in(folder, ".txt", depth=0):
+        split = SPLIT_NAMES.get(file.stem.lower())
+        if split is None or any(file.with_suffix(suffix).exists() for suffix in IMAGE_EXTENSIONS):
+            continue  # that has the labels of test.jpg
+        if lists.setdefault(split, file) != file and not filecmp.cmp(lists[split], file, shallow=False):
+            raise InputError(f"{lists[split]} and {file} both list the split {split}. Keep the right one only.")
+    return lists
 
 
 def folders_in(folder: Path) -> list[Path]:

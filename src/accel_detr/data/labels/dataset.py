@@ -15,6 +15,31 @@ Box = tuple[float, float, float, float]
 OnFault = Callable[[str], None]
 
 
+CROWDS = ("auto", "regions", "objects")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What users say about their labels."""
+
+    #: What `iscrowd` marks: "regions" of many objects, or single "objects". With "auto", regions but in CVAT's masks.
+    crowds: str = "auto"
+    #: Of a Hugging Face set whose boxes do not show it.
+    box_format: str | None = None
+    #: Of a folder that has several.
+    format: str | None = None
+    #: "upright" or "stored": the picture that boxes were drawn on, where it has an EXIF rotation.
+    boxes_on: str | None = None
+    #: For a run of `train` in format 1 or 2, which must find the images and splits that it began with.
+    as_released: bool = False
+
+    def __post_init__(self) -> None:
+        if self.crowds not in CROWDS:
+            raise InputError(f"crowds must be one of {', '.join(CROWDS)}, not {self.crowds!r}.")
+        if self.boxes_on not in (None, "upright", "stored"):
+            raise InputError(f"boxes_on must be 'upright' or 'stored', not {self.boxes_on!r}.")
+
+
 class Annotation(NamedTuple):
     entry: str  # how messages name it
     category: int  # an index into `LabelledSet.classes`
@@ -51,6 +76,8 @@ class LabelledSet:
     remarks: list[str] = field(default_factory=list)
     #: The name of each class id, in a format that has ids.
     class_ids: dict[str, str] = field(default_factory=dict, compare=False)
+    #: A line for each data set, with the format, files and split that were read.
+    description: list[str] = field(default_factory=list, compare=False)
 
     def warn(self) -> None:
         """Of all that was not taken literally."""

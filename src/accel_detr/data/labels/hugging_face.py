@@ -2,9 +2,10 @@
 
 import hashlib
 import io
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ import numpy as np
 from PIL import Image
 
 from accel_detr.data.images import read_header
-from accel_detr.data.labels.collecting import Collector, Part, files_in
-from accel_detr.data.labels.dataset import LabelledImage, LabelledSet, OnFault
+from accel_detr.data.labels.collecting import SPLIT_NAMES, Collector, Layout, Part, files_in
+from accel_detr.data.labels.dataset import LabelledImage, LabelledSet, OnFault, Reading
+from accel_detr.data.labels.documents import MAX_BYTES, lines_of, naming, start_of
+from accel_detr.data.labels.geometry import Move, to_upright
 from accel_detr.data.labels.layouts import split_named
 from accel_detr.data.labels.values import as_id, finite, is_set, shown
 from accel_detr.errors import AccelDetrError, InputError, one_line
@@ -23,6 +26,7 @@ BOX_FORMATS = ("xywh", "xyxy", "cxcywh", "yxyx")
 _BOXES = ("bbox", "bboxes", "box", "boxes")
 _CLASSES = ("category", "categories", "label", "labels", "category_id", "class", "classes")
 _FLAGS = (("iscrowd", "is_crowd"), ("difficult", "is_difficult", "ignore"))
+_METADATA = "metadata.jsonl"
 _SAVED = ("dataset_dict.json", "state.json")
 
 
@@ -31,8 +35,26 @@ class _Object(NamedTuple):
     entry: str
     name: str
     numbers: list[float]
+    #: The size of the picture that it was drawn on, and what moves it to the upright one.
+    seen: tuple[int, int]
+    moved: Move
     is_crowd: bool
     is_ignored: bool
+
+
+class _Row(NamedTuple):
+    entry: str
+    #: With the picture's bytes, its path or both.
+    image: dict[str, Any] | None
+    objects: Any
+
+
+class _Table(NamedTuple):
+    rows: Iterable[_Row]
+    #: Of the classes, where rows have their numbers.
+    names: Sequence[str] = ()
+    #: Where pictures that lie inside the table are unpacked.
+    cache: Path = Path()
 
 
 def is_saved(folder: Path) -> bool:
@@ -45,18 +67,53 @@ def is_hub_id(path: Path) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", path.as_posix())) and not os.path.lexists(path.parts[0])
 
 
-def parts_of(path: Path, box_format: str | None = None) -> dict[str, Part] | None:
-    if box_format not in (None, *BOX_FORMATS):
-        raise InputError(f"box_format must be one of {', '.join(BOX_FORMATS)}, not {box_format!r}.")
-    if not (is_saved(path) or is_hub_id(path) or any(files_in(path, (".parquet", "metadata.jsonl"), depth=2))):
-        return None
-    chosen = [box_format]  # what one split has shown holds for the others
+def recognise(folder: Path, files: list[Path]) -> bool:
+    return is_saved(folder) or any(files_in(folder, (".parquet", _METADATA), depth=2))
+
+
+def layout_of(path: Path, reading: Reading) -> Layout:
+    if reading.box_format not in (None, *BOX_FORMATS):
+        raise InputError(f"box_format must be one of {', '.join(BOX_FORMATS)}, not {reading.box_format!r}.")
+    is_plain_folder = path.is_dir() and not is_saved(path) and not any(files_in(path, ".parquet", depth=2))
+    has_card = "dataset_info" in start_of(path / "README.md")  # which may name the classes
+    if is_plain_folder and not has_card:
+        tables = {name: partial(_Table, rows) for name, rows in _rows_of_folder(path).items()}
+    else:
+        tables = {name: partial(_from_datasets, Path(f"{path}[{name}]"), table) for name, table in _load(path).items()}
+
+    chosen = [reading.box_format]  # what one split has shown holds for the others
     parts: dict[str, Part] = {}
-    for name, table in (tables := _load(path)).items():
+    # A split with a usual name comes before one that only has such a word in its name.
+    for name in sorted(tables, key=lambda name: name not in SPLIT_NAMES):
+        split = split_named(name) or ("val" if name in ("dev", "eval") else name)
+        if len(tables) == 1 and split not in SPLIT_NAMES:
+            split = "train"
         source = Path(f"{path}[{name}]")
-        split = split_named(name) or ("train" if len(tables) == 1 else "val" if name in ("dev", "eval") else name)
-        parts.setdefault(split, Part(source, partial(_read, source, table, chosen)))
-    return parts
+        read = partial(_read, source, tables[name], reading, chosen)
+        parts[name if split in parts else split] = Part(source, read, f"its table {name}")
+    return Layout(parts, lambda file: file.name.lower().endswith((".parquet", _METADATA, *_SAVED, "dataset_info.json")))
+
+
+def _rows_of_folder(root: Path) -> dict[str, list[_Row]]:
+    """Return the rows of each split in a folder of images. `datasets` takes any word in a file's name for a split."""
+    splits: dict[str, list[_Row]] = {}
+    for file in files_in(root, _METADATA):
+        with naming(file):
+            lines = lines_of(file, MAX_BYTES)
+        for number, line in lines:
+            try:
+                row = json.loads(line)
+                image = Path(os.path.normpath(file.parent / row["file_name"].replace("\\", "/")))
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                raise InputError(f"{file}: line {number} is not JSON with a file_name. Correct that line.") from None
+            folders = image.parent.relative_to(root).parts if image.is_relative_to(root) else ()
+            named = [folder for folder in folders if split_named(folder) or folder in ("dev", "eval")]
+            splits.setdefault(named[0] if named else "train", []).append(
+                _Row(f"{file}: line {number}", {"path": str(image)}, row.get("objects"))
+            )
+    if not any(row.objects is not None for rows in splits.values() for row in rows):
+        raise InputError(f"{root} has no {_METADATA} with objects. Each line needs them, with bbox and category.")
+    return splits
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -65,7 +122,7 @@ def _load(path: Path) -> dict[str, Any]:
         import datasets
     except ImportError:
         raise AccelDetrError(
-            f"{path} {what}. To read Hugging Face data sets: pip install 'accel-detr[datasets]'"
+            f"{path} {what}. To read Hugging Face data sets, run in the checkout: pip install '.[datasets]'"
         ) from None
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise AccelDetrError("Before version 4, datasets may run a data set's own code: pip install -U datasets")
@@ -78,35 +135,58 @@ def _load(path: Path) -> dict[str, Any]:
     return {str(name): table for name, table in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
 
 
-def _read(source: Path, table: Any, chosen: list[str | None], on_fault: OnFault) -> LabelledSet:
+def _from_datasets(source: Path, table: Any) -> _Table:
     import datasets
 
     columns = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
     column = "image" if "image" in columns else next(iter(columns), None)
     fields = _inner(table.features.get("objects"))
-    boxes, classes = (next((n for n in names if n in fields), None) for names in (_BOXES, _CLASSES))
-    if not (column and boxes and classes):
+    boxes, classes = _keys_in(fields)
+    if not (column and boxes in fields and classes in fields):
         raise InputError(
             f"{source} has the columns {', '.join(table.features)}. It needs one of images, and one called objects "
             "with bbox and category in it."
         )
+    plain = (
+        table.select_columns([column, "objects"]).cast_column(column, datasets.Image(decode=False)).with_format(None)
+    )
+    rows = (_Row(f"{source}: row {number}", row[column], row["objects"]) for number, row in enumerate(plain))
     names = getattr(getattr(fields[classes], "feature", fields[classes]), "names", [])
-    class_ids = {str(index): name.strip() for index, name in enumerate(names)}
-    collector, objects = Collector(source, on_fault, class_ids), []
-    rows = table.select_columns([column, "objects"]).cast_column(column, datasets.Image(decode=False)).with_format(None)
-    for number, row in enumerate(rows):
-        with collector.entry(f"{source}: row {number}"):
-            path = _file_of(row[column], Path(datasets.config.HF_DATASETS_CACHE, "accel_detr"), number)
-            image = LabelledImage(path, read_header(path).size)
-            for index, given in enumerate(_objects_of(row["objects"], boxes, classes)):
-                with collector.entry(entry := f"{source}: row {number}, object {index}"):
+    return _Table(rows, names, Path(datasets.config.HF_DATASETS_CACHE, "accel_detr"))
+
+
+def _keys_in(fields: Container[str]) -> tuple[str, str]:
+    """Return the keys of the boxes and of the classes."""
+    boxes, classes = (next((key for key in keys if key in fields), keys[0]) for keys in (_BOXES, _CLASSES))
+    return boxes, classes
+
+
+def _read(
+    source: Path, load: Callable[[], _Table], reading: Reading, chosen: list[str | None], on_fault: OnFault
+) -> LabelledSet:
+    table = load()
+    class_ids = {str(index): name.strip() for index, name in enumerate(table.names)}
+    collector, objects = Collector(source, on_fault, reading, class_ids), []
+    for number, row in enumerate(table.rows):
+        with collector.entry(row.entry):
+            path = _file_of(row.image, table.cache, number)
+            header = read_header(path)
+            image = LabelledImage(path, header.size)
+            moved = to_upright(path, header, 0, 0, collector)
+            is_turned = reading.boxes_on == "stored" and header.orientation > 4
+            seen = (header.size[1], header.size[0]) if is_turned else header.size
+            for index, given in enumerate(_objects_of(row.objects)):
+                with collector.entry(entry := f"{row.entry}, object {index}"):
+                    boxes, classes = _keys_in(given)
                     flags = (any(is_set(given.get(key)) for key in keys) for keys in _FLAGS)
-                    name = _name(given[classes], class_ids)
-                    objects.append(_Object(image, entry, name, _numbers(given[boxes]), *flags))
+                    name = _name(given.get(classes), class_ids)
+                    objects.append(_Object(image, entry, name, _numbers(given.get(boxes)), seen, moved, *flags))
             collector.images.append(image)
     for thing, box in zip(objects, _corners(source, objects, chosen) if objects else [], strict=True):
         with collector.entry(thing.entry):
-            collector.add(thing.image, thing.entry, thing.name, tuple(box), thing.is_crowd, thing.is_ignored)
+            collector.add(
+                thing.image, thing.entry, thing.name, thing.moved(tuple(box)), thing.is_crowd, thing.is_ignored
+            )
     return collector.finish()
 
 
@@ -115,11 +195,14 @@ def _inner(feature: Any) -> dict[str, Any]:
     return feature if isinstance(feature, dict) else {}
 
 
-def _objects_of(objects: Any, boxes: str, classes: str) -> Iterator[dict[str, Any]]:
+def _objects_of(objects: Any) -> Iterator[dict[str, Any]]:
     """Some sets have a list of objects, and others a list for each of their fields."""
     if not isinstance(objects, dict):
+        if not isinstance(objects, list | None) or not all(isinstance(one, dict | None) for one in objects or []):
+            raise InputError(f"its objects are {shown(objects)}, and not a list or a table of them")
         yield from filter(None, objects or [])
         return
+    boxes, classes = _keys_in(objects)
     lists = {key: value or [] for key, value in objects.items() if isinstance(value, list | None)}
     if len({len(lists.get(key, ())) for key in (boxes, classes)}) > 1 or boxes not in lists:
         raise InputError(f"its {boxes} and {classes} are not two lists of one length")
@@ -161,7 +244,7 @@ def _file_of(image: dict[str, Any] | None, cache: Path, row: int) -> str:
 
 def _corners(source: Path, objects: list[_Object], chosen: list[str | None]) -> list[Any]:
     """A convention is ruled out by the boxes that it would turn inside out, or put over the picture's edge."""
-    numbers, sizes = np.array([thing.numbers for thing in objects]), np.array([thing.image.size for thing in objects])
+    numbers, sizes = np.array([thing.numbers for thing in objects]), np.array([thing.seen for thing in objects])
     are_fractions = np.quantile(numbers.max(1), 0.99) <= 1.5
     first, second, unit = numbers[:, :2], numbers[:, 2:], np.tile(sizes, 2) if are_fractions else 1
     readings = {

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_detr.data.labels.collecting import files_in
 from accel_detr.data.labels.documents import check_json_size
 from accel_detr.errors import InputError
 
@@ -23,22 +24,28 @@ class Split(NamedTuple):
     folders: list[Path]
 
 
-def find_splits(root: Path) -> tuple[Split, Split | None]:
-    """Training and validation, in COCO's, Roboflow's, CVAT's, Datumaro's or Label Studio's layout."""
-    files = _files_by_split(root)
-    if len(files["train"]) != 1 or len(files["val"]) > 1:
-        raise _ambiguity(root, files, "train on")
-    return _split(root, files["train"][0], "train"), _split(root, files["val"][0], "val") if files["val"] else None
+def files_by_split(root: Path) -> dict[str, list[Path]]:
+    """Return the files in COCO's, Roboflow's, CVAT's, Datumaro's or Label Studio's layout. No split is empty."""
+    files = [file for file in _json_files(root) if not is_for_another_task(file) and _may_be_coco(file)]
+    found = {split: [file for file in files if _belongs(file.relative_to(root), split)] for split in _WORDS}
+    unnamed = [file for file in files if not any(file in some for some in found.values())]
+    if not found["train"]:
+        found["train"] = unnamed
+    else:
+        for file in unnamed:  # such as CVAT's subset `default`
+            name = file.parent.name if file.name.startswith("_") else file.stem.removeprefix("instances_")
+            found.setdefault(name, []).append(file)
+    return {split: some for split, some in found.items() if some}
 
 
-def find_split(root: Path, split: str | None = None) -> Split:
-    """By default validation, or the only file that there is."""
-    files = _files_by_split(root)
-    if split is None:
-        split = "val" if files["val"] or sum(map(len, files.values())) != 1 else max(files, key=files.__getitem__)
-    if len(files[split]) != 1:
-        raise _ambiguity(root, files, f"take for the split {split!r}")
-    return _split(root, files[split][0], split)
+def is_for_another_task(file: Path) -> bool:
+    """Tell captions, keypoints and the like. Datumaro also writes each picture's tags to a file of their own."""
+    is_tags = file.name.startswith("labels_") and file.with_name(f"instances{file.name[6:]}").is_file()
+    return is_tags or file.name.startswith(_OTHER_TASKS)
+
+
+def _json_files(root: Path) -> list[Path]:
+    return sorted(files_in(root, ".json", depth=1))
 
 
 def split_of(file: Path) -> Split:
@@ -48,11 +55,11 @@ def split_of(file: Path) -> Split:
     else:
         root, inside = Path(os.path.normpath(file.parent / "..")), Path("annotations", file.name)
     split = next((name for name in _WORDS if _belongs(inside, name)), "")
-    return Split(file, list(dict.fromkeys([file.parent, *_split(root, root / inside, split).folders])))
+    return Split(file, list(dict.fromkeys([file.parent, *split_in(root, root / inside, split).folders])))
 
 
-def has_coco_files(root: Path) -> bool:
-    return os.path.isdir(root) and any(_files_by_split(root).values())
+def has_coco_files(root: Path, files: list[Path]) -> bool:
+    return bool(files_by_split(root))
 
 
 def split_named(path: Path | str) -> str | None:
@@ -64,30 +71,6 @@ def find_image(folders: list[Path], file_name: str) -> str | None:
     if len(file_name) > _LONGEST_PATH:
         return None
     return next((path for folder in folders for path in _places(folder, file_name) if os.path.isfile(path)), None)
-
-
-def _files_by_split(root: Path) -> dict[str, list[Path]]:
-    if not os.path.isdir(root):
-        raise InputError(f"The data folder {root} does not exist. Check the path; a single file goes to --annotations.")
-    files = [
-        file
-        for file in sorted([*root.glob("*.json"), *root.glob("*/*.json")])
-        if not file.name.startswith((".", *_OTHER_TASKS)) and "__MACOSX" not in file.parts and _may_be_coco(file)
-    ]
-    # Datumaro writes each picture's tags to a file of their own.
-    files = [f for f in files if not (f.name.startswith("labels_") and f.with_name(f"instances{f.name[6:]}") in files)]
-    found = {split: [file for file in files if _belongs(file.relative_to(root), split)] for split in _WORDS}
-    return found | {"train": found["train"] or [file for file in files if file not in found["val"] + found["test"]]}
-
-
-def _ambiguity(root: Path, files: dict[str, list[Path]], purpose: str) -> InputError:
-    names = sorted({str(file.relative_to(root)) for some in files.values() for file in some})
-    return InputError(
-        f"Cannot tell which annotations in {root} to {purpose}; it has {', '.join(names[:6]) or 'no COCO file'}. "
-        "Expected annotations/instances_train.json or train/_annotations.coco.json. Name them with --annotations."
-        + " YOLO labels need a data.yaml or classes.txt, and Pascal VOC's are .xml files."
-        * (not names)
-    )
 
 
 def _belongs(path: Path, split: str) -> bool:
@@ -112,7 +95,7 @@ def _may_be_coco(file: Path) -> bool:
         return False
 
 
-def _split(root: Path, file: Path, split: str) -> Split:
+def split_in(root: Path, file: Path, split: str) -> Split:
     name, beside = file.stem.removeprefix("instances_"), [file.parent, file.parent / "images", file.parent / "data"]
     named = [path for path in sorted([*root.glob("*"), *root.glob("images/*")]) if _belongs(Path(path.name), split)]
     own = beside if _belongs(file.parent.relative_to(root), split) else []

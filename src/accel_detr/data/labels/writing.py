@@ -10,7 +10,7 @@ from accel_detr.common.text import one_plain_line
 from accel_detr.data.labels.dataset import LabelledSet
 
 
-class Layout(NamedTuple):
+class Writer(NamedTuple):
     #: The folder of the pictures.
     images: str
     write: Callable[[LabelledSet, Path], None]
@@ -57,11 +57,7 @@ def _yolo(dataset: LabelledSet, root: Path) -> None:
     names = list(map(one_plain_line, dataset.classes))
     _write_lines(
         root / "data.yaml",
-        [
-            yaml.safe_dump(
-                {"train": "images/train", "val": "images/train", "names": dict(enumerate(names))}, allow_unicode=True
-            )
-        ],
+        [yaml.safe_dump({"train": "images/train", "names": dict(enumerate(names))}, allow_unicode=True)],
     )
     _write_lines(root / "classes.txt", names)
 
@@ -93,8 +89,6 @@ def _voc(dataset: LabelledSet, root: Path) -> None:
     _write_lines(root / "labelmap.txt", (f"{one_plain_line(name)}:::" for name in dataset.classes))
 
 
-FORMATS = {
-    "coco": Layout("images/train", _coco),
-    "yolo": Layout("images/train", _yolo),
-    "voc": Layout("JPEGImages", _voc),
-}
+COCO = Writer("images/train", _coco)
+YOLO = Writer("images/train", _yolo)
+VOC = Writer("JPEGImages", _voc)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from accel_detr.data.images import check_size
+from accel_detr.data.images import Decoding, check_size
+from accel_detr.data.levels import to_8_bit
 from accel_detr.data.video import hdr
 from accel_detr.data.video.opening import pyav
 
@@ -25,13 +26,16 @@ class Frame(NamedTuple):
 class FrameConverter:
     """Converts the frames of one video."""
 
-    def __init__(self, name: str, max_pixels: int) -> None:
-        self._name, self._max_pixels = name, max_pixels
+    def __init__(self, name: str, decoding: Decoding) -> None:
+        self._name, self._decoding = name, decoding
         self._reformatter = pyav().video.reformatter.VideoReformatter()
 
     def __call__(self, decoded: Any, number: int, time: float, pixel_aspect: float) -> Frame:
-        check_size(f"A frame of {self._name}", (decoded.width, decoded.height), self._max_pixels)
-        pixels = self._reformatter.reformat(decoded, format="rgb24").to_ndarray()
+        check_size(f"A frame of {self._name}", (decoded.width, decoded.height), self._decoding.max_pixels)
+        if decoded.format.name in ("gray16le", "gray16be"):  # thermal cameras use few of those bits
+            pixels = to_8_bit(decoded.to_ndarray(), self._decoding.levels)[..., None].repeat(3, 2)
+        else:
+            pixels = self._reformatter.reformat(decoded, format="rgb24").to_ndarray()
         matrix = decoded.side_data.get("DISPLAYMATRIX")
         if matrix is not None:
             a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # x' = a x + c y, and y' = b x + d y

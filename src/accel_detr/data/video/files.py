@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from accel_detr.common.limits import MAX_PIXELS
+from accel_detr.data.images import DEFAULT_DECODING, Decoding
 from accel_detr.data.source import Source
 from accel_detr.data.video.decoding import Frame, FrameConverter, pixel_aspect_of
 from accel_detr.data.video.opening import cause_of, open_video, pyav
@@ -22,14 +22,18 @@ from accel_detr.errors import InputError
 BARREN_SECONDS = 30.0
 _USUAL_RATE = 25
 _CLOSING_SECONDS = 1.0
-#: In an MPEG stream, a longer leap forward is another recording's clock. FFmpeg's own command has the same limit.
-_LONGEST_GAP = 10.0
+#: An MPEG stream's clock wraps after 26 hours, so FFmpeg takes a long step back for a leap forward of about that much.
+_LONGEST_GAP = 13 * 3600.0
 #: FFmpeg marks a packet as damaged up to this many places before two transport streams meet.
 _JOIN_REACH = 2
 
 
 def read_frames(
-    source: Source, stride: int = 1, first: int = 0, duration: float | None = None, max_pixels: int = MAX_PIXELS
+    source: Source,
+    stride: int = 1,
+    first: int = 0,
+    duration: float | None = None,
+    decoding: Decoding = DEFAULT_DECODING,
 ) -> Generator[Frame, None, None]:
     """Yield every `stride`th frame, from the number `first` to the time `duration`.
 
@@ -41,8 +45,8 @@ def read_frames(
     def decode() -> None:
         ending = None
         try:
-            with contextlib.closing(_frames(source, duration or math.inf, max_pixels)) as frames:
-                convert = FrameConverter(source.name, max_pixels)
+            with contextlib.closing(_frames(source, duration or math.inf, decoding.max_pixels)) as frames:
+                convert = FrameConverter(source.name, decoding)
                 for decoded, number, when, pixel_aspect in frames:
                     if number >= first and number % stride == 0:
                         coming.put(convert(decoded, number, when, pixel_aspect))

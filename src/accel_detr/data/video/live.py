@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from accel_detr.common.limits import MAX_PIXELS
+from accel_detr.data.images import DEFAULT_DECODING, Decoding
 from accel_detr.data.source import Source
 from accel_detr.data.video.decoding import Frame, FrameConverter, pixel_aspect_of
 from accel_detr.data.video.opening import TIMEOUT_SECONDS, cause_of, open_video, pyav
@@ -34,15 +34,15 @@ class _Arrival(NamedTuple):
 
 
 def read_live(
-    source: Source, stride: int = 1, duration: float | None = None, max_pixels: int = MAX_PIXELS
+    source: Source, stride: int = 1, duration: float | None = None, decoding: Decoding = DEFAULT_DECODING
 ) -> Generator[Frame, None, None]:
     """Yield the newest frame, at least `stride` after the one before, until `duration` seconds after the first.
 
     A frame's time is that of its arrival.
     """
     duration = duration or math.inf
-    convert = FrameConverter(source.name, max_pixels)
-    receiver = _Receiver(source, max_pixels)
+    convert = FrameConverter(source.name, decoding)
+    receiver = _Receiver(source, decoding.max_pixels)
     threading.Thread(target=receiver.run, daemon=True).start()
     try:
         patience = min(FIRST_FRAME_SECONDS, max(duration, TIMEOUT_SECONDS))

@@ -7,7 +7,7 @@ import numpy as np
 
 from accel_detr.data.labels.dataset import LabelledImage
 from accel_detr.jobs.evaluation import Scored
-from accel_detr.jobs.verdicts import counted_rows, overlaps_with
+from accel_detr.jobs.verdicts import counted_rows, limit_for, overlaps_with
 
 ON_TARGET, NEAR = 0.5, 0.1
 
@@ -41,7 +41,7 @@ class Mistakes(NamedTuple):
         parts: list[Any] = []
         labels: list[Any] = []
         for place, (image, rows) in enumerate(zip(scored.dataset.images, scored.rows, strict=True)):
-            part = _sort_out(image, counted_rows(rows, scored.max_detections)[0])
+            part = _sort_out(image, counted_rows(rows, limit_for(image, scored.max_detections))[0])
             part["image"] = place
             part["label"][part["label"] >= 0] += len(labels)
             parts.append(part)

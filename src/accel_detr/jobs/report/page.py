@@ -104,7 +104,7 @@ def _pictures(scored: Scored, mistakes: Mistakes, figures: dict[str, Any]) -> It
             for row in kept[kept["image"] == place][:_BOXES_IN_A_PICTURE]
         ]
         try:
-            image, size = read_picture(entry["image"], _fitted)
+            image, size, _ = read_picture(entry["image"], _fitted)
         except InputError:  # scoring a file of predictions has not needed its pixels
             continue
         image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
