@@ -38,8 +38,8 @@ def jpeg(scratch: Path) -> None:
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path := scratch / "photo.jpg", quality=90)
     detector = accel_detr.Detector.from_pretrained(MODEL, backend="cpu")
 
-    def ours() -> torch.Tensor:
-        item = prepare(path, detector.preprocessing)
+    def ours(is_fast: bool = False) -> torch.Tensor:
+        item = prepare(path, detector.preprocessing.with_decoding(is_fast=is_fast))
         assert item.canvas is not None
         normalise = Normaliser(detector.preprocessing, torch.device("cpu"))
         return normalise(item.canvas[None], None, torch.float32)["pixel_values"]
@@ -49,10 +49,11 @@ def jpeg(scratch: Path) -> None:
         return lambda: processor(Image.open(path).convert("RGB"), return_tensors="pt")["pixel_values"]
 
     peers = {f"Pillow and the {kind} processor": stock(kind) for kind in ("torchvision", "pil")}
-    gap = max((peer() - ours()).abs().mean() for peer in peers.values())
-    assert gap < 0.02
-    print(f"4032x3024, {path.stat().st_size / 1e6:.1f} MB; mean difference of the inputs {gap:.4f}")
-    report({"accel_detr": ours, **peers}, runs=30)
+    gap, fast_gap = (max((peer() - ours(fast)).abs().mean() for peer in peers.values()) for fast in (False, True))
+    assert gap < fast_gap < 0.02
+    print(f"4032x3024, {path.stat().st_size / 1e6:.1f} MB")
+    print(f"Mean difference of the inputs: {gap:.4f}, and {fast_gap:.4f} with --fast-decode")
+    report({"accel_detr": ours, "with --fast-decode": lambda: ours(True), **peers}, runs=30)
 
 
 def folder(source: str, count: int) -> None:

@@ -314,3 +314,16 @@ def test_label_studios_boxes_are_upright_although_it_states_the_stored_size(tmp_
     }
     dataset = read_labels(write_json(tmp_path / "result.json", document))
     assert as_read(dataset)["a"] == ((64, 96), [("cat", [8, 72, 24, 84]), ("cat", [32, 48, 48, 72])])
+
+
+@pytest.mark.parametrize("contents", ["", "{}", "<html>", '{"images": [{"id": 1'])
+@pytest.mark.parametrize("name", ["annotations/instances_{}2017.json", "{}/_annotations.coco.json", "{}.json"])
+def test_a_broken_validation_file_does_not_leave_the_training_file_to_be_scored(tmp_path, name, contents):
+    image = {"id": 1, "file_name": "a.png"}
+    write_json(write(tmp_path / name.format("train"), ""), {"images": [image], "categories": [{"id": 1, "name": "a"}]})
+    (tmp_path / "train").mkdir(exist_ok=True)
+    Image.new("RGB", (8, 8)).save(tmp_path / "train/a.png")
+    assert len(read_labels(tmp_path).images) == 1
+    write(tmp_path / name.format("valid"), contents)
+    with pytest.raises(InputError, match=name.format("valid")):
+        read_labels(tmp_path)

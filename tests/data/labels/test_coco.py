@@ -178,9 +178,7 @@ except ValueError as error:
 
 def test_size_is_within_three_times_the_files_and_past_the_limits_refused(tmp_path, document):
     def read(file, room):
-        return subprocess.run(
-            [sys.executable, "-c", UNDER_A_CAP, file, str(room)], capture_output=True, text=True
-        ).stdout
+        return subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, file, str(room)], text=True)
 
     document["annotations"][0]["segmentation"] = [[123.45] * 56]  # as long as COCO's
     document["categories"].append({"id": 5, "name": "crème"})

@@ -39,7 +39,7 @@ def layout_of(path: Path, reading: Reading) -> Layout:
     if not path.is_dir():
         split = split_named(Path(*path.parts[-2:])) or "train"
         return Layout({split: part_of(*split_of(path), reading)})
-    found = files_by_split(path)
+    found = files_by_split(path, reading.as_released)
     parts = {}
     for split, files in found.items():
         if len(files) == 1:
@@ -92,11 +92,12 @@ def read_coco(
 
 
 def _read(file: Path, folders: list[Path], reading: Reading, on_fault: OnFault) -> LabelledSet:
+    other_format = unread_format(file)  # first, since a failed parse may leave no memory for it
     try:
         document = read_json(file, _slimmed)
         _check_sections(file, document)
     except InputError as error:
-        raise InputError(unread_format(file) or str(error)) from None
+        raise InputError(other_format or str(error)) from None
     if not os.path.isdir(folders[0]):
         raise InputError(f"The image folder {folders[0]} does not exist. Check the path.")
     info = document.get("info")

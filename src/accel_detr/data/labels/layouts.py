@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_detr.data.labels.collecting import files_in
+from accel_detr.data.labels.collecting import SPLIT_NAMES, files_in
 from accel_detr.data.labels.documents import check_json_size
 from accel_detr.errors import InputError
 
@@ -24,9 +24,13 @@ class Split(NamedTuple):
     folders: list[Path]
 
 
-def files_by_split(root: Path) -> dict[str, list[Path]]:
+def files_by_split(root: Path, as_released: bool = False) -> dict[str, list[Path]]:
     """Return the files in COCO's, Roboflow's, CVAT's, Datumaro's or Label Studio's layout. No split is empty."""
-    files = [file for file in _json_files(root) if not is_for_another_task(file) and _may_be_coco(file)]
+    candidates = [file for file in _json_files(root) if not is_for_another_task(file)]
+    files = list(filter(_may_be_coco, candidates))
+    if not as_released:  # a file that is named like another split's counts even if it is empty or cut off
+        patterns = {_without_split(file.relative_to(root)) for file in files}
+        files = [file for file in candidates if _without_split(file.relative_to(root)) in patterns]
     found = {split: [file for file in files if _belongs(file.relative_to(root), split)] for split in _WORDS}
     unnamed = [file for file in files if not any(file in some for some in found.values())]
     if not found["train"]:
@@ -75,6 +79,10 @@ def find_image(folders: list[Path], file_name: str) -> str | None:
 
 def _belongs(path: Path, split: str) -> bool:
     return not set(re.findall("[a-z]+", str(path).lower())).isdisjoint(_WORDS.get(split, ()))
+
+
+def _without_split(path: Path) -> str:
+    return re.sub("[a-z]+", lambda word: "*" if word[0] in SPLIT_NAMES else word[0], str(path).lower())
 
 
 def _may_be_coco(file: Path) -> bool:

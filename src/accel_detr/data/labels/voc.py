@@ -42,7 +42,7 @@ _FILES_TRIED = 20
 def recognise(root: Path, files: list[Path]) -> bool:
     documents = [file for file in files if file.suffix.lower() == ".xml"]
     spread = documents[:: len(documents) // _FILES_TRIED + 1]
-    return any(re.search(r"(?i)<(\w+:)?annotation[\s>/]", start_of(file)) for file in spread)
+    return any(re.search(r"(?i)<(\w+:|!DOCTYPE\s+)?annotation[\s>/]", start_of(file)) for file in spread)
 
 
 def layout_of(root: Path, reading: Reading) -> Layout:
