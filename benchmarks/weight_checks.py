@@ -24,7 +24,8 @@ def main(name: str, size: int, runs: int) -> None:
         reads.append(time.perf_counter() - start)
         return values
 
-    HostSamples.read = timed_read  # within real calls, where the caches are cold
+    # Timed within real calls, where the caches are cold.
+    HostSamples.read = timed_read  # type: ignore[method-assign]
     model(pixels)
     checks, forwards = [], []
     for _ in range(runs):
