@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from accel_detr.data.images import load_image
-from accel_detr.data.labels.class_names import ids_named
-from accel_detr.data.labels.coco import read_coco
-from accel_detr.data.resizing import resize
-from accel_detr.jobs.metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.labels.class_names import ids_named
+from accel_detr.labels.coco import read_coco
+from accel_detr.media.images import load_image
+from accel_detr.media.resizing import resize
 from accel_detr.reference.boxes import corners
 
 _MEAN, _DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])

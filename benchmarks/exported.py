@@ -16,10 +16,10 @@ import transformers
 
 import accel_detr
 from accel_detr.bench.timing import time_side_by_side
-from accel_detr.data.images import load_image
-from accel_detr.data.labels.class_names import ids_named
-from accel_detr.data.labels.coco import read_coco
-from accel_detr.jobs.metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.labels.class_names import ids_named
+from accel_detr.labels.coco import read_coco
+from accel_detr.media.images import load_image
 
 
 class _Stock(torch.nn.Module):

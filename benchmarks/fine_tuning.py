@@ -23,7 +23,7 @@ from torchvision.transforms import v2
 import accel_detr
 from accel_detr.cli.arguments import DEFAULT_MODEL
 from accel_detr.training.collator import Collator
-from accel_detr.training.samples import Samples
+from accel_detr.training.dataset import Samples
 
 BATCH_SIZE = 4  # the default of `train`. The guide's is 8, which would halve its steps
 

@@ -18,7 +18,7 @@ from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.loading import load_model
 from accel_detr.engine import fingerprint
-from accel_detr.engine.graphs import GraphCache
+from accel_detr.engine.graphs.cache import GraphCache
 from accel_detr.hpu import bridge
 
 #: What optimum-habana's own test allows for this model with HPU graphs. Published, not measured here.

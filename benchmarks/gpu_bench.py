@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from accel_detr import registry
-from accel_detr.bench.result import Difference
 from accel_detr.bench.synthetic import random_model
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.common.difference import Difference
 from benchmarks.families import CASES
 
 Work = Callable[[], Any]

@@ -13,8 +13,8 @@ from PIL import Image
 import accel_detr
 from accel_detr.bench.agreement import exact_float32, run_alike
 from accel_detr.bench.evidence import OperatorCounts
-from accel_detr.bench.result import Difference
 from accel_detr.bench.synthetic import random_inputs
+from accel_detr.common.difference import Difference
 from benchmarks.gpu_bench import Bench, Work, require
 
 _PROCESSORS = {"detr": "Detr", "deformable_detr": "DeformableDetr", "rf_detr": "RfDetr"}

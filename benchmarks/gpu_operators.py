@@ -11,9 +11,9 @@ from torch import Tensor
 
 from accel_detr.backend import Backend
 from accel_detr.bench.operator import CHANNELS, HEADS, POINTS, STRIDES
-from accel_detr.bench.result import Difference
 from accel_detr.bench.stock import stock_deformable_attention
-from accel_detr.common import library
+from accel_detr.common import torch_ops
+from accel_detr.common.difference import Difference
 from accel_detr.common.precision import Precision
 from accel_detr.cuda import deformable
 from benchmarks.gpu_bench import Bench, Work, require
@@ -39,7 +39,7 @@ def _attention(bench: Bench, precision: str, queries: str) -> None:
     if queries == "crowded decoder":  # as denoising queries are, around a few boxes
         locations = draw(grid[0], 3, 1, 1, 1, 2)[:, torch.arange(grid[1]) % 3] * 0.9 + locations / 10
     flat = (locations.flatten(3, 4), weights.flatten(3, 4), [POINTS] * len(shapes), False)
-    ours = partial(library.deformable_attention, value, shapes, *flat)
+    ours = partial(torch_ops.deformable_attention, value, shapes, *flat)
     require(Difference.by_norm(stock_deformable_attention(value.float(), shapes, locations, weights), ours(), 1e-3))
 
     launcher = deformable.bind(value, [side for shape in shapes for side in shape], *flat)
@@ -54,7 +54,7 @@ def _attention(bench: Bench, precision: str, queries: str) -> None:
         "grid_sample": lambda: stock_deformable_attention(value, shapes, *inputs[1:]),
         "ours": ours,
     }
-    routes = {route: partial(launcher.backward, upstream, route) for route in ("atomic", "linked", "sorted")}
+    routes = {route: partial(launcher.backward, upstream, route) for route in ("atomic", "sorted")}
     backward: dict[str, Work] = {f"ours, {route}": work for route, work in routes.items()}
     if kernel := hub_kernel():
         sizes = torch.tensor(shapes, device=bench.device)

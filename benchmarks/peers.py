@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from accel_detr.bench.agreement import TOLERANCES
 from accel_detr.bench.memory import resident_megabytes
-from accel_detr.cpu import dense, table
+from accel_detr.cpu import bindings, kernel_table
 from accel_detr.errors import one_line
 from accel_detr.reference.hardware import computes_natively, cpu_name
 from benchmarks import coco
@@ -88,14 +88,16 @@ def _count_flops(shape: Sequence[int]) -> int:
 
 def _fma_limit() -> float:
     start = time.perf_counter()
-    return dense.repeat_multiply_add(40_000_000) / (time.perf_counter() - start)
+    return bindings.repeat_multiply_add(40_000_000) / (time.perf_counter() - start)
 
 
 def _tile_rate(precision: str) -> float | None:
     """Of our inner loop alone, in operations a second."""
     start = time.perf_counter()
     return (
-        dense.repeat_product(precision, 100_000) / (time.perf_counter() - start) if table.places_of(precision) else None
+        bindings.repeat_product(precision, 100_000) / (time.perf_counter() - start)
+        if kernel_table.places_of(precision)
+        else None
     )
 
 

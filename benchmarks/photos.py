@@ -17,8 +17,8 @@ from skimage import data
 import accel_detr
 from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.preprocessing import Normaliser
-from accel_detr.data.finding import find_sources
 from accel_detr.detection.preparing import prepare
+from accel_detr.media.finding import find_sources
 
 MODEL = "facebook/detr-resnet-50"
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from accel_detr.data.labels.dataset import LabelledSet
-from accel_detr.jobs.evaluation import ClassMatch, Evaluation, Scored
-from accel_detr.jobs.metrics import MAX_DETECTIONS, Tally
-from accel_detr.jobs.report.page import FIGURES, PAGE, write_report
-from accel_detr.jobs.verdicts import judge
+from accel_detr.evaluation.coco_matching import judge
+from accel_detr.evaluation.coco_metrics import MAX_DETECTIONS, Tally
+from accel_detr.evaluation.report.page import FIGURES, PAGE, write_report
+from accel_detr.evaluation.result import ClassMatch, Evaluation, Scored
+from accel_detr.labels.dataset import LabelledSet
 from benchmarks.scoring import random_set
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
-from accel_detr.jobs.metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
 
 
 def random_set(

@@ -19,13 +19,13 @@ from PIL import Image
 
 import accel_detr
 from accel_detr.cli.arguments import DEFAULT_MODEL
-from accel_detr.data.images import load_image
-from accel_detr.data.labels.dataset import LabelledImage, LabelledSet
-from accel_detr.data.labels.formats import read_labels
 from accel_detr.detection.results import Detections
-from accel_detr.jobs.evaluation import ClassMatch
-from accel_detr.jobs.metrics import Tally
-from accel_detr.jobs.verdicts import judge
+from accel_detr.evaluation.coco_matching import judge
+from accel_detr.evaluation.coco_metrics import Tally
+from accel_detr.evaluation.result import ClassMatch
+from accel_detr.labels.dataset import LabelledImage, LabelledSet
+from accel_detr.labels.formats import read_labels
+from accel_detr.media.images import load_image
 
 WIDTH, PHOTOS_IN_A_MOSAIC = 3200, 25
 MOST_DETECTIONS = 100 * PHOTOS_IN_A_MOSAIC  # as many for each photo as when it is alone

@@ -22,12 +22,12 @@ import transformers
 import accel_detr
 from accel_detr.checkpoints.preprocessing import Normaliser
 from accel_detr.cli.arguments import DEFAULT_MODEL
-from accel_detr.data.source import Source
-from accel_detr.data.video.files import read_frames
+from accel_detr.detect_job.job import DetectJob
+from accel_detr.detect_job.save_video import VideoSaver
 from accel_detr.detection.preparing import prepare
 from accel_detr.detection.videos import VideoOptions
-from accel_detr.jobs.detect import DetectJob
-from accel_detr.jobs.save_video import VideoSaver
+from accel_detr.media.source import Source
+from accel_detr.media.video.files import read_frames
 
 
 def job_for(clip: Path, detector: Any, folder: Path, duration: float | None = None) -> DetectJob:

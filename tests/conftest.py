@@ -11,7 +11,7 @@ import transformers
 
 from accel_detr.backend import Backend
 from accel_detr.cli.main import main
-from accel_detr.cpu import native, table
+from accel_detr.cpu import kernel_table, native
 from tests.support.commands import with_last_values
 from tests.support.photos import save_checkpoint
 from tests.support.rows import emulated_library
@@ -111,9 +111,9 @@ def use_rows(monkeypatch):
     def use(name, precision="int8"):
         if name != "native":
             monkeypatch.setattr(native, "library", lambda: emulated_library(name))
-            monkeypatch.setattr("accel_detr.cpu.precisions.cpu_flags", frozenset)
+            monkeypatch.setattr("accel_detr.cpu.kernel_choice.cpu_flags", frozenset)
             monkeypatch.setattr(Backend, "supports", lambda *_: True)
-        if not table.places_of(precision):
+        if not kernel_table.places_of(precision):
             pytest.skip(f"this CPU has no {precision} row")
 
     return use

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from accel_detr import Detector, evaluate
-from accel_detr.data.labels.formats import training_splits
 from accel_detr.errors import InputError
-from accel_detr.training.labels import check_data
+from accel_detr.labels.formats import training_splits
+from accel_detr.training.data_check import check_data
 from tests.support.photos import photo, records, write_json
 from tests.support.shapes import save_model, write_split
 
@@ -70,7 +70,7 @@ def pillow_reads(path):
 
 @SEEDS
 def test_pictures(seed, cli, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("accel_detr.data.images.MAX_PIXELS", 10**6)  # a damaged header can claim gigabytes
+    monkeypatch.setattr("accel_detr.media.images.MAX_PIXELS", 10**6)  # a damaged header can claim gigabytes
     draw, document = random.Random(seed), write_split(tmp_path / "data", 4)
     for number, data in enumerate(list(specimens()) * 10, 4):
         (tmp_path / f"data/{number}.png").write_bytes(damaged(data, draw))

@@ -14,10 +14,10 @@ from PIL import Image
 import accel_detr
 from accel_detr.cli.arguments import at_least, probability
 from accel_detr.cli.main import run_plainly
-from accel_detr.data.drawing import Detection, draw_detections
-from accel_detr.data.images import load_image
 from accel_detr.errors import InputError, one_line
 from accel_detr.hpu.mode import prefer_lazy
+from accel_detr.media.drawing import Detection, draw_detections
+from accel_detr.media.images import load_image
 
 COCO_CATS = "http://images.cocodataset.org/val2017/000000039769.jpg"
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from accel_detr import moved
+from accel_detr import old_pickles
 from accel_detr.errors import AccelDetrError, BackendUnavailableError, Notice, UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from accel_detr.backend import Backend
     from accel_detr.detection.detector import Detector
     from accel_detr.detection.results import Detections, to_table
+    from accel_detr.evaluation.job import evaluate
+    from accel_detr.evaluation.saved_predictions import evaluate_predictions
     from accel_detr.exporting.job import export
-    from accel_detr.jobs.evaluate import evaluate
-    from accel_detr.jobs.predictions import evaluate_predictions
     from accel_detr.losses.targets import pad_targets
     from accel_detr.models.auxiliary import auxiliary_losses
     from accel_detr.training.collator import Collator
@@ -50,8 +50,8 @@ _LAZY = {
     "Detector": "detection.detector",
     "Detections": "detection.results",
     "to_table": "detection.results",
-    "evaluate": "jobs.evaluate",
-    "evaluate_predictions": "jobs.predictions",
+    "evaluate": "evaluation.job",
+    "evaluate_predictions": "evaluation.saved_predictions",
     "export": "exporting.job",
     "Backend": "backend",
     "auxiliary_losses": "models.auxiliary",
@@ -67,8 +67,11 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.ops")
     if name in _LAZY:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
-    return moved.attributes_of(__name__)(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+old_pickles.install()

@@ -9,12 +9,12 @@ from torch import nn
 from accel_detr import registry
 from accel_detr.backend import precision_problem
 from accel_detr.common.precision import Precision
-from accel_detr.engine.graphs import graph_limit
-from accel_detr.engine.override import Override, remove_all
-from accel_detr.engine.report import Explanation
-from accel_detr.engine.runtime import Runtime
+from accel_detr.engine.explanation import Explanation
+from accel_detr.engine.graphs.cache import graph_limit
+from accel_detr.engine.overrides import Override, remove_all
+from accel_detr.engine.runtime import Options, Runtime
 from accel_detr.errors import Notice
-from accel_detr.models.description import describe
+from accel_detr.models.explain import describe
 from accel_detr.models.families import Family
 from accel_detr.models.rewrite import check_rewritable, find_detector, rewrite
 from accel_detr.models.root import Root
@@ -35,8 +35,8 @@ def optimize(
     """Make a Hugging Face detector fast, in place, and return it.
 
     Its parameters, `state_dict` and outputs stay as they were. Inference is fastest in eval mode with gradients
-    off. A second call replaces the first one's settings; it is also needed after editing weights through `.data`,
-    or in place if they were created under `inference_mode`.
+    off. A second call replaces the first one's settings; it is also needed after changing single values of
+    the weights through `.data`.
 
     Args:
         model: A supported transformers model, or a wrapper around one (PEFT, DDP).
@@ -49,21 +49,31 @@ def optimize(
 
     An option that the backend or hardware lacks is left off, with one `Notice`.
     """
-    wanted = None if precision == "auto" else Precision.named(precision)
+    if precision != "auto":
+        Precision.named(precision)  # a wrong one is refused before a backend starts
     detector, family = find_detector(model)
     check_rewritable(detector, family)
+    selection = registry.select(backend, next(detector.parameters()).device)
+    optimize_with(model, selection, Options(precision, graphs, compile))
+    return model
+
+
+def optimize_with(model: nn.Module, selection: registry.Selection, options: Options) -> None:
+    """Optimize a model for a backend that has been selected."""
+    wanted = None if options.precision == "auto" else Precision.named(options.precision)
+    graphs, compile = options.graphs, options.compile
+    detector, family = find_detector(model)
     current = next(detector.parameters()).device
-    selection = registry.select(backend, current)
     device = selection.backend.device_for(current)
 
     runtime = Runtime(selection.backend, selection.reason)
     # An instance's own `forward` hides the one that its new class has.
     if sum(map(runtime.backend.release_forward, _around(detector, model))):
         graphs = True
-        warnings.warn(_UNWRAPPED, Notice, stacklevel=2)
+        warnings.warn(_UNWRAPPED, Notice, stacklevel=3)
     if "forward" in vars(detector) and not isinstance(detector, Root):
         wanted, graphs, compile = Precision.FP32, False, False
-        runtime.decline("the outermost forward", _SHADOWED)
+        runtime.decline("the outermost forward", _SHADOWED, stacklevel=3)
     if family.deformable:
         runtime.kernel_problem = selection.require_kernels(device)
     elif selection.backend.has_dense_kernels():
@@ -75,11 +85,10 @@ def optimize(
     if device != current:
         model.to(device)
     rewrite(detector, family, runtime)
-    return model
 
 
 def _around(detector: nn.Module, model: nn.Module) -> list[nn.Module]:
-    """The detector, and the modules that hold it."""
+    """Return the detector and the modules that hold it."""
     path = next(name for name, module in model.named_modules() if module is detector).split(".")
     return [model.get_submodule(".".join(path[:length])) for length in range(len(path) + 1)]
 
@@ -101,7 +110,7 @@ def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile:
     graphs = "graphs" not in problems if graphs is None else graphs
     for option, wanted in (("graphs", graphs), ("compile", compile)):
         if wanted and option in problems:
-            runtime.decline(option, problems[option], stacklevel=3)
+            runtime.decline(option, problems[option], stacklevel=4)
     runtime.graphs, runtime.compile = graphs and "graphs" not in problems, compile and "compile" not in problems
     if runtime.graphs:
         graph_limit()  # a bad setting is refused now, and not at the first call
@@ -113,12 +122,12 @@ def _choose_precision(runtime: Runtime, wanted: Precision | None, dtype: torch.d
         wanted = runtime.backend.fastest_float(device) if stored is Precision.FP32 else Precision.FP32
     if reason := precision_problem(runtime.backend, stored, device):
         fix = f"the weights are stored in {stored} and {reason}; call model.float() first"
-        runtime.decline("full speed", fix, stacklevel=3)
+        runtime.decline("full speed", fix, stacklevel=4)
     elif wanted is Precision.INT8:
         runtime.precision = wanted
-        runtime.check_int8(dtype, device, stacklevel=4)
+        runtime.check_int8(dtype, device, stacklevel=5)
     elif reason := precision_problem(runtime.backend, wanted, device):
-        runtime.decline(str(wanted), f"{reason}, so the model runs in fp32", stacklevel=3)
+        runtime.decline(str(wanted), f"{reason}, so the model runs in fp32", stacklevel=4)
     else:
         runtime.precision = wanted
 
@@ -134,5 +143,5 @@ def restore(model: Model) -> Model:
 
 
 def explain(model: nn.Module) -> Explanation:
-    """The backend, mode and precision in use; what was replaced, what was not, and why."""
+    """Return the backend, mode and precision in use; what was replaced, what was not, and why."""
     return describe(*find_detector(model))

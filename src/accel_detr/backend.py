@@ -52,7 +52,7 @@ class TrainerKit(NamedTuple):
 class Backend:
     """Plain PyTorch on any device. A backend subclasses this and overrides what its device does better.
 
-    Instances are made without arguments, and are copied and pickled with the model.
+    Instances are made without arguments, and are copied with the model. A pickled model holds only the name.
     """
 
     name: ClassVar[str] = "reference"

@@ -65,7 +65,7 @@ def test_a_cached_model_needs_neither_the_hub_nor_the_other_commands(snapshot, t
         with pytest.raises(BlockingIOError):
             hub.accept()
     assert len(output.splitlines()) == 15
-    ours = [f"accel_detr.{name}" for name in ("training.job", "exporting", "bench", "jobs.evaluate", "jobs.report")]
+    ours = [f"accel_detr.{name}" for name in ("training.job", "exporting", "bench", "evaluation")]
     assert not {*UNNEEDED, *ours} & set(modules)
     assert collects
     assert frozen > 100_000

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from accel_detr.cpu import layers
+from accel_detr.cpu import functional
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.reference.convolution import FoldedConv
 from tests.support.dense import ACTIVATIONS, random_conv
@@ -64,17 +64,19 @@ def test_attention(seed):
     if mask is not None:
         mask[..., 1::3] = torch.finfo(mask.dtype).min
     exact = (query.double() @ key.double().mT * 0.2 + (0 if mask is None else mask)).softmax(-1) @ value.double()
-    assert_rounded_once(layers.attention(query, key, value, mask, 0.2), exact, slack=0.01)  # the weights are bf16 too
-    assert layers.attention(query[..., 1:], key[..., 1:], value, mask, 0.2) is None
+    assert_rounded_once(
+        functional.attention(query, key, value, mask, 0.2), exact, slack=0.01
+    )  # the weights are bf16 too
+    assert functional.attention(query[..., 1:], key[..., 1:], value, mask, 0.2) is None
 
 
 def test_layer_norm_and_pooling():
     (x, residual), (gain, shift) = torch.randn(2, 70, 64).bfloat16(), torch.randn(2, 64)
     exact = F.layer_norm(x.double() + residual, (64,), gain.double(), shift.double())
-    assert_rounded_once(layers.add_layer_norm(x, residual, gain, shift, 1e-5), exact)
+    assert_rounded_once(functional.add_layer_norm(x, residual, gain, shift, 1e-5), exact)
     image = x.view(1, 7, 10, 64).permute(0, 3, 1, 2)
     image[0, 1, 2, 2] = torch.nan
-    assert_close(layers.max_pool(image, 3, 2, 1), F.max_pool2d(image, 3, 2, 1), rtol=0, atol=0, equal_nan=True)
+    assert_close(functional.max_pool(image, 3, 2, 1), F.max_pool2d(image, 3, 2, 1), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("channels", "side"), [(3, 7), (3, 3), (1, 3), (4, 2)])

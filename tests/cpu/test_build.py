@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from accel_detr.cpu import build, native
-from accel_detr.cpu.dense import panel_columns
+from accel_detr.cpu.bindings import panel_columns
 from accel_detr.errors import KernelError
 from tests.support import dense
 from tests.support.deformable import assert_solved, kernel, random_problem

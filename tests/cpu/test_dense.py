@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from accel_detr.cpu import CpuBackend, convolution, layers, native
+from accel_detr.cpu import CpuBackend, convolution, functional, native
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.reference.convolution import FoldedConv
 from tests.support import dense
@@ -44,8 +44,8 @@ def test_results_are_the_same_bit_for_bit_on_any_number_of_threads(threads, monk
     winograd, direct = NativeConv(random_conv(32, 32)), NativeConv(random_conv(32, 20, stride=(2, 2)))
 
     def run():
-        linear = layers.linear(tokens, tokens[:70], None, None)
-        return winograd(image), direct(image), linear, layers.attention(*heads, None, 0.5)
+        linear = functional.linear(tokens, tokens[:70], None, None)
+        return winograd(image), direct(image), linear, functional.attention(*heads, None, 0.5)
 
     threads(1)
     first = run()
@@ -59,7 +59,7 @@ def test_activations_over_their_whole_range(activation):
     far = torch.tensor([0, 1e-30, 59, 61, 88, 104, 1e4, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-20, 20, 4001), far, -far])[:, None]
     exact = dense.activated(activation, x.double()).expand(-1, 32)
-    actual = layers.linear(x, torch.ones(32, 1), None, activation)
+    actual = functional.linear(x, torch.ones(32, 1), None, activation)
     assert_close(actual, exact.float(), rtol=1e-6, atol=5e-7, equal_nan=True)
 
 
@@ -77,7 +77,7 @@ def test_attention_at_its_extremes():
     mask = torch.zeros(50, 50)
     mask[0], mask[1], mask[2, 3], mask[3, 49] = -torch.inf, torch.finfo(mask.dtype).min, 1e4, 1e4
     query[..., 4, 0] = torch.nan
-    output = layers.attention(query, key, value, mask, 1.0)[0, 0]
+    output = functional.attention(query, key, value, mask, 1.0)[0, 0]
     assert_exact(output[:4], torch.stack([torch.zeros(8), value[0, 0].mean(0), value[0, 0, 3], value[0, 0, 49]]))
     assert output.isnan().any(-1).tolist() == [index == 4 for index in range(50)]
 
@@ -114,8 +114,8 @@ def test_results_can_be_edited_in_place_with_gradients():
         features = conv(torch.randn(1, 32, 96, 96))
         results = (
             features,
-            layers.max_pool(features, 1, 1, 0),
-            layers.linear(torch.ones(9000, 1), torch.ones(32, 1), None, None),
+            functional.max_pool(features, 1, 1, 0),
+            functional.linear(torch.ones(9000, 1), torch.ones(32, 1), None, None),
         )
     for result in results:
         gain = torch.ones((), requires_grad=True)

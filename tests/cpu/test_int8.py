@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import dense, precisions, products, table
+from accel_detr.cpu import bindings, kernel_choice, kernel_table, packed_weights
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.cpu.linear import NativeLinear
 from accel_detr.reference.convolution import FoldedConv
@@ -22,7 +22,7 @@ from tests.support.rows import EMULATED
 def levels(request, use_rows):
     """The largest integer that an activation becomes."""
     use_rows(request.param)
-    return 2 ** table.rows()[table.best("int8", 1)].input_bits - 1
+    return 2 ** kernel_table.rows()[kernel_table.best("int8", 1)].input_bits - 1
 
 
 def error(actual, exact):
@@ -43,7 +43,7 @@ def random_geometry(draw):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_integers_that_need_no_rounding_give_the_integer_result_bit_for_bit(levels, seed, monkeypatch):
-    monkeypatch.setattr(products, "_input_gains", lambda weights: torch.ones(weights.shape[-1]))
+    monkeypatch.setattr(packed_weights, "_input_gains", lambda weights: torch.ones(weights.shape[-1]))
     torch.manual_seed(seed)
     inputs, outputs, kernel, *geometry, (batch, height, width) = random_geometry(random.Random(seed))
     weight = torch.randint(-25, 26, (outputs, inputs, *kernel))
@@ -68,11 +68,13 @@ def test_random_problems(seed):
     draw = random.Random(seed)
     inputs, *geometry, (batch, height, width) = random_geometry(draw)
     conv = random_conv(inputs, *geometry, draw.choice(ACTIVATIONS))
-    own, others = draw.choices(products.FLOATS, k=2)
+    own, others = draw.choices(packed_weights.FLOATS, k=2)
     x, native = torch.randn(batch, inputs, height, width).to(others), NativeConv(conv, "int8", own)
     assert native(x).dtype == own
     assert error(native(x), in_float64(conv, x)) < 0.03
-    residual = torch.randn(conv.output_shape(x)).to(draw.choice(products.FLOATS), memory_format=torch.channels_last)
+    residual = torch.randn(conv.output_shape(x)).to(
+        draw.choice(packed_weights.FLOATS), memory_format=torch.channels_last
+    )
     exact = in_float64(conv, x, residual)
     assert error(native(x, residual), exact) < 0.03
     assert error(native(x, residual, True), exact) < 0.03
@@ -103,7 +105,7 @@ def test_a_pixel_depends_on_nothing_but_what_it_reads(threads, kernel):
 
 
 @pytest.mark.parametrize("channel", [0, 31, 44])
-@pytest.mark.parametrize("dtype", products.FLOATS)
+@pytest.mark.parametrize("dtype", packed_weights.FLOATS)
 def test_zeros_give_the_bias_and_a_broken_pixel_stays_broken_and_alone(channel, dtype):
     conv = random_conv(45, 64, (1, 1), padding=(0, 0), activation="relu")
     x = torch.randn(1, 45, 1, 24)
@@ -143,17 +145,17 @@ def test_an_offset_that_all_tokens_share_costs_no_accuracy(activation):
 def test_what_stays_in_float():
     def kernels(conv):
         with RecordedOps() as ops:
-            precisions.fuse(FoldedConv(**vars(conv) | {"precision": Precision.INT8}))(
+            kernel_choice.fuse(FoldedConv(**vars(conv) | {"precision": Precision.INT8}))(
                 torch.ones(1, conv.weight.shape[1], 9, 9)
             )
         return [func.name().partition("::")[2] for func, *_ in ops.named("accel_detr_cpu")]
 
-    has_bf16, broken = not precisions.problem(Precision.BF16), random_conv(128, 32, stride=(2, 2))
+    has_bf16, broken = not kernel_choice.problem(Precision.BF16), random_conv(128, 32, stride=(2, 2))
     assert kernels(broken) == ["convolve_int8"]
     broken.weight[3, 3] = torch.nan
     assert kernels(broken) == ["convolve"]
     assert kernels(random_conv(3, 64, (7, 7))) == ["convolve_bf16" if has_bf16 else "convolve"]
-    has_vnni = table.rows()[table.best("int8", 1)].input_bits == 8
+    has_vnni = kernel_table.rows()[kernel_table.best("int8", 1)].input_bits == 8
     assert kernels(random_conv(64, 64)) == ["convolve_int8" if has_vnni else "convolve_winograd"]
 
 
@@ -165,13 +167,13 @@ def test_winograd_from_compact_weights():
     assert error(native(x), in_float64(conv, x)) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", products.FLOATS)
+@pytest.mark.parametrize("dtype", packed_weights.FLOATS)
 @pytest.mark.parametrize(("tokens", "depth"), [(64, 64), (100, 45), (257, 7)])
 def test_the_centre_is_the_median_of_evenly_spaced_tokens(tokens, depth, dtype):
     x, weight, bias = torch.randn(tokens, depth).round(decimals=1).to(dtype), torch.randn(70, depth), torch.randn(70)
     x[:, 2] = torch.nan
     centre, result = torch.empty(depth), torch.empty(70)
-    dense.centre_tokens(x, weight, bias, centre, result)
+    bindings.centre_tokens(x, weight, bias, centre, result)
     assert torch.equal(centre, x[:: tokens // 32][:32].float().median(0).values.nan_to_num())
     assert_close(result, weight @ centre + bias)
 

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.cpu import learning
+from accel_detr.checkpoints.trainable import choose_parameters
+from accel_detr.cpu import convolution_backward
 from accel_detr.reference.convolution import FoldedConv
-from accel_detr.training.trainable import choose_parameters
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients, assert_same_training
 from tests.support.dense import needs_dense_kernels
@@ -21,8 +21,8 @@ pytestmark = needs_dense_kernels
 
 @pytest.fixture(autouse=True)
 def _any_size(monkeypatch):
-    monkeypatch.setattr(learning, "FEWEST_NUMBERS", 1)
-    monkeypatch.setattr(learning, "_PATCHES_AT_ONCE", 11)
+    monkeypatch.setattr(convolution_backward, "FEWEST_NUMBERS", 1)
+    monkeypatch.setattr(convolution_backward, "_PATCHES_AT_ONCE", 11)
 
 
 def random_case(seed):
@@ -45,7 +45,9 @@ def random_case(seed):
 
 def both(settings, gain):
     return (
-        lambda x, weight, bias, residual: learning.convolve(FoldedConv(weight, bias, *settings), gain, x, residual),
+        lambda x, weight, bias, residual: convolution_backward.convolve(
+            FoldedConv(weight, bias, *settings), gain, x, residual
+        ),
         lambda x, weight, bias, residual: FoldedConv(weight, bias, *settings).scaled(gain)(x, residual),
     )
 

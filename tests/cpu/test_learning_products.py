@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.cpu import learning, learning_products
+from accel_detr.cpu import convolution_backward, onednn_matmul
 from accel_detr.cpu.backend import CpuBackend
 from tests.cpu.test_learning import both, random_case
 from tests.support import tiny
@@ -22,9 +22,9 @@ ONEDNN = "_linear_pointwise"
 
 @pytest.fixture(autouse=True)
 def _forced(monkeypatch):
-    monkeypatch.setattr(learning_products, "has_slow_blas", lambda: True)
-    monkeypatch.setattr(learning_products, "FEWEST_MULTIPLICATIONS", 1)
-    assert learning_products.pays(1)  # and its self-check is not counted in a test
+    monkeypatch.setattr(onednn_matmul, "has_slow_blas", lambda: True)
+    monkeypatch.setattr(onednn_matmul, "FEWEST_MULTIPLICATIONS", 1)
+    assert onednn_matmul.pays(1)  # and its self-check is not counted in a test
 
 
 def laid_out(draw, rows, columns):
@@ -86,7 +86,7 @@ def test_gradients_of_convolutions(seed):
 
 @tiny.cases("detr", "deformable-two-stage", exhaustive=tiny.TRAINABLE)
 def test_models_learn_as_stock_does(case, monkeypatch):
-    monkeypatch.setattr(learning, "FEWEST_NUMBERS", 1)
+    monkeypatch.setattr(convolution_backward, "FEWEST_NUMBERS", 1)
     with RecordedOps() as ops:
         assert_same_training(tiny.stock_model(case, 1), accel_detr.optimize(tiny.stock_model(case, 1), "cpu"), 5e-3)
     assert ops.count(ONEDNN) > 30
@@ -106,8 +106,8 @@ def test_autocast_a_switched_off_onednn_and_wrong_shapes_stay_with_torch(monkeyp
 
 @pytest.mark.parametrize("changed", [lambda *_: torch.zeros(3, 3), lambda: None])
 def test_a_changed_private_operator_is_not_used(changed, monkeypatch):
-    monkeypatch.setattr(learning_products, "_by_onednn", changed)
-    monkeypatch.setattr(learning_products, "_works", learning_products._works.__wrapped__)
+    monkeypatch.setattr(onednn_matmul, "_by_onednn", changed)
+    monkeypatch.setattr(onednn_matmul, "_works", onednn_matmul._works.__wrapped__)
     x, weight = torch.randn(6, 8), torch.randn(4, 8, requires_grad=True)
     assert_close(CpuBackend().linear(x, weight, None), x @ weight.T)
 

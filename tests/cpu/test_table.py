@@ -5,11 +5,11 @@ import subprocess
 import pytest
 
 from accel_detr.common import cxx
-from accel_detr.cpu import build, prebuilt, problems, table
+from accel_detr.cpu import build, kernel_table, prebuilt, structs
 
 
 @pytest.mark.parametrize(
-    "struct", [problems.Numbers, problems.Convolution, problems.Heads, problems.Attention, table.KernelRow]
+    "struct", [structs.Numbers, structs.Convolution, structs.Heads, structs.Attention, kernel_table.KernelRow]
 )
 def test_python_and_cpp_agree_on_every_field(struct):
     name = struct.__name__
@@ -35,4 +35,9 @@ def test_the_rows_of_other_cpus_compile_to_their_instructions(tmp_path, cpu, ins
 
 def test_a_layer_takes_the_widest_row_that_it_fills(use_rows):
     use_rows("AVX-512 VNNI")
-    assert [table.rows()[table.best("fp32", columns)].tile_columns for columns in (32, 64, 96, 256)] == [32, 64, 32, 64]
+    assert [kernel_table.rows()[kernel_table.best("fp32", columns)].tile_columns for columns in (32, 64, 96, 256)] == [
+        32,
+        64,
+        32,
+        64,
+    ]

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from accel_detr.cpu import layers
+from accel_detr.cpu import functional
 from accel_detr.cpu.convolution import NativeConv
 from tests.support.dense import random_conv
 
@@ -19,7 +19,7 @@ def rows(request):
 @pytest.mark.parametrize("seed", range(6))
 def test_sparse_integers_give_the_exact_result(use_rows, rows, number_format, seed, monkeypatch):
     use_rows(rows, number_format)
-    monkeypatch.setattr("accel_detr.cpu.products._input_gains", lambda weights: torch.ones(weights.shape[-1]))
+    monkeypatch.setattr("accel_detr.cpu.packed_weights._input_gains", lambda weights: torch.ones(weights.shape[-1]))
     monkeypatch.setattr("accel_detr.cpu.convolution.suits_winograd", lambda _: False)
     torch.manual_seed(seed)
     draw = random.Random(seed)
@@ -39,6 +39,6 @@ def test_zeros_are_left_out_but_a_broken_weight_still_shows(use_rows, rows, thre
     threads(1)
     x, weight = torch.randn(96, 256).relu(), torch.randn(64, 256)
     x[:, 100:], weight[5, 200] = 0, torch.nan
-    is_broken = layers.linear(x, weight, None, None).isnan()
+    is_broken = functional.linear(x, weight, None, None).isnan()
     assert is_broken[0].nonzero().tolist() == [[5]]
     assert not is_broken[12:].any()

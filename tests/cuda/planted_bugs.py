@@ -31,8 +31,9 @@ SILENT = {
     "no-barrier": (SOLVER, "  __syncthreads();\n  if (threadIdx.x == 0) {", "  if (threadIdx.x == 0) {"),
     "no-atomic": (
         ATTENTION,
-        "atomicExch(p.first_links + slot, link)",
-        "p.first_links[slot], p.first_links[slot] = link",
+        "add_scaled(p.sums + place.slot(p, sample.pixel(corner)) * p.channels + channel, upstream,"
+        " sample.share(corner))",
+        "p.sums[place.slot(p, sample.pixel(corner)) * p.channels + channel] += upstream[0] * sample.share(corner)",
     ),
 }
 

@@ -9,19 +9,19 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.cuda import CudaBackend, deformable
 from accel_detr.reference.deformable import deformable_attention as reference
 from tests.cuda.emulator import runtime
 from tests.support.deformable import Problem, assert_solved, problem, random_problem
 from tests.support.ops import RecordedOps
 
-ROUTES = ("atomic", "linked", "sorted")
+ROUTES = ("atomic", "sorted")
 TYPES = pytest.mark.parametrize("dtype", list(deformable.VALUE_TYPES), ids=str)
 METHODS = pytest.mark.parametrize("discrete", [False, True])
 
 
-def on(device, function=library.deformable_attention):
+def on(device, function=torch_ops.deformable_attention):
     def run(value, shapes, locations, weights, points, discrete):
         return function(value.to(device), shapes, locations.to(device), weights.to(device), points, discrete).cpu()
 
@@ -82,7 +82,9 @@ def test_strided_misaligned_and_half_precision_inputs(gpu):
         value = torch.cat([value.new_zeros(1), value.flatten()])[1:].view(value.shape)
         assert value.data_ptr() % 16
         weights = weights.transpose(1, 2).contiguous().transpose(1, 2)
-        return library.deformable_attention(value, shapes, locations.repeat_interleave(2, -1)[..., ::2], weights, *rest)
+        return torch_ops.deformable_attention(
+            value, shapes, locations.repeat_interleave(2, -1)[..., ::2], weights, *rest
+        )
 
     case = problem()
     case.locations, case.weights = case.locations.half(), case.weights.bfloat16()
@@ -150,7 +152,7 @@ def test_queries_without_a_gradient_add_nothing(gpu):
         slots.append(args[2]["first_links"]),
         launch(kernel, *args, **options),
     )
-    launcher.backward(torch.zeros_like(upstream, device=gpu), "linked")
+    launcher.backward(torch.zeros_like(upstream, device=gpu), "sorted")
     assert (slots[-1] == -1).all()
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import accel_detr
 from accel_detr.cuda import CudaBackend
-from accel_detr.engine.graphs import GraphCache
+from accel_detr.engine.graphs.cache import GraphCache
 from tests.support.photos import photo
 
 

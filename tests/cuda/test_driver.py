@@ -54,7 +54,7 @@ def test_kernels_run_on_the_current_stream(gpu, cuda):
         late = torch.zeros_like(value)
         if gpu.type == "cuda":
             torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the zeros
-        return accel_detr.common.library.deformable_attention(late.add_(value), *rest)
+        return accel_detr.common.torch_ops.deformable_attention(late.add_(value), *rest)
 
     with cuda.stream(side):
         assert_solved(case.solve(on(gpu, behind_slow_work)), case.exact())

@@ -8,8 +8,7 @@ from torch.torch_version import TorchVersion
 import accel_detr
 from accel_detr.cuda.graph import CudaGraph
 from accel_detr.engine.fingerprint import Fingerprint
-from accel_detr.engine.graphs import GraphCache
-from accel_detr.engine.replay import start_early
+from accel_detr.engine.graphs.cache import GraphCache
 from tests.cuda.emulator import runtime
 from tests.support.graph_contract import GraphContract, assert_alike, batch, replays
 
@@ -44,15 +43,15 @@ class TestCudaGraphs(GraphContract):
             torch.set_float32_matmul_precision(before)
         assert replays(graphed) == 1
 
-    def test_the_graph_is_launched_before_the_weights_are_checked(self, pair, monkeypatch):
+    def test_the_graph_is_launched_after_the_weights_are_checked(self, pair, monkeypatch):
         plain, graphed = pair()
         events, launch, holds = [], CudaGraph.__call__, Fingerprint.holds
         monkeypatch.setattr(CudaGraph, "__call__", lambda *args: events.append("launch") or launch(*args))
         monkeypatch.setattr(Fingerprint, "holds", lambda self: events.append("check") or holds(self))
         graphed(**batch(plain))
-        assert events == ["launch", "check"]
+        assert events == ["check", "launch"]
 
-    def test_a_wrong_guess_is_thrown_away_and_not_made_again_until_calls_settle(self, pair, gpu, monkeypatch):
+    def test_calls_that_alternate_between_settings_launch_once_each(self, pair, gpu, monkeypatch):
         plain, graphed = pair()
         launches, launch = [], CudaGraph.__call__
         monkeypatch.setattr(CudaGraph, "__call__", lambda *args: launches.append(1) or launch(*args))
@@ -60,10 +59,7 @@ class TestCudaGraphs(GraphContract):
             with torch.autocast(gpu.type, torch.float16, enabled=seed % 2 == 0):
                 actual, expected = (model(**batch(plain, seed)).logits for model in (graphed, plain))
             torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 if gpu.type == "cuda" else 1e-5)
-        assert (replays(graphed), len(launches)) == (1 + 7, 7 + 1)
-        for _ in range(8):
-            graphed(**batch(plain))
-        assert start_early(graphed, (), batch(plain)).graph is not None
+        assert (replays(graphed), len(launches)) == (1 + 7, 7)
 
     def test_a_stale_graph_reads_no_freed_weights(self, pair):
         plain, graphed = pair()

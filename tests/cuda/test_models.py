@@ -7,7 +7,7 @@ import torch
 
 import accel_detr
 from accel_detr.bench.agreement import compare_outputs, run_alike
-from accel_detr.bench.result import Difference
+from accel_detr.common.difference import Difference
 from accel_detr.cuda import CudaBackend
 from tests.support import tiny
 from tests.support.checks import (

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
-from accel_detr.training.trainable import switch_dropout_off
+from accel_detr.checkpoints.trainable import switch_dropout_off
 from tests.support import tiny
 from tests.support.checks import assert_same_gradients
 from tests.support.graph_contract import batch, replays
@@ -130,9 +130,10 @@ def test_what_a_graph_would_freeze_gets_a_graph_of_its_own_or_none(pair):
 
 def test_train_takes_the_same_steps_with_graphs(gpu, tmp_path, monkeypatch):
     data, model = write_dataset(tmp_path / "data", train=6), save_model(tmp_path / "model")
-    counts, run = [], accel_detr.engine.steps.StepGraphs.run
+    counts, run = [], accel_detr.engine.graphs.training.StepGraphs.run
     monkeypatch.setattr(
-        "accel_detr.engine.steps.StepGraphs.run", lambda self, *args: (run(self, *args), counts.append(self.replays))[0]
+        "accel_detr.engine.graphs.training.StepGraphs.run",
+        lambda self, *args: (run(self, *args), counts.append(self.replays))[0],
     )
     for name, options in (("plain", {}), ("graphed", {"graphs": True})):
         accel_detr.train(model, data, tmp_path / name, epochs=1, batch_size=2, workers=0, progress=False, **options)

@@ -6,6 +6,7 @@ from PIL import Image
 
 import accel_detr
 from accel_detr import Detections, Detector
+from accel_detr.detection.runner import Runner
 from accel_detr.detection.tiles import detect_in_tiles, regions_of, views_around
 from accel_detr.errors import InputError
 from tests.support.labels import random_labels, write_coco
@@ -79,10 +80,8 @@ def test_views_around_objects_lie_in_the_picture_and_hold_them(seed):
 
 def test_tiles_share_batches_and_a_jpeg_keeps_its_size(checkpoint, tmp_path, monkeypatch):
     photo(1000, 500).save(path := tmp_path / "large.jpg")
-    start, batches = Detector._start, []
-    monkeypatch.setattr(
-        Detector, "_start", lambda self, batch, query: batches.append(batch) or start(self, batch, query)
-    )
+    submit, batches = Runner.submit, []
+    monkeypatch.setattr(Runner, "submit", lambda self, items, size: batches.append(items) or submit(self, items, size))
     detector = Detector.from_pretrained(checkpoint, tile=300, size=96, batch_size=4, threshold=0)
     result, missing = detector([path, tmp_path / "absent.jpg"], errors="record")
     seen = [[(item.result.width, item.result.height, item.size[1]) for item in batch] for batch in batches[:3]]

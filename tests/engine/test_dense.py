@@ -51,8 +51,8 @@ def test_every_kernel_runs_and_the_outputs_equal_stock():
 
 @cases(*tiny.DETECTORS)
 def test_every_family_equals_stock_with_even_its_smallest_layers_on_the_kernels(case, monkeypatch):
-    monkeypatch.setattr("accel_detr.cpu.layers._FEWEST_ROWS", 1)
-    monkeypatch.setattr("accel_detr.cpu.layers._FEWEST_COLUMNS", 1)
+    monkeypatch.setattr("accel_detr.cpu.functional._FEWEST_ROWS", 1)
+    monkeypatch.setattr("accel_detr.cpu.functional._FEWEST_COLUMNS", 1)
     monkeypatch.setattr(buffers, "SMALLEST_POOLED", 1)
     used = kernels_used(*model_pair(case), size=(96, 128))
     assert used["linear"] > 10

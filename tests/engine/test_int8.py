@@ -11,8 +11,8 @@ import accel_detr
 from accel_detr.bench.agreement import run_alike
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.photos import pair_up
-from accel_detr.cpu import precisions, products
-from accel_detr.engine.dense import FloatLinear
+from accel_detr.cpu import kernel_choice, packed_weights
+from accel_detr.engine.kernel_layers import FloatLinear
 from tests.support import tiny
 from tests.support.checks import assert_same_outputs, assert_same_training
 from tests.support.dense import needs_dense_kernels
@@ -24,8 +24,8 @@ pytestmark = needs_dense_kernels
 
 @pytest.fixture
 def small_layers_too(monkeypatch):
-    monkeypatch.setattr(precisions, "_FEWEST_INT8_CHANNELS", 8)
-    monkeypatch.setattr(precisions, "_FEWEST_7_BIT_PRODUCTS", 8)
+    monkeypatch.setattr(kernel_choice, "_FEWEST_INT8_CHANNELS", 8)
+    monkeypatch.setattr(kernel_choice, "_FEWEST_7_BIT_PRODUCTS", 8)
 
 
 @torch.no_grad()
@@ -107,9 +107,9 @@ def test_where_it_is_lacking_there_is_one_notice_and_the_float_result(monkeypatc
 def test_a_model_that_is_opened_where_int8_is_lacking_says_so(monkeypatch):
     stored = pickle.dumps(accel_detr.optimize(stock_model(), "cpu", "int8"))
     monkeypatch.setenv("ACCEL_DETR_DENSE_KERNELS", "0")
-    model = pickle.loads(stored)
     with pytest.warns(accel_detr.Notice, match="int8 is off"):
-        assert_same_outputs(stock_model(), model)
+        model = pickle.loads(stored)
+    assert_same_outputs(stock_model(), model)
     assert accel_detr.explain(model).precision == "fp32"
 
 
@@ -134,8 +134,8 @@ def test_an_image_does_not_depend_on_the_others_in_a_large_batch(case, monkeypat
 
 
 def test_kernels_that_compute_wrongly_are_not_used(monkeypatch):
-    monkeypatch.setattr(precisions, "_check_rows", precisions._check_rows.__wrapped__)
-    monkeypatch.setattr(products, "_input_gains", lambda weights: torch.zeros(weights.shape[-1]) + 1e-30)
+    monkeypatch.setattr(kernel_choice, "_check_rows", kernel_choice._check_rows.__wrapped__)
+    monkeypatch.setattr(packed_weights, "_input_gains", lambda weights: torch.zeros(weights.shape[-1]) + 1e-30)
     with pytest.warns(accel_detr.Notice, match="gave a wrong result"):
         accel_detr.optimize(stock_model(), "cpu", "int8")
 
@@ -157,7 +157,7 @@ def test_auto_is_the_fastest_float_and_gives_no_notice(monkeypatch, flags, expec
 
 def test_with_matrix_units_bf16_stays_with_onednn(use_rows, monkeypatch):
     use_rows("AVX-512 VNNI")
-    monkeypatch.setattr(precisions, "cpu_flags", lambda: frozenset({"amx_bf16"}))
+    monkeypatch.setattr(kernel_choice, "cpu_flags", lambda: frozenset({"amx_bf16"}))
     model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
     with OperatorCounts() as operators:
         logits(model)

@@ -6,7 +6,7 @@ import torch
 import accel_detr
 from accel_detr.bench.agreement import run_alike
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import precisions
+from accel_detr.cpu import kernel_choice
 from tests.support.checks import assert_same_outputs
 from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, random_labels, stock_model
@@ -46,7 +46,7 @@ def test_activations_are_half_and_boxes_are_fp32(case, precision, dtype):
     stock, optimized = model_pair(case, precision=precision)
     inputs = padded_batch(stock)
     ops = RecordedOps()
-    precisions.problem(Precision.BF16)  # its self-check would be recorded
+    kernel_choice.problem(Precision.BF16)  # its self-check would be recorded
 
     def recorded():
         with ops:
@@ -101,7 +101,7 @@ def test_positions_of_a_half_model_are_rounded_once():
 
 def test_the_callers_autocast_is_followed_and_leaves_no_trace():
     stock, optimized = model_pair()
-    precisions.problem(Precision.BF16)  # its self-check would be recorded
+    kernel_choice.problem(Precision.BF16)  # its self-check would be recorded
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), RecordedOps() as ops:
         boxes = optimized(**padded_batch(stock)).pred_boxes
     assert types_of_convolutions(ops) == {torch.bfloat16}

@@ -15,9 +15,9 @@ from PIL import Image
 import accel_detr
 from accel_detr import Detector
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
-from accel_detr.data.resizing import Sizing
 from accel_detr.detection.preparing import prepare
-from accel_detr.exporting import prelude, writer
+from accel_detr.exporting import preprocessing, writer
+from accel_detr.media.resizing import Sizing
 from tests.support import tiny
 from tests.support.example import CATS
 from tests.support.photos import NAMES, photo, save_checkpoint
@@ -124,7 +124,7 @@ def test_the_prelude_prepares_as_the_detector_does(sizing, resample, antialias):
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["": 18]> {body} {{a = Identity(pixel_values)  m = Identity(pixel_mask)}}'
     )
-    prelude.prepend(model, settings)
+    preprocessing.prepend(model, settings)
     for size in [(400, 256), (80, 128), (640, 100), (64, 64)]:
         image = Image.eval(photo(*size), lambda level: 40 + level * 2 // 3)
         item = prepare(image, settings)
@@ -150,9 +150,9 @@ def converted(tmp_path_factory):
 def test_the_file_describes_itself_and_not_this_machine(converted):
     metadata = {entry.key: entry.value for entry in converted[1].metadata_props}
     assert list(json.loads(metadata["id2label"]).values()) == NAMES
-    preprocessing = json.loads(metadata["preprocessing"])
-    assert (preprocessing["size"], metadata["scores"]) == ({"width": 96, "height": 64}, "softmax")
-    assert preprocessing["mean"] == pytest.approx([255 * 0.485, 255 * 0.456, 255 * 0.406])
+    stated = json.loads(metadata["preprocessing"])
+    assert (stated["size"], metadata["scores"]) == ({"width": 96, "height": 64}, "softmax")
+    assert stated["mean"] == pytest.approx([255 * 0.485, 255 * 0.456, 255 * 0.406])
     assert b"site-packages" not in converted[1].SerializeToString()
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from accel_detr.hpu import bridge, steps
+from accel_detr.hpu import bridge, optimizer_hooks
 from accel_detr.hpu.backend import HpuBackend
 from tests.hpu import hardware
 from tests.support import tiny
@@ -61,4 +61,4 @@ def standin(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("habana_frameworks")]:
         del sys.modules[name]
     bridge._load.cache_clear()
-    steps._training.clear()
+    optimizer_hooks._training.clear()

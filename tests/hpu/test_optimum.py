@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import pytest
 import torch
 
 import accel_detr
+from accel_detr.backend import TrainerKit
+from accel_detr.hpu import bridge, mode
 from accel_detr.hpu.backend import HpuBackend
-from accel_detr.hpu.training import gaudi_trainer_kit
 from tests.hpu.process import run_python
 from tests.support.checks import assert_same_outputs
 from tests.support.shapes import distance, save_model, weights, write_dataset
@@ -47,6 +49,15 @@ def main():
             model.train()(**padded_batch(model), labels=random_labels()).loss.backward()
             assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
         print(case)
+
+
+def gaudi_trainer_kit():
+    is_lazy = bridge.get().is_lazy
+    os.environ[mode.VARIABLE] = str(int(is_lazy))  # optimum-habana takes an unset one for lazy
+    from optimum.habana import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
+
+    options = {"use_habana": True, "use_lazy_mode": is_lazy, "ddp_find_unused_parameters": True}
+    return TrainerKit(GaudiTrainer, GaudiTrainingArguments, options, {"gaudi_config": GaudiConfig()})
 
 
 def train_and_resume(folder):

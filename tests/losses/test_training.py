@@ -14,7 +14,7 @@ from accel_detr.backend import Backend
 from accel_detr.bench.agreement import run_alike
 from accel_detr.checkpoints.loading import load_model, load_processor
 from accel_detr.common.tensors import map_tensors
-from accel_detr.data.images import load_image
+from accel_detr.media.images import load_image
 from tests.support import lazy as lazy_device
 from tests.support import tiny
 from tests.support.checks import assert_survives_diverged_predictions, with_current_loss

@@ -12,7 +12,6 @@ from pathlib import Path
 from unittest import mock
 
 from accel_detr.cli.main import main
-from accel_detr.jobs.outputs import Outputs
 from tests.released import make_stored_files
 from tests.support.photos import photo
 from tests.support.server import serving
@@ -45,6 +44,8 @@ if __name__ == "__main__":
         photo().save("a.png")
         write_video(Path("a.mp4"), [photo()] * 2)
         write_video(Path("b.mp4"), [photo()] * 5)
+        from accel_detr.jobs.outputs import Outputs  # where that release has it
+
         with mock.patch.object(Outputs, "add", stopping(Outputs.add)):
             main(command(url))
         for path in Path().glob("*out.csv*"):

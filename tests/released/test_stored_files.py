@@ -15,6 +15,7 @@ from tests.released.make_stored_files import DETECT, FOLDER, some_pixels
 from tests.support.photos import save_photos
 
 
+@pytest.mark.usefixtures("half_hardware")
 @pytest.mark.parametrize(("name", "tolerance"), [("detr", 1e-4), ("deformable", 1e-4), ("detr-bf16", 0.15)])
 def test_a_pickled_model_is_still_optimized_and_can_be_restored(name, tolerance):
     stored = pickle.loads(lzma.decompress((FOLDER / f"{name}.pickle.xz").read_bytes()))
@@ -45,3 +46,11 @@ def test_a_cut_off_journal_is_completed_with_its_own_settings_only(cli, tmp_path
         assert actual["image"] == expected["image"]
         numbers = ([[found["score"], *found["box"]] for found in r["detections"]] for r in (actual, expected))
         assert_close(*numbers, rtol=1e-3, atol=0)
+
+
+def test_every_name_that_an_old_pickle_may_hold_is_found():
+    """The list has each module of 19328ee and c0f9772 with its overrides, losses and backends."""
+    for line in Path(__file__).with_name("pickled_names.txt").read_text().splitlines():
+        module, *names = line.split()
+        for name in names:
+            assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))

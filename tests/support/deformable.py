@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.testing import assert_close
 
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.cpu import CpuBackend
 from accel_detr.reference import deformable as reference
 
@@ -63,7 +63,7 @@ def random_problem(seed):
 def kernel(*arguments):
     """The native kernel, with no fallback."""
     assert CpuBackend().build_kernels(torch.device("cpu")) is None
-    return library.deformable_attention(*arguments)
+    return torch_ops.deformable_attention(*arguments)
 
 
 def assert_solved(actual, exact):

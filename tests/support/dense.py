@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from accel_detr.cpu import CpuBackend, layers
+from accel_detr.cpu import CpuBackend, functional
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.reference.convolution import FoldedConv
 from tests.support.ops import RecordedOps
@@ -69,7 +69,7 @@ def check_linear(draw):
     weight, bias = torch.randn(depth, columns).T / depth**0.5, draw.choice([None, torch.randn(columns, 2)[:, 0]])
     activation = draw.choice(ACTIVATIONS)
     exact = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
-    assert_exact(layers.linear(x, weight, bias, activation), activated(activation, exact))
+    assert_exact(functional.linear(x, weight, bias, activation), activated(activation, exact))
 
 
 def check_attention(draw):
@@ -86,7 +86,7 @@ def check_attention(draw):
         mask[..., 1::3] = draw.choice([-torch.inf, torch.finfo(torch.float32).min])
     scale = draw.uniform(0.1, 0.5)
     exact = (query.double() @ key.double().mT * scale + (mask if shape else 0)).softmax(-1) @ value.double()
-    assert_exact(layers.attention(query, key, value, mask, scale), exact)
+    assert_exact(functional.attention(query, key, value, mask, scale), exact)
 
 
 def check_layer_norm(draw):
@@ -94,9 +94,9 @@ def check_layer_norm(draw):
     x, residual = torch.randn(2, draw.randint(1, 150), 2, width).transpose(1, 2) + draw.choice([0, 10])
     (gain, shift), eps = torch.randn(width, 2).T, draw.choice([1e-5, 0.1])
     exact = F.layer_norm(x.double() + residual, (width,), gain.double(), shift.double(), eps)
-    assert_exact(layers.add_layer_norm(x, residual, gain, shift, eps), exact)
+    assert_exact(functional.add_layer_norm(x, residual, gain, shift, eps), exact)
     with mock.patch("accel_detr.cpu.buffers.SMALLEST_POOLED", 1):
-        assert_exact(layers.add_layer_norm(x + residual, None, gain, shift, eps), exact)
+        assert_exact(functional.add_layer_norm(x + residual, None, gain, shift, eps), exact)
 
 
 def check_max_pool(draw):
@@ -104,7 +104,7 @@ def check_max_pool(draw):
     window = (side, draw.randint(1, 3), draw.randint(0, side // 2))
     x = torch.randn(draw.randint(1, 2), draw.randint(5, 12), draw.randint(5, 12), 64).permute(0, 3, 1, 2)
     x[:, 0], x[:, 1, 2, 2], x[:, 2, 0, 0] = -torch.inf, torch.nan, torch.inf
-    assert_close(layers.max_pool(x, *window), F.max_pool2d(x, *window), rtol=0, atol=0, equal_nan=True)
+    assert_close(functional.max_pool(x, *window), F.max_pool2d(x, *window), rtol=0, atol=0, equal_nan=True)
 
 
 CHECKS = [check_direct, check_winograd, check_linear, check_attention, check_layer_norm, check_max_pool]

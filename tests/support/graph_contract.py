@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import accel_detr
-from accel_detr.engine import graphs
+from accel_detr.engine.graphs import cache as graph_cache
 from tests.support import tiny
 from tests.support.photos import photo
 from tests.support.tiny import cases, padded_batch, stock_model
@@ -154,7 +154,7 @@ class GraphContract:
         constants = graphed._runtime.cache.by_shape
         tensors = [weakref.ref(leaf) for leaf in tree_leaves(list(constants._values.values())) if torch.is_tensor(leaf)]
         constants.clear()
-        (cache,) = (value for value in graphed._runtime.cache.values() if isinstance(value, graphs.GraphCache))
+        (cache,) = (value for value in graphed._runtime.cache.values() if isinstance(value, graph_cache.GraphCache))
         held = {id(leaf) for graph in cache._graphs.values() for leaf in tree_leaves(list(graph.operands[1].values()))}
         assert tensors
         assert all(id(tensor()) in held for tensor in tensors if tensor() is not None)
@@ -201,8 +201,8 @@ class GraphContract:
         assert replays(graphed) == 2
 
     def test_the_number_of_graphs_is_bounded(self, pair, monkeypatch):
-        monkeypatch.setenv(graphs.LIMIT_VARIABLE, "2")
-        monkeypatch.setattr(graphs, "IDLE_CALLS", 8)
+        monkeypatch.setenv(graph_cache.LIMIT_VARIABLE, "2")
+        monkeypatch.setattr(graph_cache, "IDLE_CALLS", 8)
         plain, graphed = pair()
 
         def replayed(widths):
@@ -306,7 +306,7 @@ class GraphContract:
         assert "OmDet-Turbo's forward exchanges data" in str(accel_detr.explain(by_default))
 
     def test_a_bad_limit_is_refused(self, backend, monkeypatch):
-        monkeypatch.setenv(graphs.LIMIT_VARIABLE, "many")
+        monkeypatch.setenv(graph_cache.LIMIT_VARIABLE, "many")
         with pytest.raises(ValueError, match="ACCEL_DETR_MAX_GRAPHS is 'many'"):
             accel_detr.optimize(stock_model(), backend, graphs=True)
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from accel_detr import Detector
+from accel_detr.checkpoints.readout import Candidates
+from accel_detr.detection.runner import Runner
 from tests.support.videos import number_in
 
 NAMES = ["person", "car", "truck", "dog"]
@@ -27,12 +28,14 @@ SCENE = [_seen_in(number) for number in range(42)]
 
 def scripted(monkeypatch):
     """Makes every detector find `SCENE`. Returns the list that gets the number of each frame that it is given."""
-    finish, given = Detector._finish, []
+    result_of, given = Runner._result_of, []
 
-    def finding(self, item, rows, query, model_ms):
-        given.append(number := number_in(item.result.source))
-        rows = [[left / 400, 0.1, (left + 20) / 400, 0.9, score, label_id] for label_id, score, left in SCENE[number]]
-        return finish(self, item._replace(result=replace(item.result)), np.array(rows, np.float32), query, model_ms)
+    def finding(self, item, candidates, model_ms):
+        number = number_in(item.result.source)
+        given.append(number)
+        rows = [[left / 400, 0.1, (left + 20) / 400, 0.9, score, label, 0] for label, score, left in SCENE[number]]
+        candidates = Candidates.unpacked(np.array(rows, np.float32).reshape(-1, 7))
+        return result_of(self, replace(item, result=replace(item.result)), candidates, model_ms)
 
-    monkeypatch.setattr(Detector, "_finish", finding)
+    monkeypatch.setattr(Runner, "_result_of", finding)
     return given

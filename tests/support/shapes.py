@@ -5,7 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
-from accel_detr.jobs.evaluate import Evaluation
+from accel_detr.evaluation.job import Evaluation
 from accel_detr.models.compat.transformers4 import make_savable
 from tests.support import tiny
 from tests.support.photos import write_json

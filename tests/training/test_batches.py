@@ -11,10 +11,10 @@ from PIL import Image
 import accel_detr
 from accel_detr.checkpoints.loading import load_model, load_processor
 from accel_detr.checkpoints.preprocessing import Preprocessing
-from accel_detr.data.labels.coco import read_coco
+from accel_detr.labels.coco import read_coco
 from accel_detr.reference.boxes import corners
-from accel_detr.training.samples import Samples
-from accel_detr.training.schedule import Draw, Schedule
+from accel_detr.training.dataset import Samples
+from accel_detr.training.sampler import Draw, Schedule
 from tests.support import lazy as lazy_device
 from tests.support.photos import SMALL, photo
 from tests.support.shapes import write_split

@@ -1,6 +1,6 @@
 import pytest
 
-from accel_detr.data.labels.coco import read_coco
+from accel_detr.labels.coco import read_coco
 from benchmarks import fine_tuning
 from tests.support.photos import photo
 from tests.support.shapes import save_model

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from accel_detr.data.labels.formats import training_splits
-from accel_detr.training.labels import check_data
+from accel_detr.labels.formats import training_splits
+from accel_detr.training.data_check import check_data
 from tests.support.labels import write
 from tests.support.photos import photo
 

@@ -16,7 +16,7 @@ from torchvision.ops import box_convert
 import accel_detr
 from accel_detr.models.compat.transformers4 import make_savable
 from accel_detr.training import run_folder
-from accel_detr.training.samples import Samples
+from accel_detr.training.dataset import Samples
 from tests.support import tiny
 from tests.support.commands import torchrun
 from tests.support.prompts import WORDS, tokenizer
@@ -155,7 +155,7 @@ def assert_same_run(result, unbroken):
     [
         ("torch.save", 1),  # the start
         ("torch.save", 9),
-        ("accel_detr.training.averaging.save_file", 2),
+        ("accel_detr.training.ema.save_file", 2),
         ("accel_detr.training.run_folder._publish", 2),  # the start, as the best so far
         ("accel_detr.training.run_folder._publish", 4),
         ("shutil.rmtree", 3),
@@ -222,7 +222,7 @@ def test_a_full_disk_gives_a_clear_error_and_a_run_may_end_within_an_epoch(model
         with pytest.raises(accel_detr.AccelDetrError, match=r"Cannot write .*checkpoints.*--resume"):
             accel_detr.train(model, data, tmp_path, **options)
     with monkeypatch.context() as patch:  # and once the start is saved
-        patch.setattr("accel_detr.training.averaging.save_file", lambda *_: Path("/dev/full").write_text("weights"))
+        patch.setattr("accel_detr.training.ema.save_file", lambda *_: Path("/dev/full").write_text("weights"))
         with pytest.raises(accel_detr.AccelDetrError, match=r"Cannot write .*checkpoints.*--resume"):
             accel_detr.train(model, data, tmp_path, **options)
     assert len(accel_detr.train(model, data, tmp_path, resume=True, **options).ap_by_epoch) == 2

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from accel_detr.data.labels.coco import read_coco
-from accel_detr.data.labels.formats import read_labels, training_splits
 from accel_detr.errors import InputError
-from accel_detr.training.labels import check_data
+from accel_detr.labels.coco import read_coco
+from accel_detr.labels.formats import read_labels, training_splits
+from accel_detr.training.data_check import check_data
 from tests.support.photos import write_json
 from tests.support.shapes import write_split
 

@@ -1,6 +1,6 @@
 from accel_detr import Detector
-from accel_detr.data.labels.dataset import Annotation, LabelledImage, LabelledSet
-from accel_detr.training.lookalikes import find_lookalikes
+from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
+from accel_detr.training.class_init import find_lookalikes
 from tests.support.photos import save_photos
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import accel_detr
-from accel_detr.jobs import ranks
+from accel_detr.runs import distributed
 from tests.support.commands import torchrun
 from tests.support.shapes import copy_of_the_weights, distance, save_model, script_validation, weights, write_dataset
 
@@ -29,4 +29,4 @@ if __name__ == "__main__":
     states = script_validation(pytest.MonkeyPatch(), 0.1, 0.3, 0.2, observe=copy_of_the_weights)
     accel_detr.train(folder / "model", folder / "data", folder / "out", epochs=4, batch_size=1, patience=1)
     torch.save(states, folder / f"{os.environ['RANK']}.pt")
-    ranks.leave()
+    distributed.leave()

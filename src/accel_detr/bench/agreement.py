@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from accel_detr.bench.result import Difference
+from accel_detr.common.difference import Difference
 
 #: Rounding to bf16 stays below a third of the first, and unrelated results give 1.4.
 _HALF, INT8_TOLERANCE = 0.15, 0.4

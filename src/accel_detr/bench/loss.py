@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from accel_detr import registry
-from accel_detr.bench.result import Comparison, Difference, describe_device
+from accel_detr.bench.result import Comparison, describe_device
 from accel_detr.bench.stock import HAS_CURRENT_LOSSES, stock_loss
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.common.difference import Difference
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion

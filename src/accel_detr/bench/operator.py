@@ -9,9 +9,10 @@ from torch import Tensor
 
 from accel_detr import registry
 from accel_detr.bench.evidence import OperatorCounts
-from accel_detr.bench.result import Comparison, Difference, describe_device
+from accel_detr.bench.result import Comparison, describe_device
 from accel_detr.bench.stock import stock_deformable_attention
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.common.difference import Difference
 from accel_detr.common.precision import Precision
 from accel_detr.errors import AccelDetrError
 from accel_detr.reference.deformable import Shapes

@@ -11,10 +11,10 @@ from torchvision.ops import box_iou
 
 from accel_detr.api import explain
 from accel_detr.bench.result import describe_device
-from accel_detr.data.source import Source
 from accel_detr.detection.detector import Detector
 from accel_detr.detection.results import Detections
 from accel_detr.errors import InputError
+from accel_detr.media.source import Source
 
 #: Two boxes of one class show the same object from this IoU on.
 SAME_OBJECT = 0.5

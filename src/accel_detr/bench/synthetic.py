@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from accel_detr.engine.fusion.layers import is_foldable_norm
+from accel_detr.engine.fusion.folding import is_foldable_norm
 from accel_detr.errors import UnsupportedModelError
 from accel_detr.models.families import installed_families
 

@@ -12,12 +12,13 @@ from accel_detr.bench.agreement import exact_float32, run_alike
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.loss import LossProblem
 from accel_detr.bench.memory import peak_growth
-from accel_detr.bench.result import Comparison, Difference, describe_device
+from accel_detr.bench.result import Comparison, describe_device
 from accel_detr.bench.synthetic import random_inputs
 from accel_detr.bench.timing import time_side_by_side
+from accel_detr.checkpoints.trainable import choose_parameters
+from accel_detr.common.difference import Difference
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.models.families import FAMILIES
-from accel_detr.training.trainable import choose_parameters
 
 
 def bench_training(
@@ -49,9 +50,8 @@ def bench_training(
         expected, actual = run_alike(*(partial(models[name].eval(), **inputs) for name in ("stock", "optimized")))
     difference = Difference.by_norm(expected["loss"], actual["loss"], 1e-3 if report.precision == "fp32" else 0.02)
     del expected, actual
-    optimizers = {
-        name: torch.optim.AdamW(m.train().parameters(), 1e-6, fused=device.type != "hpu") for name, m in models.items()
-    }
+    fused = models["optimized"]._runtime.backend.fuses_optimizers
+    optimizers = {name: torch.optim.AdamW(m.train().parameters(), 1e-6, fused=fused) for name, m in models.items()}
 
     def step(name: str) -> None:
         models[name](**inputs).loss.backward()

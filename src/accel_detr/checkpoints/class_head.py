@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_detr.data.labels.class_names import ids_named
+from accel_detr.labels.class_names import ids_named
 
 _LIFT = 4.0  # of a new class's logit under a softmax
 _HANDICAP = 4.0  # of a new class's logit, beside the known class that it copies

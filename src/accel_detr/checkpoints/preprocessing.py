@@ -10,11 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.common.autocast import without_autocast
-from accel_detr.common.limits import LONGEST_SIDE
-from accel_detr.data.images import DEFAULT_DECODING, Decoding, ImageInput, Picture, read_picture
-from accel_detr.data.levels import checked_levels
-from accel_detr.data.resizing import Sizing
+from accel_detr.common.validation import LONGEST_SIDE
 from accel_detr.errors import InputError, Notice
+from accel_detr.media.images import DEFAULT_DECODING, Decoding, ImageInput, Picture, read_picture
+from accel_detr.media.levels import checked_levels
+from accel_detr.media.resizing import Sizing
 from accel_detr.models.families import FAMILIES
 
 _RULES: dict[Any, tuple[str, str]] = {

@@ -1,10 +1,11 @@
 """Turns a model's outputs into a fixed number of candidates, on its device. Also builds text prompts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,8 +18,33 @@ from accel_detr.reference.boxes import corners
 _CLIP_TOKENS = 77
 
 
+class Candidates(NamedTuple):
+    """Scored boxes, before any threshold: a batch's tensors [B,K,...], or on the host one image's arrays [K,...]."""
+
+    #: Corners, as fractions of the canvas that the model measures by.
+    boxes: Any
+    scores: Any
+    label_ids: Any
+    #: Which of the model's queries each one is from, for reading its other outputs.
+    queries: Any
+
+    def packed(self) -> Tensor:
+        """Return all as one fp32 tensor [B,K,7], so that one copy brings them to the host."""
+        columns = [column[..., None].float() for column in (self.scores, self.label_ids, self.queries)]
+        return torch.cat([self.boxes, *columns], -1)
+
+    @classmethod
+    def unpacked(cls, rows: np.ndarray) -> "Candidates":
+        """Return one image's, from its rows of `packed`."""
+        return cls(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int64), rows[:, 6].astype(np.int64))
+
+    def at(self, index: np.ndarray) -> "Candidates":
+        """Return those of one image that a mask or a list of places selects."""
+        return Candidates(*(values[index] for values in self))
+
+
 class Readout:
-    """For models with fixed classes."""
+    """Reads the outputs of a model with fixed classes."""
 
     #: Above this IoU, the less confident of two boxes of one class is dropped. None keeps all.
     overlap_limit: float | None = None
@@ -31,40 +57,50 @@ class Readout:
         self.names: dict[int, str] = {int(number): str(name) for number, name in model.config.id2label.items()}
         self._scoring = FAMILIES[model.config.model_type].scoring
 
+    @property
+    def key(self) -> Hashable:
+        """Return what is equal for two readouts of a model if one run serves both."""
+        return self.least_candidates, *self.names.values()
+
     def passes(self) -> list["Readout"]:
-        """One for each time that the model must run."""
+        """Return a readout for each time that the model must run."""
         return [self]
 
     def text_inputs(self, batch: int) -> dict[str, Tensor]:
         return {}
 
     def by_class(self, outputs: Any) -> tuple[Tensor, Tensor]:
-        """Logits [B,Q,C] and boxes [B,Q,4]."""
+        """Return the logits [B,Q,C] and the boxes [B,Q,4]."""
         return outputs[self.outputs[0]], outputs[self.outputs[1]]
 
-    def __call__(self, outputs: Any) -> Tensor:
-        """[B,K,6]: the corners as fractions of the picture, the score and the class."""
+    def __call__(self, outputs: Any) -> Candidates:
         with without_autocast(next(iter(outputs.values())).device):
-            boxes, scores, classes = self._candidates(outputs)
-            return torch.cat([corners(boxes.float()), scores[..., None], classes[..., None].float()], -1)
+            return self._candidates(outputs)
 
-    def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _candidates(self, outputs: Any) -> Candidates:
         if self._scoring == "softmax":
-            return outputs["pred_boxes"], *outputs["logits"].float().softmax(-1)[..., :-1].max(-1)
+            scores, label_ids = outputs["logits"].float().softmax(-1)[..., :-1].max(-1)
+            return _one_for_each_query(outputs["pred_boxes"], scores, label_ids)
         count = max(100, self.least_candidates) if self._scoring == "top 100" else None
         return _best_pairs(outputs["logits"], outputs["pred_boxes"], count)
 
 
 def _as_prompt(name: str) -> str:
-    """A class's name in words. A full stop or question mark in it would end the phrase."""
+    """Return a class's name in words. A full stop or question mark in it would end the phrase."""
     return " ".join(re.sub(r"[_.?]", " ", name).split()) or name
 
 
-def _best_pairs(logits: Tensor, boxes: Tensor, count: int | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Of query and class; by default as many as there are queries."""
-    _, queries, classes = logits.shape
-    scores, index = logits.float().sigmoid().flatten(1).topk(min(count or queries, queries * classes), 1)
-    return select(boxes, index // classes), scores, index % classes
+def _one_for_each_query(boxes: Tensor, scores: Tensor, label_ids: Tensor) -> Candidates:
+    queries = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+    return Candidates(corners(boxes.float()), scores, label_ids, queries)
+
+
+def _best_pairs(logits: Tensor, boxes: Tensor, count: int | None) -> Candidates:
+    """Return the best pairs of a query and a class. By default they are as many as there are queries."""
+    _, query_count, class_count = logits.shape
+    scores, pairs = logits.float().sigmoid().flatten(1).topk(min(count or query_count, query_count * class_count), 1)
+    queries = pairs // class_count
+    return Candidates(corners(select(boxes, queries).float()), scores, pairs % class_count, queries)
 
 
 class PhraseReadout(Readout):
@@ -106,10 +142,11 @@ class PhraseReadout(Readout):
         tokens = self._tokens.repeat(batch, 1)
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
-    def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _candidates(self, outputs: Any) -> Candidates:
         by_token = outputs["logits"][..., : len(self._owners)].float().sigmoid()
         scores, token = by_token.masked_fill(self._owners < 0, -1).max(-1)
-        return outputs["pred_boxes"], scores, self._owners.index_select(0, token.flatten()).view(token.shape)
+        label_ids = self._owners.index_select(0, token.flatten()).view(token.shape)
+        return _one_for_each_query(outputs["pred_boxes"], scores, label_ids)
 
 
 class OmDetReadout(Readout):
@@ -128,7 +165,7 @@ class OmDetReadout(Readout):
     def text_inputs(self, batch: int) -> dict[str, Tensor]:
         return {name: tensor.repeat(batch, *[1] * (tensor.ndim - 1)) for name, tensor in self._inputs.items()}
 
-    def _candidates(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _candidates(self, outputs: Any) -> Candidates:
         return _best_pairs(outputs["decoder_class_logits"], outputs["decoder_coord_logits"], None)
 
 
@@ -136,7 +173,7 @@ PROMPTED = {"phrases": PhraseReadout, "phrases with NMS": OmDetReadout}
 
 
 def scoring_of(model: Any) -> str:
-    """How the model's scores are read. Raises if it is no detector."""
+    """Return how the model's scores are read. Raise if it is no detector."""
     family = FAMILIES[model.config.model_type]
     heads = (family.model_class, f"{family.prefix}ForSegmentation", f"{family.prefix}ForInstanceSegmentation")
     if family.task != "ForObjectDetection" or not any(kind.__name__ in heads for kind in type(model).__mro__):

@@ -48,7 +48,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--compile", action="store_true", help="use torch.compile on the optimized model")
     parser.add_argument("--runs", type=at_least(1), default=10, help="timed calls of each (default: %(default)s)")
     parser.add_argument("--threads", type=at_least(1), help="CPU threads (default: torch's choice)")
-    parser.add_argument("--allow-pickle", "--allow_pickle", action="store_true", help="accept pytorch_model.bin")
+    parser.add_argument("--allow-pickle", action="store_true", help="accept pytorch_model.bin")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 
@@ -81,7 +81,7 @@ def _compare_on_photos(arguments: argparse.Namespace) -> int:
         raise AccelDetrError("--images goes with --model, one photo at a time, and not with the other benchmarks.")
     if arguments.precision == "fp32":
         raise AccelDetrError("--images compares a precision with fp32. Name one, such as --precision int8.")
-    from accel_detr.data.finding import find_sources
+    from accel_detr.media.finding import find_sources
 
     images = find_sources(arguments.images)
 

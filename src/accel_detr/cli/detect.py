@@ -11,10 +11,10 @@ from accel_detr.cli.startup import lasting_objects
 from accel_detr.common.text import printable
 
 if TYPE_CHECKING:
+    from accel_detr.detect_job.job import DetectJob
+    from accel_detr.detect_job.saver import Saver
+    from accel_detr.detect_job.summary import Summary
     from accel_detr.detection.detector import Detector
-    from accel_detr.jobs.detect import DetectJob
-    from accel_detr.jobs.saver import Saver
-    from accel_detr.jobs.summary import Summary
 
 SOME_IMAGES_FAILED = 3
 
@@ -58,8 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     arguments.model = model_named(arguments)
     with lasting_objects():
-        from accel_detr.data.download import abandon_downloads
-        from accel_detr.jobs import ranks
+        from accel_detr.media.download import abandon_downloads
+        from accel_detr.runs import distributed
 
         job = _job_for(arguments)
     try:
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     finally:
         abandon_downloads()
-    ranks.leave()
+    distributed.leave()
     if summary is None:
         return 0
     print(*_report(arguments, summary, time.perf_counter() - start), sep="\n", file=sys.stderr)
@@ -81,9 +81,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _job_for(arguments: argparse.Namespace) -> "DetectJob":
     from accel_detr.checkpoints.loading import files_of, fingerprint
-    from accel_detr.data.urls import UrlOptions
+    from accel_detr.detect_job.job import DetectJob
     from accel_detr.detection.videos import VideoOptions
-    from accel_detr.jobs.detect import DetectJob
+    from accel_detr.media.urls import UrlOptions
 
     names = class_names(arguments.classes)
     classes = names[0] if names and len(names) == 1 else names  # "a cat. a dog." is then split too
@@ -136,10 +136,10 @@ def _load(arguments: argparse.Namespace, classes: str | list[str] | None) -> "De
 
 def _savers_for(arguments: argparse.Namespace) -> "list[Saver]":
     """Return them in the order in which they claim their places. Each takes its own files out of the sources."""
-    from accel_detr.jobs.save_crops import CropSaver
-    from accel_detr.jobs.save_dataset import DatasetSaver
-    from accel_detr.jobs.save_images import ImageSaver
-    from accel_detr.jobs.save_video import VideoSaver
+    from accel_detr.detect_job.save_crops import CropSaver
+    from accel_detr.detect_job.save_dataset import DatasetSaver
+    from accel_detr.detect_job.save_images import ImageSaver
+    from accel_detr.detect_job.save_video import VideoSaver
 
     savers: list[Saver] = []
     if arguments.save_dataset:

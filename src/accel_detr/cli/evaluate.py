@@ -13,8 +13,8 @@ from accel_detr.common.text import printable
 from accel_detr.errors import InputError
 
 if TYPE_CHECKING:
-    from accel_detr.data.labels.dataset import LabelledSet
-    from accel_detr.jobs.evaluation import Evaluation
+    from accel_detr.evaluation.result import Evaluation
+    from accel_detr.labels.dataset import LabelledSet
 
 
 def register(commands: Any) -> None:
@@ -48,8 +48,8 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.data.labels.formats import read_labels
-    from accel_detr.jobs.report.page import PAGE, check_report_folder, write_report
+    from accel_detr.evaluation.report.page import PAGE, check_report_folder, write_report
+    from accel_detr.labels.formats import read_labels
 
     if (arguments.split or arguments.box_format or arguments.format) and not arguments.data:
         raise InputError("--split, --format and --box-format are about --data. Leave them out with --annotations.")
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _score_file(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evaluation":
-    from accel_detr.jobs.predictions import evaluate_predictions
+    from accel_detr.evaluation.saved_predictions import evaluate_predictions
 
     result = evaluate_predictions(
         arguments.predictions,
@@ -90,8 +90,8 @@ def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Eval
     """Of several precisions, the first one's."""
     with lasting_objects():
         from accel_detr.api import explain
-        from accel_detr.jobs import ranks
-        from accel_detr.jobs.evaluate import evaluate_in_turn
+        from accel_detr.evaluation.job import evaluate_in_turn
+        from accel_detr.runs import distributed
 
     asked = [arguments.precision] if isinstance(arguments.precision, str) else [*dict.fromkeys(arguments.precision)]
     detectors = [detector_options.load(arguments, precision=precision) for precision in asked]
@@ -103,15 +103,15 @@ def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Eval
         max_detections=arguments.max_detections,
         keep_detections=bool(arguments.report),
     )
-    if ranks.Ranks().is_first and len(asked) == 1:
+    if distributed.Ranks().is_first and len(asked) == 1:
         print(json.dumps(results[0].to_dict(), indent=2) if arguments.json else _table(results[0]))
-    elif ranks.Ranks().is_first:
+    elif distributed.Ranks().is_first:
         rows = {
             precision: {"ran_as": explain(detector.model).precision, "model_ms": result.model_ms, **result.to_dict()}
             for precision, detector, result in zip(asked, detectors, results, strict=True)
         }
         print(json.dumps(rows, indent=2) if arguments.json else _comparison(rows, results[0]))
-    ranks.leave()
+    distributed.leave()
     return results[0]
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import accel_detr
 from accel_detr.cli import bench, detect, doctor, evaluate, export, startup, train
 from accel_detr.cli.arguments import GIVEN, Parser
-from accel_detr.cli.streams import discard, forgiving_log
-from accel_detr.common.limits import is_out_of_memory
+from accel_detr.cli.stderr import discard, forgiving_log
 from accel_detr.common.text import printable
+from accel_detr.common.validation import is_out_of_memory
 from accel_detr.errors import AccelDetrError, one_line
 from accel_detr.hpu.mode import prefer_lazy
-from accel_detr.jobs.signals import exit_code_for, terminating_as_ctrl_c
+from accel_detr.runs.signals import exit_code_for, terminating_as_ctrl_c
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -75,7 +75,7 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with lasting_objects():
-        from accel_detr.jobs import ranks
+        from accel_detr.runs import distributed
         from accel_detr.training.job import train
 
     options = {name: value for name, value in vars(arguments).items() if name != "run"}
@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("Stopped. The same command with --resume goes on from the last checkpoint.", file=sys.stderr)
         raise
-    ranks.leave()
+    distributed.leave()
     if os.environ.get("RANK", "0") == "0":
         print(_outcome(result))
     return 0

@@ -9,20 +9,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.backend import Backend, FusedConv
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.common.autocast import is_autocasting
 from accel_detr.common.precision import Precision
 from accel_detr.cpu import (
     build,
     convolution,
+    convolution_backward,
     deformable,
-    layers,
-    learning,
-    learning_products,
+    functional,
+    kernel_choice,
+    kernel_table,
     native,
     onednn,
-    precisions,
-    table,
+    onednn_matmul,
 )
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
@@ -58,9 +58,6 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self._dense_kernels = _wants_dense_kernels()
 
-    def __reduce__(self) -> tuple[type["CpuBackend"], tuple[()]]:
-        return type(self), ()  # a pickled model may be opened on another CPU
-
     def limitations(self) -> list[str]:
         problem = onednn.onednn_problem(torch.float32)
         if problem is None:
@@ -79,14 +76,14 @@ class CpuBackend(Backend):
     ) -> Tensor:
         fits = value.is_cpu and value.dtype in deformable.VALUE_TYPES and value.shape[1] <= deformable.MAX_PIXELS
         if fits and gate.allows(FastPath.OPERATOR) and _has_kernel():
-            return library.deformable_attention(value, shapes, locations, weights, points, discrete)
+            return torch_ops.deformable_attention(value, shapes, locations, weights, points, discrete)
         return super().deformable_attention(value, shapes, locations, weights, points, discrete)
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
     ) -> Tensor:
         takes = not dropout and self._takes_either_type(query, key, value, mask)
-        if takes and (output := layers.attention(query, key, value, mask, scale)) is not None:
+        if takes and (output := functional.attention(query, key, value, mask, scale)) is not None:
             return output
         width = value.shape[-1]
         if width >= query.shape[-1]:
@@ -96,17 +93,17 @@ class CpuBackend(Backend):
         return super().attention(query, key, value, mask, scale, dropout)[..., :width]
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
-        if self._has_rows(conv.precision) and (fused := precisions.fuse(conv)):
+        if self._has_rows(conv.precision) and (fused := kernel_choice.fuse(conv)):
             return fused
         if conv.precision is Precision.INT8 and conv.weight.dtype == torch.float32:
-            return precisions.on_float32(onednn.fuse(conv))
+            return kernel_choice.on_float32(onednn.fuse(conv))
         if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
             return convolution.NativeConv(conv)
         return onednn.fuse(conv)
 
     def fuses_learning(self, x: Tensor) -> bool:
         types = (torch.float32, torch.bfloat16) if is_autocasting(_CPU) else (torch.float32,)
-        if not (layers.is_plain(x, *types) and x.numel() >= learning.FEWEST_NUMBERS):
+        if not (functional.is_plain(x, *types) and x.numel() >= convolution_backward.FEWEST_NUMBERS):
             return False
         if is_autocasting(_CPU):
             return torch.get_autocast_dtype("cpu") == torch.bfloat16 and self._has_rows(Precision.BF16)
@@ -114,56 +111,58 @@ class CpuBackend(Backend):
 
     def learning_conv(self, conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
         if is_autocasting(_CPU):
-            return learning.convolve_bf16(conv, gain, x, residual)
-        if convolution.fits(conv) and layers.is_plain(x, torch.float32):
-            return learning.convolve(conv, gain, x, residual)
+            return convolution_backward.convolve_bf16(conv, gain, x, residual)
+        if convolution.fits(conv) and functional.is_plain(x, torch.float32):
+            return convolution_backward.convolve(conv, gain, x, residual)
         return super().learning_conv(conv, gain, x, residual)
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
-        return precisions.prepare_linear(linear) if self._has_rows(linear.precision) else None
+        return kernel_choice.prepare_linear(linear) if self._has_rows(linear.precision) else None
 
     def int8_problem(self, device: torch.device) -> str | None:
         if not self.has_dense_kernels():
             return "it needs the dense kernels, which run on x86-64 with AVX2 unless ACCEL_DETR_DENSE_KERNELS is 0"
-        return precisions.problem(Precision.INT8)
+        return kernel_choice.problem(Precision.INT8)
 
     def kernels_for(self, precision: Precision) -> str | None:
         if not self.has_dense_kernels() or not _has_kernel():
             return "oneDNN's and torch's"
-        if precision is not Precision.FP32 and (problem := precisions.problem(precision)):
+        if precision is not Precision.FP32 and (problem := kernel_choice.problem(precision)):
             return f"oneDNN's and torch's, because {problem}"
-        return f"ours, for {table.rows()[table.places_of(precision)[0]].instructions.decode()}"
+        return f"ours, for {kernel_table.rows()[kernel_table.places_of(precision)[0]].instructions.decode()}"
 
     def _has_rows(self, precision: Precision) -> bool:
-        return precision is not Precision.FP32 and self.has_dense_kernels() and precisions.problem(precision) is None
+        return precision is not Precision.FP32 and self.has_dense_kernels() and kernel_choice.problem(precision) is None
 
     def has_dense_kernels(self) -> bool:
         return self._dense_kernels
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
-        y = layers.linear(x, weight, bias, activation) if self._takes(x, weight, bias) else None
-        if y is None and self._learns(x, weight, bias) and (y := learning_products.linear(x, weight, bias)) is not None:
+        y = functional.linear(x, weight, bias, activation) if self._takes(x, weight, bias) else None
+        if y is None and self._learns(x, weight, bias) and (y := onednn_matmul.linear(x, weight, bias)) is not None:
             return y if activation is None else ACTIVATIONS[activation](y)
         return super().linear(x, weight, bias, activation) if y is None else y
 
     def _learns(self, *tensors: Tensor | None) -> bool:
-        return gate.allows_learning() and self.has_dense_kernels() and layers.are_plain(torch.float32, *tensors)
+        return gate.allows_learning() and self.has_dense_kernels() and functional.are_plain(torch.float32, *tensors)
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
-        takes = self._takes_either_type(x, residual) and all(layers.is_plain(t, torch.float32) for t in (gain, shift))
+        takes = self._takes_either_type(x, residual) and all(
+            functional.is_plain(t, torch.float32) for t in (gain, shift)
+        )
         takes = takes and gate.allows_on((gain, shift), FastPath.KERNEL)
-        y = layers.add_layer_norm(x, residual, gain, shift, eps) if takes else None
+        y = functional.add_layer_norm(x, residual, gain, shift, eps) if takes else None
         return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
 
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
-        y = layers.max_pool(x, side, stride, padding) if self._takes_either_type(x) else None
+        y = functional.max_pool(x, side, stride, padding) if self._takes_either_type(x) else None
         return super().max_pool(x, side, stride, padding) if y is None else y
 
     def _takes(self, *tensors: Tensor | None) -> bool:
         """The dense kernels serve eager calls on plain fp32 tensors that need no gradient."""
         if not gate.allows_on(tensors, FastPath.KERNEL, float32_on=_CPU):
             return False
-        plain = layers.are_plain(torch.float32, *tensors)
+        plain = functional.are_plain(torch.float32, *tensors)
         return plain and self.has_dense_kernels() and _has_kernel()
 
     def _takes_either_type(self, first: Tensor, *others: Tensor | None) -> bool:
@@ -171,5 +170,5 @@ class CpuBackend(Backend):
             return self._takes(first, *others)
         if not gate.allows_on((first, *others), FastPath.KERNEL) or Precision.BF16.in_effect(_CPU) is Precision.FP16:
             return False
-        plain = layers.are_plain(torch.bfloat16, first, *others)
+        plain = functional.are_plain(torch.bfloat16, first, *others)
         return plain and self._has_rows(Precision.BF16)

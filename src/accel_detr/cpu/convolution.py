@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import buffers, dense, table
-from accel_detr.cpu.dense import channels_first, channels_last
-from accel_detr.cpu.products import FLOATS, Direct, Product, Winograd
+from accel_detr.cpu import bindings, buffers, kernel_table
+from accel_detr.cpu.bindings import channels_first, channels_last
+from accel_detr.cpu.packed_weights import FLOATS, Direct, Product, Winograd
 from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
 
 #: With fewer, one tap reads a whole row of the kernel: an image's three channels would make taps too short.
@@ -25,19 +25,21 @@ def reads_rows(conv: FoldedConv) -> bool:
 def _shares_scales(conv: FoldedConv) -> bool:
     """With 8 bits, a scale for each line of pixels is fine enough, and a row of the kernel is then one integer sum."""
     outputs, channels, _, width = conv.weight.shape
-    suits = conv.dilation[1] == 1 and channels % dense.INT8_BLOCK == 0 and width * channels <= dense.MAX_INT8_DEPTH
-    return suits and table.rows()[table.best("int8", outputs)].input_bits == 8
+    suits = (
+        conv.dilation[1] == 1 and channels % bindings.INT8_BLOCK == 0 and width * channels <= bindings.MAX_INT8_DEPTH
+    )
+    return suits and kernel_table.rows()[kernel_table.best("int8", outputs)].input_bits == 8
 
 
 def fits(conv: FoldedConv) -> bool:
     height, width = conv.weight.shape[2:]
     taps = height if reads_rows(conv) else height * width
     plain = conv.weight.is_cpu and conv.weight.dtype == torch.float32 and conv.weight.numel() > 0
-    return plain and conv.groups == 1 and taps <= dense.MAX_TAPS
+    return plain and conv.groups == 1 and taps <= bindings.MAX_TAPS
 
 
 def suits_winograd(conv: FoldedConv) -> bool:
-    wide = all(count >= _WINOGRAD_CHANNELS and count % dense.panel_columns() == 0 for count in conv.weight.shape[:2])
+    wide = all(count >= _WINOGRAD_CHANNELS and count % bindings.panel_columns() == 0 for count in conv.weight.shape[:2])
     return wide and (*conv.weight.shape[2:], *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
 
 
@@ -82,7 +84,7 @@ class NativeConv:
         return self._pool.empty(*shape, dtype=self._dtype)
 
     def _run(self, pixels: Tensor, residual: Tensor | None, output: Tensor, activation: str | None) -> Tensor:
-        code = dense.ACTIVATION_CODES[activation]
+        code = bindings.ACTIVATION_CODES[activation]
         self._product(pixels, self._conv.bias, residual, output, self._window, code)
         return output
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.cpu import buffers, native
 from accel_detr.errors import InputError
 from accel_detr.reference.deformable import check_arguments
@@ -106,4 +106,4 @@ def _backward(
     return grad_value.to(value.dtype), grad_locations.to(locations.dtype), grad_weights.to(weights.dtype)
 
 
-library.register_deformable_attention("cpu", _forward, _backward)
+torch_ops.register_deformable_attention("cpu", _forward, _backward)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.precision import Precision
-from accel_detr.cpu import buffers, dense, layers
-from accel_detr.cpu.products import FLOATS, Direct
+from accel_detr.cpu import bindings, buffers, functional
+from accel_detr.cpu.packed_weights import FLOATS, Direct
 from accel_detr.reference.linear import FoldedLinear
 
 #: With fewer tokens, a call of the kernel for each image would cost too much. Their median is estimated from 32.
@@ -26,13 +26,13 @@ class NativeLinear:
         self._plain = replace(linear, weight=linear.weight.contiguous())
         self._product = Direct(self._plain.weight[:, None], linear.precision)
         self._bias = None if linear.bias is None else linear.bias.float().contiguous()
-        self._settings = (1, 1, 1, 1, 0, 0, 1, 1, self._depth), dense.ACTIVATION_CODES[linear.activation]
+        self._settings = (1, 1, 1, 1, 0, 0, 1, 1, self._depth), bindings.ACTIVATION_CODES[linear.activation]
         # A layer that narrows this much reads a feed-forward block's hidden units, most of which are exactly zero.
         self._centres = linear.precision is Precision.INT8 and self._depth <= 2 * self._columns
 
     def __call__(self, x: Tensor) -> Tensor:
         shape = x.shape
-        if not (layers.is_plain(x, *FLOATS) and shape[-1:] == (self._depth,) and x.numel()):
+        if not (functional.is_plain(x, *FLOATS) and shape[-1:] == (self._depth,) and x.numel()):
             return self._plain(x)  # which also words the errors
         x = self._product.readable(x).contiguous()
         output = self._pool.empty(*shape[:-1], self._columns, dtype=self._dtype)
@@ -41,6 +41,6 @@ class NativeLinear:
             return output
         centre, bias = (torch.empty(n, dtype=torch.float32, device="cpu") for n in (self._depth, self._columns))
         for tokens, result in [(x, output)] if shape[0] == 1 else zip(x, output, strict=True):
-            dense.centre_tokens(tokens, self._plain.weight, self._bias, centre, bias)
+            bindings.centre_tokens(tokens, self._plain.weight, self._bias, centre, bias)
             self._product(tokens, bias, None, result, *self._settings, centre=centre)
         return output

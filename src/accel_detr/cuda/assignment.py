@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.cuda import driver, kernels
 from accel_detr.cuda.nvrtc import Variant
 from accel_detr.reference import assignment as reference
@@ -54,4 +54,4 @@ def solve(cost: Tensor, counts: Tensor) -> Tensor:
     return _launch(kernels.module(kernel_for(cost.dtype), cost.device), cost, counts.to(cost.device))
 
 
-library.register_linear_assignment("cuda", solve)
+torch_ops.register_linear_assignment("cuda", solve)

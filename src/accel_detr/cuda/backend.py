@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.backend import Backend, FusedConv, TensorFunction
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.common.precision import Precision
 from accel_detr.cuda import assignment, convolution, deformable, kernels, layers, transfers
 from accel_detr.cuda import linear as products
@@ -90,7 +90,7 @@ class CudaBackend(Backend):
             and deformable.fits(value, locations, len(shapes))
             and _has_kernel(value.device, value.dtype, operator.index(value.shape[3]), self.strict)
         ):
-            return library.deformable_attention(value, shapes, locations, weights, points, discrete)
+            return torch_ops.deformable_attention(value, shapes, locations, weights, points, discrete)
         return super().deformable_attention(value, shapes, locations, weights, points, discrete)
 
     def deformable_attention_around(

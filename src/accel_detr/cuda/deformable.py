@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from accel_detr.common import library
+from accel_detr.common import torch_ops
 from accel_detr.cuda import driver, kernels
 from accel_detr.cuda.nvrtc import Variant
 from accel_detr.errors import InputError
@@ -20,7 +20,6 @@ _ENTRY_POINTS = (
     "forward",
     "forward_around",
     "backward_atomic",
-    "backward_linked",
     "backward_sorted",
     "link_sorted",
     "gather",
@@ -30,8 +29,8 @@ _MAX_PIXELS = 2**27  # a level's width shares a word with four flags
 _MAX_INDEX = 2**31 - 1  # of rows, links and slots. Offsets into tensors have 64 bits
 _THREADS_THAT_FILL_A_GPU = 2**18
 
-#: How the value's gradient is summed: by atomic adds, or along a list for each pixel, in arrival or in sorted order.
-Route = Literal["atomic", "linked", "sorted"]
+#: How the value's gradient is summed: by atomic adds, or along a list for each pixel, in sorted order.
+Route = Literal["atomic", "sorted"]
 _checked: dict[Hashable, kernels.Kernel] = {}
 _Levels = ctypes.c_int32 * (4 * _MAX_LEVELS)
 
@@ -207,17 +206,16 @@ class Launcher:
         else:
             grad_value = value.new_empty(value.shape)
             # Sorting takes 100 bytes for each sample, so it goes image by image.
-            for images in [slice(None)] if route == "linked" else [slice(i, i + 1) for i in range(len(value))]:
-                self._along_lists(
-                    route, images, output=grad_value[images], **{k: t[images] for k, t in tensors.items()}
-                )
+            for index in range(len(value)):
+                images = slice(index, index + 1)
+                own = {name: tensor[images] for name, tensor in tensors.items()}
+                self._along_lists(images, output=grad_value[images], **own)
         return grad_value.to(value.dtype), tensors["grad_locations"], tensors["grad_weights"]
 
     def best_route(self) -> Route:
-        """The linked route spares an fp32 copy of all pixels, but walks long lists where queries crowd."""
         return "sorted" if torch.are_deterministic_algorithms_enabled() else "atomic"
 
-    def _along_lists(self, route: Route, images: slice, **tensors: Tensor) -> None:
+    def _along_lists(self, images: slice, **tensors: Tensor) -> None:
         corners, slots = 4 * self._weights[images].numel(), self._value[images].shape[:3].numel()
         if max(corners, slots) > _MAX_INDEX:
             raise InputError(
@@ -225,13 +223,10 @@ class Launcher:
                 "for the deterministic backward. Use a smaller image, or torch.use_deterministic_algorithms(False)."
             )
         integers = partial(self._value.new_empty, dtype=torch.int32)
-        tensors |= {"links": integers(corners, 2), "first_links": integers(slots).fill_(-1)}
-        if route == "sorted":
-            tensors["slots"] = integers(corners)
-        self._over_rows(f"backward_{route}", images, **tensors)
-        if route == "sorted":
-            tensors["slots"], tensors["order"] = tensors["slots"].sort(stable=True)
-            self._launch("link_sorted", corners, images, tensors)
+        tensors |= {"links": integers(corners, 2), "first_links": integers(slots).fill_(-1), "slots": integers(corners)}
+        self._over_rows("backward_sorted", images, **tensors)
+        tensors["slots"], tensors["order"] = tensors["slots"].sort(stable=True)
+        self._launch("link_sorted", corners, images, tensors)
         self._launch("gather", slots * self._lanes, images, tensors)
 
     def _over_rows(self, kernel: str, images: slice, **tensors: Tensor) -> None:
@@ -263,7 +258,7 @@ def _is_right(dtype: torch.dtype, channels: int, module: driver.Module, device: 
         inputs = (value.to(device), [4, 8, 2, 2], locations.to(device), weights.to(device))
         launcher = Launcher(module, *inputs, points, discrete)
         pairs = [(launcher.forward(), output)]
-        for route in ("atomic", "linked", "sorted"):
+        for route in ("atomic", "sorted"):
             pairs += zip(launcher.backward(upstream.to(device), route), gradients, strict=True)
         # On a grid, and with steps that keep to it, for the same reason.
         offsets, scores = ((8 * draw(*grid, 2)).floor() - 4).to(dtype), (4 * draw(*grid)).to(dtype)
@@ -336,7 +331,7 @@ def _around_shapes(value: Tensor, sizes: Any, keeps_weights: bool, *placement: A
     return value.new_empty(*grid[:2], value.shape[2] * value.shape[3]), weights
 
 
-library.register_deformable_attention("cuda", forward, backward)
+torch_ops.register_deformable_attention("cuda", forward, backward)
 _library = torch.library.Library("accel_detr", "FRAGMENT")
 _library.define(
     "deformable_attention_around(Tensor value, int[] sizes, bool keeps_weights, Tensor references, Tensor offsets, "

@@ -1,15 +1,17 @@
 """`Detector`: images in, boxes out."""
 
-import copy
 import difflib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, overload
+
+from PIL import Image
+from typing_extensions import Unpack
 
 from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
@@ -17,30 +19,42 @@ from accel_detr.checkpoints.finding import find_checkpoint
 from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
-from accel_detr.common.limits import check_whole_numbers
-from accel_detr.data.finding import find_sources, names_several
-from accel_detr.data.images import Decoding
-from accel_detr.data.labels.class_names import ids_named
-from accel_detr.data.levels import checked_levels
-from accel_detr.data.source import Source, told_apart
-from accel_detr.data.urls import UrlOptions
-from accel_detr.detection.batches import BatchRunner, Query, canvas_shape
-from accel_detr.detection.devices import Device, move_to
-from accel_detr.detection.preparing import is_one_image, prepare, take
+from accel_detr.common.validation import whole_number
+from accel_detr.detection.devices import Device, move_optimized, move_to
+from accel_detr.detection.preparing import is_one_image, map_pages, take
 from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import available_cores
+from accel_detr.detection.runner import Item, Request, Runner
 from accel_detr.detection.tiles import detect_in_tiles
 from accel_detr.detection.videos import VideoDetector, VideoOptions
 from accel_detr.errors import InputError
+from accel_detr.labels.class_names import ids_named
+from accel_detr.media.finding import find_sources, names_several
+from accel_detr.media.levels import checked_levels
+from accel_detr.media.source import Source, told_apart
+from accel_detr.media.urls import UrlOptions
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
+from accel_detr.runs.parallel import available_cores, map_in_started_batches
 
 #: What models call the ids that their data set lacks.
 _UNUSED = re.compile(r"(?i)n/a|none|_*background_*")
 Classes = str | Sequence[str | int] | None
 
 
-class Detector(BatchRunner):
+class CallOptions(TypedDict, total=False):
+    threshold: float | None
+    classes: Classes
+    errors: Literal["raise", "record"]
+    size: int | None
+    stride: int
+    track: bool
+    duration: float | None
+    videos: bool
+    live: bool
+    bgr: bool | None
+
+
+class Detector:
     """Runs a detector over images and videos. Decoding runs in threads, beside the model.
 
     Args:
@@ -68,7 +82,8 @@ class Detector(BatchRunner):
 
     #: Deformable and Conditional DETR's processors take the best 100 boxes. Dense scenes need more.
     least_candidates = 100
-    tile: int | None = None
+    #: False where labels or comparisons are for the first page of each file.
+    takes_all_pages = True
     #: What tells it from others that were loaded by the same name, such as a hub model's commit.
     model_version: str | None = None
 
@@ -94,8 +109,13 @@ class Detector(BatchRunner):
         tile: int | None = None,
         device: Device = None,
     ) -> None:
-        check_whole_numbers(size=size, batch_size=batch_size, workers=workers, tile=tile, max_pixels=max_pixels)
+        size = whole_number("size", size)
+        batch_size = whole_number("batch_size", batch_size)
+        workers = whole_number("workers", workers)
+        max_pixels = whole_number("max_pixels", max_pixels)
+        self.tile = whole_number("tile", tile)
         self.model: Any = find_detector(model)[0]
+        self._runner = Runner(self.model)
         self._prompted = PROMPTED.get(scoring_of(self.model))
         self._tokenizer = getattr(processor, "tokenizer", None)
         if self._prompted and self._tokenizer is None:
@@ -103,26 +123,29 @@ class Detector(BatchRunner):
         if not isinstance(find_detector(model)[0], Root):
             optimize(model, move_to(device, model))
         elif device is not None:
-            was: Any = self.model._runtime
-            optimize(model, move_to(device, model), str(was.precision), was.graphs and None, was.compile)
+            move_optimized(device, model, self._runner.runtime)
         model.eval()
 
         on_cpu = self.model.device.type == "cpu"
-        runtime: Any = self.model._runtime
-        buckets = bool(not on_cpu or runtime.graphs or runtime.compile) if buckets is None else buckets
-        settings = Preprocessing.of(processor, self.model.config)
-        settings = settings.with_decoding(
+        if buckets is None:
+            buckets = not on_cpu or self._runner.runtime.graphs or self._runner.runtime.compile
+        settings = Preprocessing.of(processor, self.model.config).with_decoding(
             max_pixels=max_pixels, levels=checked_levels(levels), is_fast=fast_decode, bgr=bgr
         )
         sizing = settings.sizing.with_shorter_side(size) if size else settings.sizing
         self.preprocessing = replace(settings, sizing=replace(sizing, buckets=buckets))
         self.batch_size = batch_size or (1 if on_cpu else 8)
-        self.threshold = (0.3 if self._prompted else 0.5) if threshold is None else threshold
-        self.classes, self.clip, self.keep_images, self.tile = classes, clip, keep_images, tile
-        self.keep_query, self.insecure = keep_query, insecure
         self.workers = workers or min(16, available_cores())
+        if threshold is None:
+            threshold = 0.3 if self._prompted else 0.5
+        self.threshold = threshold
+        self.classes = classes
+        self.clip = clip
+        self.keep_images = keep_images
+        self.keep_query = keep_query
+        self.insecure = insecure
         if classes is not None or not self._prompted:
-            self._query(None, None).readout.passes()  # wrong settings are refused now
+            self.readout().passes()  # wrong settings are refused now
 
     @classmethod
     def from_pretrained(
@@ -156,12 +179,25 @@ class Detector(BatchRunner):
         return self._prompted is not None
 
     def names(self, classes: Classes = None) -> dict[int, str]:
-        """The name of each label id."""
+        """Return the name of each label id."""
         return dict(self.readout(classes).names)
 
     def readout(self, classes: Classes = None) -> Readout:
-        """What prompts the model, and turns its outputs into candidates."""
-        return self._query(None, classes).readout
+        """Return what prompts the model, and turns its outputs into candidates."""
+        return self._request(classes=classes).readout
+
+    @overload
+    def __call__(self, images: Image.Image, **options: Unpack[CallOptions]) -> Detections: ...
+
+    @overload
+    def __call__(self, images: list[Image.Image], **options: Unpack[CallOptions]) -> list[Detections]: ...
+
+    @overload
+    def __call__(self, images: Iterator[Any], **options: Unpack[CallOptions]) -> Iterator[Detections]: ...
+
+    @overload
+    def __call__(self, images: Any, **options: Unpack[CallOptions]) -> Any:
+        """What a name, a file or an array gives depends on its contents."""
 
     def __call__(
         self,
@@ -177,7 +213,7 @@ class Detector(BatchRunner):
         videos: bool = False,
         live: bool = False,
         bgr: bool | None = None,
-    ) -> Any:
+    ) -> Detections | list[Detections] | Iterator[Detections]:
         """Return `Detections` for one image, and a list for a list, folder, glob, 4-D array or TIFF of several pages.
 
         Any other iterable gives a lazy iterator.
@@ -191,42 +227,26 @@ class Detector(BatchRunner):
         """
         if errors not in ("raise", "record"):
             raise InputError(f"errors must be 'raise' or 'record', not {errors!r}.")
-        detector = self._varied(size, bgr)
-        query, options = detector._query(threshold, classes), VideoOptions(stride, track, duration)
-        items: Iterable[Any]
-        if names_several(images):
-            items = find_sources([os.fsdecode(images)], videos, UrlOptions(live, self.keep_query, self.insecure))
-        elif is_one_image(images) or not isinstance(images, Iterable):
-            image = self._source_of(images, live)
-            if not (_is_video(image) or track):
-                pages = list(_checked(detector._detect([take(image, detector._decoding)], query), errors))
-                return pages if len(pages) > 1 else pages[0]
-            items = [image]
-        elif isinstance(images, list | tuple):
-            items = told_apart(self._source_of(image, live) for image in images)
-        else:
-            items = (self._source_of(image, live) for image in images)
-
+        request = self._request(threshold, classes, size, bgr)
+        options = VideoOptions(stride, track, duration)
+        is_single = not names_several(images) and (is_one_image(images) or not isinstance(images, Iterable))
+        items = [self._source_of(images, live)] if is_single else self._sources_of(images, videos, live)
         has_videos = isinstance(items, list) and any(map(_is_video, items))
-        results = _checked(detector._results(items, query, options, has_videos), errors)
+
+        if is_single and not (has_videos or track):
+            taken = [take(item, request.preprocessing.decoding) for item in items]
+            pages = list(_checked(self._detect(taken, request), errors))
+            return pages if len(pages) > 1 else pages[0]
+        results = _checked(self._results(items, request, options, has_videos), errors)
         is_finite = isinstance(items, list) or hasattr(images, "ndim")
         return list(results) if is_finite and not has_videos else results
 
-    def _varied(self, size: int | None, bgr: bool | None) -> "Detector":
-        """Return this detector, or a copy that has one call's own settings."""
-        if size is None and bgr is None:
-            return self
-        check_whole_numbers(size=size)
-        settings = self.preprocessing.with_decoding(bgr=bgr)
-        if size is not None:
-            settings = replace(settings, sizing=settings.sizing.with_shorter_side(size))
-        detector = copy.copy(self)
-        detector.preprocessing = settings
-        return detector
-
-    @property
-    def _decoding(self) -> Decoding:
-        return self.preprocessing.decoding
+    def _sources_of(self, images: Any, videos: bool, live: bool) -> Iterable[Any]:
+        """Return a list for a folder, glob, list or tuple, and else an iterator that reads nothing yet."""
+        if names_several(images):
+            return find_sources([os.fsdecode(images)], videos, UrlOptions(live, self.keep_query, self.insecure))
+        sources = (self._source_of(image, live) for image in images)
+        return told_apart(sources) if isinstance(images, list | tuple) else sources
 
     def _source_of(self, image: Any, live: bool = False) -> Any:
         """Return a path or a URL as a `Source`, and anything else as it is."""
@@ -235,12 +255,12 @@ class Detector(BatchRunner):
         return image
 
     def _results(
-        self, items: Iterable[Any], query: Query, options: VideoOptions, has_videos: bool
+        self, items: Iterable[Any], request: Request, options: VideoOptions, has_videos: bool
     ) -> Iterator[Detections]:
         for are_videos, run in itertools.groupby(items, _is_video):
             if are_videos:
                 for video in run:
-                    yield from self._for_videos(query, options).follow(video)
+                    yield from self._for_videos(request, options).follow(video)
             elif options.track and not has_videos:
                 first = next(run)
                 refusal = first.refusal if isinstance(first, Source) else None
@@ -248,39 +268,63 @@ class Detector(BatchRunner):
                     refusal or "track needs a video, camera or stream by its name. For a folder's, pass videos=True."
                 )
             else:
-                yield from self._detect((take(image, self._decoding) for image in run), query)
+                yield from self._detect((take(image, request.preprocessing.decoding) for image in run), request)
 
     def for_videos(self, options: VideoOptions) -> VideoDetector:
         """Return what follows videos with this detector's settings, also from where an earlier run stopped."""
-        return self._for_videos(self._query(None, None), options)
+        return self._for_videos(self._request(), options)
 
-    def _for_videos(self, query: Query, options: VideoOptions) -> VideoDetector:
-        def detect(frames: Iterable[Any], threshold: float, wanted: list[int] | None) -> Iterator[Detections]:
-            return self._detect(frames, replace(query, threshold=threshold, wanted=wanted))
+    def _for_videos(self, request: Request, options: VideoOptions) -> VideoDetector:
+        def detect(frames: Iterable[Any], threshold: float, label_ids: list[int] | None) -> Iterator[Detections]:
+            return self._detect(frames, replace(request, threshold=threshold, label_ids=label_ids))
 
-        names = dict(query.readout.names)
-        return VideoDetector(detect, names, query.threshold, query.wanted, options, self._decoding, self.keep_images)
+        names, decoding = dict(request.readout.names), request.preprocessing.decoding
+        return VideoDetector(detect, names, request.threshold, request.label_ids, options, decoding, self.keep_images)
 
-    def _detect(self, sources: Iterable[Any], query: Query) -> Iterator[Detections]:
+    def _detect(self, sources: Iterable[Any], request: Request) -> Iterator[Detections]:
+        """Return an iterator with a result for each page of each source."""
         if self.tile is None:
-            return self._in_batches(sources, query)
-        all_boxes = partial(self._in_batches, query=replace(query, threshold=0))
-        results = detect_in_tiles(sources, self.tile, all_boxes, self._decoding, self.takes_all_pages)
-        return (self._released(result[result.scores >= query.threshold]) for result in results)
+            return map(self._released, self._in_batches(sources, request))
+        all_boxes = partial(self._in_batches, request=replace(request, threshold=0))
+        results = detect_in_tiles(sources, self.tile, all_boxes, request.preprocessing.decoding, self.takes_all_pages)
+        return (self._released(result[result.scores >= request.threshold]) for result in results)
+
+    def _in_batches(self, sources: Iterable[Any], request: Request) -> Iterator[Detections]:
+        runner = self._runner
+
+        def prepare(source: Any, page: int) -> Item:
+            return runner.prepare(source, request, page)
+
+        def start(items: list[Item]) -> Callable[[], list[Detections]]:
+            return partial(runner.collect, runner.submit(items, self.batch_size))
+
+        ahead = self.workers + 2 * self.batch_size
+        items = map_pages(prepare, sources, self.workers, ahead, self.takes_all_pages)
+        overlaps = runner.runtime.backend.runs_ahead
+        return map_in_started_batches(start, items, lambda item: item.batch_key, self.batch_size, overlaps)
+
+    def _released(self, result: Detections) -> Detections:
+        """Return the result, without its picture if that is in memory and is not to be kept."""
+        if self.keep_images is False and not isinstance(result.source, str):
+            result.source = None
+        return result
 
     def warm_up(self, images: Any, *, classes: Classes = None) -> None:
         """Prepare kernels and capture graphs for images of these sizes, alone and in batches.
 
         A server calls this before it starts its threads, so that no request waits for a capture or can spoil one.
         """
-        query = self._query(None, classes)
+        runner, request = self._runner, self._request(classes=classes)
         given = [images] if is_one_image(images) else images
-        sources = (take(self._source_of(image), self._decoding) for image in given)
-        items = [prepare(source, self.preprocessing) for source in sources]
-        for item in {canvas_shape(item): item for item in items}.values():
-            for count in sorted({self._filled(count) for count in range(1, self.batch_size + 1)}):
-                for _ in range(1 + self.model._runtime.graphs):
-                    list(_checked(self._start([item] * count, query)(), "raise"))
+        items = [runner.prepare(take(self._source_of(image), self.preprocessing.decoding), request) for image in given]
+        counts = range(1, self.batch_size + 1)
+        sizes = sorted({runner.filled_size(count, self.batch_size, self.preprocessing) for count in counts})
+        calls = 2 if runner.runtime.graphs else 1  # the second one captures
+        for item in {item.batch_key: item for item in items}.values():
+            for size in sizes:
+                for _ in range(calls):
+                    batch = runner.submit([item] * size, self.batch_size)
+                    list(_checked(runner.collect(batch), "raise"))
 
     @contextmanager
     def for_one_image(self) -> Iterator[None]:
@@ -295,23 +339,40 @@ class Detector(BatchRunner):
                 runtime.keeps_weights = True
                 runtime.cache.drop()
 
-    def _query(self, threshold: float | None, classes: Classes) -> Query:
+    def _request(
+        self, threshold: float | None = None, classes: Classes = None, size: int | None = None, bgr: bool | None = None
+    ) -> Request:
+        """Return this detector's settings, with one call's own in their place."""
+        preprocessing = self.preprocessing.with_decoding(bgr=bgr)
+        shorter_side = whole_number("size", size)
+        if shorter_side is not None:
+            preprocessing = replace(preprocessing, sizing=preprocessing.sizing.with_shorter_side(shorter_side))
         threshold = self.threshold if threshold is None else threshold
         if not 0 <= threshold <= 1:
             raise InputError(f"threshold must be between 0 and 1, not {threshold}.")
-        classes = self.classes if classes is None else classes
-        if isinstance(classes, str):  # Grounding DINO's own form is "a cat. a dog."
-            classes = classes.split(".") if self._prompted else [classes]
+        readout, label_ids = self._readout_for(self.classes if classes is None else classes)
+        return Request(preprocessing, readout, threshold, label_ids, self.clip)
+
+    def _readout_for(self, classes: Classes) -> tuple[Readout, list[int] | None]:
+        """Return the readout, and the label ids to keep."""
         if self._prompted:
-            phrases = [phrase for text in classes or [] if (phrase := str(text).strip())]
-            learnt = [name for name in self.model.config.id2label.values() if not name.startswith("LABEL_")]
-            if not (phrases := learnt if classes is None else phrases):
-                raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
-            return Query(self._prompted(self.model, self._tokenizer, phrases), threshold, None)
+            return self._prompted(self.model, self._tokenizer, self._phrases_of(classes)), None
         readout = Readout(self.model)
         readout.least_candidates = self.least_candidates
-        ids = None if classes is None else [number for name in classes for number in _ids_of(name, readout.names)]
-        return Query(readout, threshold, ids)
+        if classes is None:
+            return readout, None
+        names = [classes] if isinstance(classes, str) else classes
+        return readout, [number for name in names for number in _ids_of(name, readout.names)]
+
+    def _phrases_of(self, classes: Classes) -> list[str]:
+        if classes is None:  # a fine-tuned model has its own
+            phrases = [name for name in self.model.config.id2label.values() if not name.startswith("LABEL_")]
+        else:
+            texts = classes.split(".") if isinstance(classes, str) else classes  # as in "a cat. a dog."
+            phrases = [str(text).strip() for text in texts if str(text).strip()]
+        if not phrases:
+            raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
+        return phrases
 
 
 def _is_video(image: Any) -> bool:

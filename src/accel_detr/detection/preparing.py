@@ -10,9 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from accel_detr.checkpoints.preprocessing import Preprocessing
-from accel_detr.common.limits import LONGEST_SIDE
-from accel_detr.data.download import Downloaded, IsAStreamError
-from accel_detr.data.images import (
+from accel_detr.common.validation import LONGEST_SIDE
+from accel_detr.detection.results import Detections
+from accel_detr.errors import InputError, one_line
+from accel_detr.media.download import Downloaded, IsAStreamError
+from accel_detr.media.images import (
     DEFAULT_DECODING,
     Decoding,
     ImageInput,
@@ -23,12 +25,10 @@ from accel_detr.data.images import (
     fetched,
     file_behind,
 )
-from accel_detr.data.pixels import from_array, to_rgb
-from accel_detr.data.resizing import resize
-from accel_detr.data.source import Source
-from accel_detr.detection.results import Detections
-from accel_detr.detection.streams import map_in_threads
-from accel_detr.errors import InputError, one_line
+from accel_detr.media.pixels import from_array, to_rgb
+from accel_detr.media.resizing import resize
+from accel_detr.media.source import Source
+from accel_detr.runs.parallel import map_in_threads
 
 
 class Prepared(NamedTuple):

@@ -9,16 +9,18 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from PIL import Image
 
-from accel_detr.common.limits import check_whole_numbers
-from accel_detr.data.drawing import Detection, draw_detections
-from accel_detr.data.images import Decoding, ImageInput, read_picture
-from accel_detr.data.levels import Levels
-from accel_detr.data.source import is_remote
-from accel_detr.data.video.store import StoredFrame
+from accel_detr.common.validation import check_whole_numbers
 from accel_detr.errors import AccelDetrError, InputError
+from accel_detr.media.drawing import Detection, draw_detections
+from accel_detr.media.images import Decoding, ImageInput, read_picture
+from accel_detr.media.levels import Levels
+from accel_detr.media.source import is_remote
+from accel_detr.media.video.store import StoredFrame
 
 COLUMNS = ("image", "width", "height", "label", "label_id", "score", "left", "top", "right", "bottom", "error")
 VIDEO_COLUMNS = ("frame", "time", "track_id")
+#: The fields of a result that have an entry for each object. Each is an array, a list or None.
+OBJECT_FIELDS = ("boxes", "scores", "label_ids", "labels", "track_ids")
 _SHOWN_SIDE = 1024
 
 
@@ -125,15 +127,14 @@ class Detections:
             box = self.boxes[index].tolist()
             return Detection(self.labels[index], int(self.label_ids[index]), float(self.scores[index]), box)
         kept = np.arange(len(self))[index if isinstance(index, slice | list) else np.asarray(index)]
-        return replace(
-            self,
-            boxes=self.boxes[kept],
-            scores=self.scores[kept],
-            label_ids=self.label_ids[kept],
-            labels=[self.labels[place] for place in kept],
-            track_ids=None if self.track_ids is None else self.track_ids[kept],
-            timings=dict(self.timings),
-        )
+        selected: dict[str, Any] = {}
+        for name, values in self.objects().items():
+            selected[name] = [values[place] for place in kept] if isinstance(values, list) else values[kept]
+        return replace(self, **selected, timings=dict(self.timings))
+
+    def objects(self) -> dict[str, Any]:
+        """Return the fields that have an entry for each object, without those that are not set."""
+        return {name: getattr(self, name) for name in OBJECT_FIELDS if getattr(self, name) is not None}
 
     def __iter__(self) -> Iterator[Detection]:
         return map(self.__getitem__, range(len(self)))

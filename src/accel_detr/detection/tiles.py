@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from accel_detr.data.images import DEFAULT_DECODING, Decoding, Size, read_picture
-from accel_detr.detection.merging import Region, merge
 from accel_detr.detection.preparing import map_pages, read_page
 from accel_detr.detection.results import Detections
+from accel_detr.detection.tile_merging import Region, merge
 from accel_detr.errors import InputError
+from accel_detr.media.images import DEFAULT_DECODING, Decoding, Size, read_picture
 
 #: The least share of a tile that its neighbour also has.
 OVERLAP = 0.2
@@ -103,5 +103,4 @@ def _joined(plan: _Plan, parts: list[Detections], tile: int, detect: Detect) -> 
     if error := next((part.error for part in parts if part.error), None):
         return plan.result.failed(error)
     timings: dict[str, Any] = dict(sum((Counter(part.timings) for part in parts), Counter()))
-    found = {name: getattr(result, name) for name in ("boxes", "scores", "label_ids", "labels")}
-    return replace(plan.result, **found, timings=timings)
+    return replace(plan.result, **result.objects(), timings=timings)

@@ -6,17 +6,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from accel_detr.common.limits import check_whole_numbers
-from accel_detr.data.images import DEFAULT_DECODING, Decoding
-from accel_detr.data.source import Source
-from accel_detr.data.video.decoding import Frame
-from accel_detr.data.video.files import read_frames
-from accel_detr.data.video.live import read_live
-from accel_detr.data.video.store import FrameStore, StoredFrame
+from accel_detr.common.validation import check_whole_numbers
 from accel_detr.detection.results import Detections
 from accel_detr.detection.track_labels import TrackLabeller
 from accel_detr.detection.tracking import Tracker, lowest_score
 from accel_detr.errors import InputError
+from accel_detr.media.images import DEFAULT_DECODING, Decoding
+from accel_detr.media.source import Source
+from accel_detr.media.video.decoding import Frame
+from accel_detr.media.video.files import read_frames
+from accel_detr.media.video.live import read_live
+from accel_detr.media.video.store import FrameStore, StoredFrame
 
 #: Takes pictures, a threshold, and the label ids to keep or None.
 Detect = Callable[[Iterable[Any], float, list[int] | None], Iterator[Detections]]

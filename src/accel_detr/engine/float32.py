@@ -7,7 +7,7 @@ from torch import Tensor
 
 from accel_detr.common.autocast import HALF_TYPES, is_autocasting, widen, widened, without_autocast
 from accel_detr.common.tensors import first_parameter, map_tensors
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 
 
 class Float32Head(Override):

@@ -13,7 +13,7 @@ import torch
 
 from accel_detr.common.autocast import autocast
 from accel_detr.common.precision import Precision
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 from accel_detr.engine.runtime import Runtime
 
 _this_thread = threading.local()

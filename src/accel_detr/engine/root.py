@@ -11,35 +11,32 @@ from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import as_stock_lays_it_out, first_parameter, map_tensors
 from accel_detr.engine import gate, islands, wanted
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.graphs import HeadStart
-from accel_detr.engine.override import WatchesWeights, by_name
-from accel_detr.engine.replay import run_through_graphs, start_early
-from accel_detr.engine.steps import run_step
-from accel_detr.engine.tracing import FreeLengths
+from accel_detr.engine.graphs.inference import run_through_graphs
+from accel_detr.engine.graphs.training import run_step
+from accel_detr.engine.jit_trace import FreeLengths
+from accel_detr.engine.overrides import WatchesWeights, by_name
 from accel_detr.errors import one_line
 
 
 class RootForward(WatchesWeights):
     shows_stock_signature = True
+    is_root = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        head_start = start_early(self, args, kwargs)
         with self._runtime.backend.turn():
-            return self._on_the_device(args, kwargs, head_start)
+            return self._on_the_device(args, kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._runtime.steps = None  # they hold on to the weights' memory
         return super()._apply(*args, **kwargs)
 
-    def _on_the_device(self, args: Any, kwargs: dict[str, Any], head_start: HeadStart | None) -> Any:
+    def _on_the_device(self, args: Any, kwargs: dict[str, Any]) -> Any:
         runtime, weight = self._runtime, first_parameter(self)
         if weight is None:  # a DataParallel replica, whose inputs are already in place
             device = next(self.buffers()).device
         else:
             device = weight.device
             args, kwargs = map_tensors(lambda tensor: runtime.backend.upload(tensor, device), (args, kwargs))
-            if head_start is not None and head_start.graph is None:  # the inputs may have come from the host
-                head_start = start_early(self, args, kwargs)
         if runtime.precision is Precision.INT8 and weight is not None and not gate.is_being_recorded():
             runtime.check_int8(weight.dtype, device)
         with runtime.precision.applied(device):
@@ -50,16 +47,9 @@ class RootForward(WatchesWeights):
                         return self._inner_forward(*args, **kwargs)
                 if gate.is_being_recorded():
                     return self._inner_forward(*args, **kwargs)
-                return self._dispatch(args, kwargs, device, precision, head_start)
+                return self._dispatch(args, kwargs, device, precision)
 
-    def _dispatch(
-        self,
-        args: Any,
-        kwargs: dict[str, Any],
-        device: torch.device,
-        precision: Precision,
-        head_start: HeadStart | None,
-    ) -> Any:
+    def _dispatch(self, args: Any, kwargs: dict[str, Any], device: torch.device, precision: Precision) -> Any:
         runtime, training = self._runtime, torch.is_grad_enabled()
         runtime.backend.mark_step(training)  # what came before differs from call to call, and would compile anew
         obstacle = runtime.obstacle = gate.obstacle(FastPath.PREPARED, self)
@@ -70,7 +60,7 @@ class RootForward(WatchesWeights):
         elif obstacle is None and runtime.backend.runs_ahead and not wanted.names_now():  # Detector checks for itself
             self._check_last_calls_weights()
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
-            outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device, head_start)
+            outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device)
         elif training and runtime.records_steps and not args and kwargs.get("labels") is not None:
             outputs = run_step(self, self._wanted_outputs, kwargs, device)
         else:

@@ -1,7 +1,8 @@
 """The state that all replaced modules of one model share."""
 
+import copy
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +11,15 @@ from accel_detr.backend import Backend, Forward
 from accel_detr.common.precision import Precision
 from accel_detr.engine.weight_cache import WeightCache
 from accel_detr.errors import Notice
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `optimize`, but for the backend."""
+
+    precision: str
+    graphs: bool | None
+    compile: bool
 
 
 @dataclass(eq=False)
@@ -43,15 +53,21 @@ class Runtime:
     has_noticed_float_call: bool = False
     has_met_callers_graph: bool = False
 
-    def __post_init__(self) -> None:
-        self.precision = Precision(self.precision)
+    def options(self) -> Options:
+        """Return the options that give a model the same settings as are in effect."""
+        graphs: bool | None = False
+        if self.records_steps:
+            graphs = True
+        elif self.graphs:
+            graphs = None
+        return Options(str(self.precision), graphs, self.compile)
 
     def decline(self, option: str, reason: str, stacklevel: int = 2) -> None:
         self.declined[option] = reason
         warnings.warn(f"accel_detr: {option} is off: {reason}.", Notice, stacklevel=stacklevel + 1)
 
     def notice_failed_capture(self, reason: str) -> None:
-        """Once, since the cause may be the same for every shape."""
+        """Record a failed capture. Only the first gives a notice, since the cause may be the same for every shape."""
         reason += ". Other shapes can still get one"
         if "graphs" in self.declined:
             self.declined["graphs"] = reason
@@ -59,7 +75,7 @@ class Runtime:
             self.decline("graphs", reason)
 
     def callers_graph(self) -> str | None:
-        """An obstacle, if the call is inside one. The first time, that gives a notice."""
+        """Return an obstacle if the call is inside a graph of the caller's. The first time, give a notice."""
         if not self.backend.is_in_callers_graph():
             return None
         reason = "a graph of your own would not see when folded weights change"
@@ -69,7 +85,7 @@ class Runtime:
         return reason
 
     def check_int8(self, dtype: torch.dtype, device: torch.device, stacklevel: int = 2) -> None:
-        """Before each call too, since a model may have been cast, or unpickled on another machine."""
+        """Fall back to fp32 if int8 cannot run. Asked before each call too, since a model may have been cast."""
         problem = self.backend.int8_problem(device)
         if problem or dtype != torch.float32:
             self.precision = Precision.FP32
@@ -77,15 +93,20 @@ class Runtime:
             self.decline("int8", f"{problem}, so the model runs in fp32" if problem else cast, stacklevel)
 
     def notice_float_call(self, reason: str | None) -> None:
-        """Of a model in int8, once."""
+        """Give one notice that a call of a model in int8 runs in float."""
         if reason and not self.has_noticed_float_call:
             self.has_noticed_float_call = True
             warnings.warn(
                 f"accel_detr: this call runs in float and not in int8, because {reason}.", Notice, stacklevel=2
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "compiled_forward": None, "steps": None}
+    def __deepcopy__(self, memo: Any) -> "Runtime":
+        """Return the runtime for a copy of the model, which has weights of its own."""
+        backend = copy.deepcopy(self.backend, memo)
+        return replace(
+            self, backend=backend, declined=dict(self.declined), cache=WeightCache(), compiled_forward=None, steps=None
+        )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, precision=Precision(state["precision"]))  # the first release stored its name
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the settings alone, as plain data. `pickles.py` reads them."""
+        return dict, ({"backend": self.backend.name, "is_strict": self.backend.strict, **asdict(self.options())},)

@@ -16,9 +16,9 @@ from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import is_plain_parameter
 from accel_detr.engine import gate, islands
-from accel_detr.engine.dense import FloatLinear
-from accel_detr.engine.fusion.layers import activation_of
+from accel_detr.engine.fusion.folding import activation_of
 from accel_detr.engine.gate import FastPath
+from accel_detr.engine.kernel_layers import FloatLinear
 from accel_detr.engine.runtime import Runtime
 from accel_detr.reference.convolution import ACTIVATIONS, Activation
 from accel_detr.reference.linear import FoldedLinear

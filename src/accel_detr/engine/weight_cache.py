@@ -71,9 +71,6 @@ class WeightCache:
         self.by_shape = RecentTensors()
         self._samples: DeviceSamples | None = None
 
-    def __reduce__(self) -> tuple[type["WeightCache"], tuple[()]]:
-        return WeightCache, ()  # a copy of the model has weights of its own
-
     def get(self, module: nn.Module, variant: Hashable, derive: Callable[[], T]) -> T:
         with self._lock():
             entry = self._entries.get(module)
@@ -92,11 +89,6 @@ class WeightCache:
             if self._samples is None or self._samples.are_outdated():
                 self._samples = DeviceSamples(model, backend)
             return self._samples
-
-    def unchecked(self, module: nn.Module, variant: Hashable) -> Any:
-        """What `get` would return if nothing has changed, or None."""
-        entry = self._entries.get(module)
-        return None if entry is None else entry.variants.get(variant)
 
     def values(self) -> list[Any]:
         with self._lock():

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from accel_detr.bench.result import Difference
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
-from accel_detr.data.images import Size
-from accel_detr.data.resizing import resize
-from accel_detr.exporting.traced import Traced
+from accel_detr.common.difference import Difference
+from accel_detr.exporting.to_onnx import Traced
+from accel_detr.media.images import Size
+from accel_detr.media.resizing import resize
 
 #: In fp32 the largest difference, and in fp16 the typical one as a share of the output's spread.
 _SCORES, _FRACTIONS, _HALF = 1e-2, 1e-3, 0.1

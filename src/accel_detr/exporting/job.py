@@ -10,13 +10,13 @@ from typing import Any
 from accel_detr.api import optimize, restore
 from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
-from accel_detr.data.images import Size
-from accel_detr.data.resizing import Sizing
 from accel_detr.detection.detector import Classes, Detector
 from accel_detr.errors import AccelDetrError, InputError
-from accel_detr.exporting.traced import Traced
+from accel_detr.exporting.to_onnx import Traced
 from accel_detr.exporting.writer import USUAL_PHOTO, Exported, Unfaithful, Writer
-from accel_detr.jobs.files import followed, replacing_alone
+from accel_detr.media.images import Size
+from accel_detr.media.resizing import Sizing
+from accel_detr.runs.files import followed, replacing_alone
 
 _PACKAGES = ("onnx", "onnxscript", "onnx_ir", "onnxruntime")
 
@@ -56,7 +56,7 @@ def export(
     if len(readout.passes()) > 1:
         raise InputError("These phrases do not fit in one prompt. Export a file for each part of them.")
     if end_to_end:
-        from accel_detr.exporting.prelude import check_expressible
+        from accel_detr.exporting.preprocessing import check_expressible
 
         check_expressible(settings)
     job = Writer(Traced(detector.model, readout), readout, end_to_end, precision == "fp16")

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import accel_detr
-from accel_detr.bench.result import Difference
 from accel_detr.checkpoints.preprocessing import Preprocessing, size_entries
 from accel_detr.checkpoints.readout import Readout
-from accel_detr.data.images import Size
+from accel_detr.common.difference import Difference
 from accel_detr.engine.float32 import Float32Head
 from accel_detr.errors import one_line
-from accel_detr.exporting.traced import Traced, to_onnx
+from accel_detr.exporting.to_onnx import Traced, to_onnx
+from accel_detr.media.images import Size
 from accel_detr.models.families import FAMILIES
 from accel_detr.models.layers.deformable import DeformableAttention
 
@@ -100,7 +100,7 @@ class Writer:
         import onnx
         import onnx_ir
 
-        from accel_detr.exporting import half, prelude
+        from accel_detr.exporting import fp16, preprocessing
 
         # The exporter takes two lengths that happen to be equal for one.
         canvas = (canvas[0] + 2 * settings.sizing.multiple, canvas[1]) if is_free and canvas[0] == canvas[1] else canvas
@@ -110,13 +110,13 @@ class Writer:
             heads, samplers = (
                 {name for name, m in modules if isinstance(m, kind)} for kind in (Float32Head, DeformableAttention)
             )
-            half.to_half(graph.graph, heads, samplers)
+            fp16.to_half(graph.graph, heads, samplers)
         model = onnx_ir.to_proto(graph)
         for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output):
             del part.metadata_props[:]  # stack traces, with paths of this machine
         _name_lengths(model.graph)
         if self.end_to_end:
-            prelude.prepend(model, settings)
+            preprocessing.prepend(model, settings)
         model.producer_name, model.producer_version = "accel-detr", accel_detr.__version__
         onnx.helper.set_model_props(model, self._metadata(settings))
         return model

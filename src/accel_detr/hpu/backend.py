@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from accel_detr.backend import Backend, Forward, TensorFunction, TrainerKit
 from accel_detr.errors import InputError
-from accel_detr.hpu import bridge, graph, steps, turns
+from accel_detr.hpu import bridge, graph, lazy_lock, optimizer_hooks
 from accel_detr.hpu.deformable import bilinear_with_gathered_gradient
 from accel_detr.hpu.training import plain_trainer_kit
 from accel_detr.reference import deformable
@@ -96,7 +96,7 @@ class HpuBackend(Backend):
         return graph.unwrap(module)
 
     def turn(self) -> AbstractContextManager[Any]:
-        return turns.turn() if self._is_lazy and not torch.compiler.is_compiling() else nullcontext()
+        return lazy_lock.turn() if self._is_lazy and not torch.compiler.is_compiling() else nullcontext()
 
     def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.device.type != device.type and self.is_in_callers_graph():
@@ -112,8 +112,8 @@ class HpuBackend(Backend):
     def mark_step(self, training: bool = False) -> None:
         if bridge.get().is_lazy:
             if training:
-                steps.mark_optimizer_steps(self)
-            with turns.turn():
+                optimizer_hooks.mark_optimizer_steps(self)
+            with lazy_lock.turn():
                 bridge.get().mark_step()
 
     def trainer_kit(self) -> TrainerKit:

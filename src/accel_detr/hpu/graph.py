@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_detr.backend import TensorFunction
-from accel_detr.hpu import bridge, turns
+from accel_detr.hpu import bridge, lazy_lock
 
 
 class _Holder(nn.Module):
@@ -32,13 +32,13 @@ class _Holder(nn.Module):
 
 class HpuGraph:
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor]) -> None:
-        with turns.turn():
+        with lazy_lock.turn():
             inputs = _plain_copies(inputs)
             function(inputs)
             bridge.get().mark_step()  # or the pending work would become part of the graph
             self._holder = bridge.get().hpu.wrap_in_hpu_graph(_Holder(function), max_graphs=1)
             # Destroying any graph ends the capture in progress. This also keeps it from the garbage collector.
-            weakref.finalize(self, turns.outside_captures, self._holder.clear_cache).atexit = False
+            weakref.finalize(self, lazy_lock.outside_captures, self._holder.clear_cache).atexit = False
             self._holder(*inputs)
         error, self._holder.error = self._holder.error, None
         if error is not None:
@@ -49,16 +49,16 @@ class HpuGraph:
 
 
 def is_in_callers_graph() -> bool:
-    return turns.graph_wrapper_caller() not in (None, __name__)
+    return lazy_lock.graph_wrapper_caller() not in (None, __name__)
 
 
 def unwrap(module: nn.Module) -> bool:
     """Undoes `wrap_in_hpu_graph`, for which the bridge has no way."""
     forward: Any = vars(module).get("forward")
-    is_wrapped = getattr(forward, "__globals__", {}).get("__name__") == turns.BRIDGE_GRAPHS
+    is_wrapped = getattr(forward, "__globals__", {}).get("__name__") == lazy_lock.BRIDGE_GRAPHS
     if not (is_wrapped and hasattr(forward, "__wrapped__")):
         return False
-    turns.outside_captures(vars(module).get("clear_cache", lambda: None))
+    lazy_lock.outside_captures(vars(module).get("clear_cache", lambda: None))
     module.forward = inner = forward.__wrapped__
     if getattr(inner, "__self__", None) is module and inner.__name__ == "forward":
         del module.forward

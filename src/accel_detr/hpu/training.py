@@ -1,13 +1,11 @@
-"""The Trainers for a Gaudi: transformers' own with what the bridge needs, and optimum-habana's."""
+"""transformers' Trainer, with what a Gaudi's bridge needs."""
 
-import os
 from typing import Any
 
 from torch import Tensor, nn
 
 from accel_detr.backend import Backend, TrainerKit
-from accel_detr.errors import BackendUnavailableError, one_line
-from accel_detr.hpu import bridge, mode
+from accel_detr.hpu import bridge
 
 
 def state_on_cpu(model: nn.Module) -> dict[str, Tensor]:
@@ -45,19 +43,3 @@ def plain_trainer_kit(backend: Backend) -> TrainerKit:
 
     # From torch 2.8 on, the default is fused. Accelerate chooses HCCL by itself.
     return TrainerKit(HpuTrainer, transformers.TrainingArguments, {"optim": "adamw_torch"}, {})
-
-
-def gaudi_trainer_kit() -> TrainerKit:
-    is_lazy = bridge.get().is_lazy
-    # optimum-habana takes an unset one for lazy, whatever the bridge does.
-    os.environ[mode.VARIABLE] = str(int(is_lazy))
-    try:
-        from optimum.habana import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
-    except Exception as error:  # with transformers 5 it fails in many ways
-        raise BackendUnavailableError(
-            f"GaudiTrainer needs optimum-habana, which does not import ({one_line(error)}). "
-            "Install this package with its hpu extra."
-        ) from error
-    # Autocast is left to `optimize`, and the optimizer is ours.
-    options = {"use_habana": True, "use_lazy_mode": is_lazy, "ddp_find_unused_parameters": True}
-    return TrainerKit(GaudiTrainer, GaudiTrainingArguments, options, {"gaudi_config": GaudiConfig()})

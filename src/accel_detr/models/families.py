@@ -6,7 +6,7 @@ from typing import Literal
 
 import transformers
 
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.deimv2 import Deimv2Criterion

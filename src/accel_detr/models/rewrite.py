@@ -7,9 +7,9 @@ from transformers import PreTrainedModel
 
 from accel_detr.common.precision import Precision
 from accel_detr.engine import fusion, islands
-from accel_detr.engine.dense import FloatLinear, Linear
 from accel_detr.engine.float32 import Float32Head
-from accel_detr.engine.override import Override, add, install
+from accel_detr.engine.kernel_layers import FloatLinear, Linear
+from accel_detr.engine.overrides import Override, add, install
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import UnsupportedModelError
 from accel_detr.models.families import FAMILIES, Family, installed_families

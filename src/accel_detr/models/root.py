@@ -7,7 +7,7 @@ import torch
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 from accel_detr.engine.float32 import float32_loss
-from accel_detr.engine.override import by_name
+from accel_detr.engine.overrides import by_name
 from accel_detr.engine.root import RootForward
 from accel_detr.errors import InputError
 from accel_detr.losses.criterion import Criterion

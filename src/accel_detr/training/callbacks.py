@@ -9,11 +9,11 @@ import torch
 from transformers import TrainerCallback
 
 from accel_detr.errors import AccelDetrError
-from accel_detr.jobs.progress import progress_bar
-from accel_detr.training.averaging import WeightAverage
+from accel_detr.runs.progress import progress_bar
+from accel_detr.training.ema import WeightAverage
 from accel_detr.training.plot import plot_history
 from accel_detr.training.run_folder import RunFolder, is_stale, validation_scores
-from accel_detr.training.schedule import Schedule
+from accel_detr.training.sampler import Schedule
 
 
 class Randomness(TrainerCallback):

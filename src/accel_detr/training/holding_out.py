@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from accel_detr.data.images import read_picture
-from accel_detr.data.labels.dataset import LabelledImage, LabelledSet
-from accel_detr.jobs.files import checksum
+from accel_detr.labels.dataset import LabelledImage, LabelledSet
+from accel_detr.media.images import read_picture
+from accel_detr.runs.files import checksum
 
 _SHARE = 0.1
 #: A shorter run of frames goes to one side as a whole.

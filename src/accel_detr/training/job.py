@@ -17,28 +17,28 @@ from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import replace_classes
 from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
+from accel_detr.checkpoints.trainable import choose_parameters, switch_dropout_off
 from accel_detr.common.text import printable
-from accel_detr.data.images import load_image
-from accel_detr.data.labels.collecting import Part
-from accel_detr.data.labels.dataset import Reading
-from accel_detr.data.labels.formats import paths_of, training_splits, with_images
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError
-from accel_detr.jobs.evaluate import evaluate
-from accel_detr.jobs.files import exclusive, replacing
-from accel_detr.jobs.ranks import Ranks
-from accel_detr.jobs.report.page import write_report
+from accel_detr.evaluation.job import evaluate
+from accel_detr.evaluation.report.page import write_report
+from accel_detr.labels.builder import Part
+from accel_detr.labels.dataset import Reading
+from accel_detr.labels.formats import paths_of, training_splits, with_images
+from accel_detr.media.images import load_image
+from accel_detr.runs.distributed import Ranks
+from accel_detr.runs.files import exclusive, replacing
 from accel_detr.training import callbacks, run_folder
-from accel_detr.training.averaging import WeightAverage, running_statistics
 from accel_detr.training.collator import Collator
-from accel_detr.training.labels import check_data
-from accel_detr.training.origin import describe_origin, reconciled
+from accel_detr.training.data_check import check_data
+from accel_detr.training.dataset import Samples
+from accel_detr.training.ema import WeightAverage, running_statistics
+from accel_detr.training.initial_model import class_sources, load_start, prompt_for, rows_by_name, takes_prompts
 from accel_detr.training.recipe import NEW_CLASSES_LR, Recipe
-from accel_detr.training.samples import Samples
-from accel_detr.training.schedule import Schedule
+from accel_detr.training.resume import describe_origin, reconciled
+from accel_detr.training.sampler import Schedule
 from accel_detr.training.settings import Settings
-from accel_detr.training.start import class_sources, load_start, prompt_for, rows_by_name, takes_prompts
-from accel_detr.training.trainable import choose_parameters, switch_dropout_off
 from accel_detr.training.trainer import kit_of, make_arguments, make_optimizer, make_trainer
 
 Location = str | os.PathLike[str]

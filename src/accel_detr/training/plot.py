@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from accel_detr.jobs.files import replacing
+from accel_detr.runs.files import replacing
 
 
 def plot_history(history: list[dict[str, Any]], steps_per_epoch: int, path: Path) -> None:

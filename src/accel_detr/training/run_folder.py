@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from accel_detr.errors import InputError, one_line
-from accel_detr.jobs.files import changed_setting, is_scratch, make_durable, read_settings, replacing, writing
+from accel_detr.runs.files import changed_setting, is_scratch, make_durable, read_settings, replacing, writing
 
 #: 1 has no start, no recipe and no average of the weights. Up to 2, runs drew their held-out images by the seed, and
 #: decoded large JPEGs at a reduced size.

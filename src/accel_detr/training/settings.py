@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from accel_detr.common.limits import check_whole_numbers
+from accel_detr.common.validation import check_whole_numbers
 from accel_detr.errors import InputError
 from accel_detr.training.recipe import NEW_CLASSES_LR
 

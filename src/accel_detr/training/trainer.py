@@ -13,13 +13,13 @@ from transformers.trainer_callback import PrinterCallback
 
 from accel_detr.backend import Backend, TrainerKit
 from accel_detr.checkpoints.class_head import class_heads
-from accel_detr.detection.streams import available_cores
 from accel_detr.errors import AccelDetrError, InputError, one_line
-from accel_detr.jobs.files import writing
 from accel_detr.models.auxiliary import auxiliary_losses
-from accel_detr.training.averaging import WeightAverage
+from accel_detr.runs.files import writing
+from accel_detr.runs.parallel import available_cores
+from accel_detr.training.ema import WeightAverage
 from accel_detr.training.recipe import NEW_HEAD_LR, Recipe
-from accel_detr.training.schedule import Schedule
+from accel_detr.training.sampler import Schedule
 from accel_detr.training.settings import Settings
 
 _WEIGHT_DECAY, _GRADIENT_NORM = 1e-4, 0.1  # as DETR was trained

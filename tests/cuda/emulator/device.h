@@ -54,7 +54,6 @@ T* checked(T* address) {
 template <typename T>
 T __ldg(const T* address) { return *checked(address); }
 
-inline int atomicExch(int* address, int value) { return __atomic_exchange_n(address, value, __ATOMIC_RELAXED); }
 inline void atomicAdd(float* address, float term) {
   float old, sum;
   __atomic_load(address, &old, __ATOMIC_RELAXED);

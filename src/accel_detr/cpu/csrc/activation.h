@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-// Mirrors cpu/dense.py.
+// Mirrors cpu/bindings.py.
 enum Activation : int64_t { kNone, kRelu, kSilu, kGelu };
 
 namespace simd {

@@ -9,7 +9,7 @@ namespace convolution {
 using simd::kLanes;
 using simd::Wide;
 
-constexpr int kMaxTaps = 49;                 // mirrored in cpu/dense.py
+constexpr int kMaxTaps = 49;                 // mirrored in cpu/bindings.py
 constexpr int64_t kGroupBytes = 256 * 1024;  // of weights: half of a small L2 cache
 constexpr int64_t kTasksPerThread = 16, kTilesPerTask = 32;
 constexpr int64_t kFewRowsPerThread = 512;

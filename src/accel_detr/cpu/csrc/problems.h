@@ -1,4 +1,4 @@
-// What Python asks of the dense kernels. cpu/problems.py mirrors these structs, field by field.
+// What Python asks of the dense kernels. cpu/structs.py mirrors these structs, field by field.
 #pragma once
 
 #include "activation.h"

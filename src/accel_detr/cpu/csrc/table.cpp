@@ -4,7 +4,7 @@
 #include "floats.h"
 #include "int8.h"
 
-// Mirrors cpu/table.py. Workspaces are in bytes.
+// Mirrors cpu/kernel_table.py. Workspaces are in bytes.
 struct KernelRow {
   const char* format;
   const char* instructions;

@@ -243,20 +243,16 @@ __device__ inline void scatter(const Problem& p, const Place& place, const Sampl
   }
 }
 
-// How the value's gradient is collected. The last two leave the sums to `gather`.
-enum class Route { kAtomic, kLinked, kSorted };
+// How the value's gradient is collected. The second leaves the sums to `gather`.
+enum class Route { kAtomic, kSorted };
 
-template <Route route>
-__device__ inline void link_corners(const Problem& p, const Place& place, const Sample& sample, long long index) {
-  int next[4] = {-1, -1, -1, -1};
+// Notes which pixel each corner reads, and its share. `link_sorted` then joins the corners into lists.
+__device__ inline void note_corners(const Problem& p, const Place& place, const Sample& sample, long long index) {
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
-    const int link = int(4 * index + corner), slot = sample.has(corner) ? int(place.slot(p, sample.pixel(corner))) : -1;
-    if (route == Route::kSorted) p.slots[link] = slot;
-    if (route == Route::kLinked && slot >= 0) next[corner] = atomicExch(p.first_links + slot, link);
+    p.slots[4 * index + corner] = sample.has(corner) ? int(place.slot(p, sample.pixel(corner))) : -1;
+    p.links[4 * index + corner] = {-1, sample.share(corner)};
   }
-#pragma unroll
-  for (int corner = 0; corner < 4; ++corner) p.links[4 * index + corner] = {next[corner], sample.share(corner)};
 }
 
 // The unused denoising queries of a batch get none. They all sample the same pixels, and would queue there to add zeros.
@@ -308,16 +304,12 @@ __device__ inline void backward(const Problem& p) {
     const float2 slope = {own.weight * along_x * own.width, own.weight * along_y * level_of(p, point).height};
     reinterpret_cast<float2*>(p.grad_locations)[index] = p.discrete ? float2{} : slope;
     p.grad_weights[index] = grad_weight;
-    if (route != Route::kAtomic) link_corners<route>(p, place, own, index);
+    if (route == Route::kSorted) note_corners(p, place, own, index);
   }
 }
 
 KERNEL backward_atomic(const __grid_constant__ Problem p) {
   backward<Route::kAtomic>(p);
-}
-
-KERNEL backward_linked(const __grid_constant__ Problem p) {
-  backward<Route::kLinked>(p);
 }
 
 KERNEL backward_sorted(const __grid_constant__ Problem p) {

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from accel_detr.engine import gate
-from accel_detr.engine.fusion import layers
+from accel_detr.engine.fusion import folding
 from accel_detr.engine.fusion.trace import Graph, Node
 
 
@@ -17,7 +17,7 @@ def fuse(graph: Graph) -> Graph:
             continue
         conv = convs[0]
         if node.kind == "activation":
-            conv.activation = layers.activation_of(node.module)
+            conv.activation = folding.activation_of(node.module)
         elif len(conv.inputs) > 1:  # after the residual, only an activation fits
             continue
         elif node.kind == "norm" and len(conv.branches) == 1 and conv.branches[0][1] is None:

@@ -13,7 +13,7 @@ from accel_detr.backend import Backend
 from accel_detr.common.autocast import compute_dtype, without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import as_stock_lays_it_out
-from accel_detr.engine.fusion import layers, learning, patterns
+from accel_detr.engine.fusion import folding, patterns, with_gradients
 from accel_detr.engine.fusion.trace import Graph, Node
 from accel_detr.reference.convolution import FoldedConv
 
@@ -44,7 +44,7 @@ class Plan:
         last_reader = {source: node for node in graph.nodes for source in node.inputs if source not in graph.outputs}
         self._steps = [
             _Step(
-                learning.bind(node, backend) if learns else bind(node, graph, backend, device, precision),
+                with_gradients.bind(node, backend) if learns else bind(node, graph, backend, device, precision),
                 [slot[source] for source in node.inputs],
                 [slot[source] for source in node.inputs if last_reader.get(source) is node],
                 node.kind not in ("add", "conv"),
@@ -86,7 +86,7 @@ def _bind(node: Node, graph: Graph, backend: Backend, device: torch.device, prec
         return node.module
     dtype = compute_dtype(device, node.branches[0][0].weight.dtype)
     with without_autocast(device):
-        folded = reduce(FoldedConv.plus, (layers.fold(conv, norm) for conv, norm in node.branches))
+        folded = reduce(FoldedConv.plus, (folding.fold(conv, norm) for conv, norm in node.branches))
         folded = replace(
             folded, activation=node.activation, precision=precision, is_private=patterns.is_private(graph, node)
         )

@@ -15,7 +15,7 @@ from accel_detr.engine.fusion import patterns
 from accel_detr.engine.fusion.plan import NotATensorError, Plan
 from accel_detr.engine.fusion.trace import Graph, trace
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.override import Override, WatchesWeights, install
+from accel_detr.engine.overrides import Override, WatchesWeights, install
 from accel_detr.engine.runtime import Runtime
 
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 from torch import nn
 
 from accel_detr.engine import gate
-from accel_detr.engine.fusion import layers
-from accel_detr.engine.override import Override
+from accel_detr.engine.fusion import folding
+from accel_detr.engine.overrides import Override
 from accel_detr.reference.convolution import Activation
 
 
@@ -121,8 +121,8 @@ def _must_be_called(module: nn.Module) -> bool:
 
 
 def _leaf(module: nn.Module, source: Node) -> Node:
-    if layers.is_conv(module):
+    if folding.is_conv(module):
         return Node("conv", [source], branches=[(module, None)])
-    if layers.is_foldable_norm(module):
+    if folding.is_foldable_norm(module):
         return Node("norm", [source], module)
-    return Node("activation" if layers.activation_of(module) else "opaque", [source], module)
+    return Node("activation" if folding.activation_of(module) else "opaque", [source], module)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from accel_detr.common.autocast import widened
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.overrides import Override, by_name
 from accel_detr.engine.stack import Stack, stack_of
 from accel_detr.losses.targets import unpad_targets
 from accel_detr.models.layers.blocks import records_layers

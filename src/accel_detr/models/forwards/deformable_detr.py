@@ -10,7 +10,7 @@ from torch import Tensor
 from accel_detr.common.autocast import widen, widened
 from accel_detr.engine import gate, wanted
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.overrides import Override, by_name
 from accel_detr.engine.stack import Stack
 from accel_detr.models.forwards.common import PaddedPyramidForward, Pyramid, box_logits_of, select, tokens
 from accel_detr.models.layers import blocks

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from accel_detr.common.autocast import widened
 from accel_detr.engine import wanted
-from accel_detr.engine.override import by_name
+from accel_detr.engine.overrides import by_name
 from accel_detr.engine.stack import Stack, stack_of
 from accel_detr.models.forwards.common import OwnForward
 from accel_detr.models.layers import blocks

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from accel_detr.common.autocast import widen
-from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.overrides import Override, by_name
 from accel_detr.models.forwards.common import PaddedPyramidForward, box_logits_of, select
 from accel_detr.models.layers.attention import additive_mask
 

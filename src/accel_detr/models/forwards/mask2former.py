@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import widened
-from accel_detr.engine.override import by_name
+from accel_detr.engine.overrides import by_name
 from accel_detr.models.forwards.common import tokens
 from accel_detr.models.layers.geometry import Float32Ratios
 

@@ -13,7 +13,7 @@ from accel_detr.engine.constants import constant
 from accel_detr.losses.denoising import make_denoising_group
 from accel_detr.losses.matching import Targets
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
-from accel_detr.models.forwards.refining import decode
+from accel_detr.models.forwards.rt_detr_decoder import decode
 from accel_detr.models.layers.backbone import feature_maps
 from accel_detr.models.layers.geometry import Float32Anchors, anchor_logits
 from accel_detr.reference.deformable import Shapes

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from accel_detr.engine import gate
 from accel_detr.engine.islands import precision_now
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 from accel_detr.reference.attention import attention_with_weights
 
 IMPLEMENTATION = "accel_detr"
@@ -67,10 +67,6 @@ class InterfaceAttention(FusedAttention):
 
     def _on_remove(self) -> None:
         self.config = self.__dict__.pop("_model_config")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        AttentionInterface.register(IMPLEMENTATION, _interface_attention)  # this may be a new process
-        super().__setstate__(state)
 
 
 def _interface_attention(

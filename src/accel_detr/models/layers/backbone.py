@@ -10,7 +10,7 @@ from accel_detr.engine import gate
 from accel_detr.engine.fusion.region import last_output
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.islands import precision_now
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 
 
 class KeepsNaN(Override):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from accel_detr.common.autocast import compute_dtype, widen, without_autocast
 from accel_detr.engine import gate
-from accel_detr.engine.dense import is_plain_linear
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.override import Override
+from accel_detr.engine.kernel_layers import is_plain_linear
+from accel_detr.engine.overrides import Override
 from accel_detr.models.layers.geometry import level_sizes
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.placement import Placement

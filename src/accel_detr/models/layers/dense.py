@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel_detr.engine.dense import LayerNorm, Linear, MaxPool, is_plain_linear
 from accel_detr.engine.float32 import Float32Head
-from accel_detr.engine.override import Override
+from accel_detr.engine.kernel_layers import LayerNorm, Linear, MaxPool, is_plain_linear
+from accel_detr.engine.overrides import Override
 
 #: The last two are Mask2Former's. Its decoder has the batch second, where int8 would centre tokens across images.
 _ALWAYS_FLOAT = ("sampling_offsets", "class_predictor", "transformer_module")

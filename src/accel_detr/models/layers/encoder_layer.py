@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.engine import gate
-from accel_detr.engine.dense import activated, normalised_sum
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.kernel_layers import activated, normalised_sum
+from accel_detr.engine.overrides import Override, by_name
 from accel_detr.engine.stack import stack_of
 from accel_detr.models.layers import blocks
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import widen
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 from accel_detr.errors import InputError
 
 

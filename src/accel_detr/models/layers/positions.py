@@ -11,7 +11,7 @@ from accel_detr.common.autocast import compute_dtype, widen, widened, without_au
 from accel_detr.engine import gate
 from accel_detr.engine.constants import constant
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.override import Override
+from accel_detr.engine.overrides import Override
 
 
 def _described(features: Tensor, *rest: Any) -> list[Any]:

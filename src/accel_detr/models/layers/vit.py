@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from accel_detr.common.autocast import without_autocast
 from accel_detr.engine.constants import constant
-from accel_detr.engine.override import Override, by_name
+from accel_detr.engine.overrides import Override, by_name
 from accel_detr.engine.stack import stack_of
 from accel_detr.models.layers import blocks
 from accel_detr.reference.norm import SummedNorm

@@ -1,0 +1,117 @@
+"""Which layers run in int8 or bf16 on our own kernels, and whether this CPU can do that."""
+
+import ctypes
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import FusedConv
+from accel_detr.common.autocast import without_autocast
+from accel_detr.common.precision import Precision
+from accel_detr.cpu import bindings, convolution, functional, kernel_table, native
+from accel_detr.cpu.convolution import NativeConv
+from accel_detr.cpu.linear import NativeLinear
+from accel_detr.reference.attention import attention_with_weights
+from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.hardware import cpu_flags
+from accel_detr.reference.linear import FoldedLinear
+
+#: With fewer inputs or outputs, int8 costs accuracy and saves no time.
+_FEWEST_INT8_CHANNELS = 32
+#: Without VNNI, shorter sums than this are no faster in int8, and they round the most.
+_FEWEST_7_BIT_PRODUCTS = 128
+#: Of input and output channels. With more, transforming the weights in each call costs what Winograd's method saves.
+_MOST_WINOGRAD_PAIRS = 384 * 384
+_INSTRUCTIONS = {Precision.INT8: "AVX2", Precision.BF16: "AVX-512 BF16"}
+
+
+def problem(precision: Precision) -> str | None:
+    """Why our kernels cannot run in it."""
+    if precision not in _INSTRUCTIONS:
+        return f"there are no {precision} kernels of ours"
+    if precision is Precision.BF16 and "amx_bf16" in cpu_flags():
+        return "oneDNN uses this CPU's matrix units"
+    return native.problem() or _check_rows(native.library(), precision)
+
+
+@cache
+def _check_rows(library: ctypes.CDLL, precision: Precision) -> str | None:
+    """Once, since what runs depends on the user's compiler and CPU."""
+    if not kernel_table.places_of(precision):
+        return f"our {precision} kernels need a CPU with {_INSTRUCTIONS[precision]}, and a compiler that knows it"
+
+    def wave(*shape: int) -> Tensor:  # not random: the user's generator stays untouched
+        values = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu").square().sin()
+        return values.view(shape).bfloat16().float()
+
+    x = wave(1, 64, 5, 6)
+    pairs: list[tuple[Any, Tensor]] = []
+    with torch.no_grad(), without_autocast(x.device):
+        for columns in {kernel_table.rows()[place].tile_columns for place in kernel_table.places_of(precision)}:
+            conv = FoldedConv(wave(columns, 64, 3, 3), wave(columns), (1, 1), (1, 1), (1, 1), 1)
+            pairs.append((NativeConv(conv, precision, torch.bfloat16)(x), conv(x)))
+            if precision is Precision.BF16:
+                query, key, value = wave(3, 1, 1, 49, columns).bfloat16()
+                exact, _ = attention_with_weights(query.float(), key.float(), value.float(), None, 0.1, 0.0)
+                pairs.append((functional.attention(query, key, value, None, 0.1), exact))
+    is_right = all((actual - exact).norm() < 0.05 * exact.norm() for actual, exact in pairs)
+    return None if is_right else f"our {precision} kernels gave a wrong result on this CPU; try another compiler in CXX"
+
+
+def _takes(weight: Tensor, precision: Precision) -> bool:
+    """Whether a row of this precision can multiply by [out, in, ...] weights."""
+    if not functional.is_plain(weight, precision.dtype) or weight.ndim < 2 or not weight.numel():
+        return False
+    outputs, inputs = weight.shape[:2]
+    if precision is Precision.BF16:
+        return inputs % 2 == 0
+    pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= bindings.MAX_INT8_DEPTH
+    return pays and bool(weight.sum().isfinite())
+
+
+def _is_better_in_float32(conv: FoldedConv) -> bool:
+    """Winograd's method is almost three times as fast as a direct fp32 product. Only VNNI beats that."""
+    if conv.precision is Precision.BF16:
+        return convolution.suits_winograd(conv)
+    outputs, inputs, height, width = conv.weight.shape
+    if kernel_table.rows()[kernel_table.best("int8", outputs)].input_bits == 8:
+        return False
+    is_thin = inputs * height * width < _FEWEST_7_BIT_PRODUCTS
+    return is_thin or (convolution.suits_winograd(conv) and inputs * outputs <= _MOST_WINOGRAD_PAIRS)
+
+
+def fuse(conv: FoldedConv) -> NativeConv | None:
+    """For a precision that has no `problem`. None if the convolution is left to oneDNN."""
+    # Between our own convolutions, bf16 halves the memory traffic, and rounds less than int8 does.
+    dtype = torch.bfloat16 if conv.is_private else conv.precision.dtype
+    fits = conv.groups == 1 and conv.weight[0, 0].numel() <= bindings.MAX_TAPS and not convolution.reads_rows(conv)
+    if fits and _takes(conv.weight, conv.precision) and not _is_better_in_float32(conv):
+        return NativeConv(conv, conv.precision, dtype)
+    fits = conv.weight.dtype == conv.precision.dtype and convolution.fits(conv.to(torch.float32))
+    if not fits:
+        return None
+    reads_image = convolution.reads_rows(conv) and not problem(Precision.BF16)
+    return NativeConv(conv, "bf16" if reads_image else "fp32", dtype)
+
+
+def on_float32(conv: FusedConv) -> FusedConv:
+    """A convolution of oneDNN's, among ones of ours that may hand it bf16."""
+
+    def call(x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
+        return conv(x.float(), None if residual is None else residual.float(), overwrite_residual)
+
+    return call
+
+
+def prepare_linear(linear: FoldedLinear) -> NativeLinear | None:
+    weight, bias = linear.weight, linear.bias
+    is_sound = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and bias.is_cpu))
+    has_bf16 = problem(Precision.BF16) is None
+    dtype = torch.bfloat16 if linear.is_private and has_bf16 else linear.precision.dtype
+    if linear.stays_float:
+        linear = replace(linear.to(torch.bfloat16), bias=bias, precision=Precision.BF16)
+        is_sound = is_sound and has_bf16
+    return NativeLinear(linear, dtype) if is_sound and _takes(linear.weight, linear.precision) else None

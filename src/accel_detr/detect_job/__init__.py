@@ -1,0 +1,1 @@
+"""What `accel-detr detect` writes, and how it resumes."""

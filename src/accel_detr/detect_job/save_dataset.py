@@ -1,0 +1,166 @@
+"""`--save-dataset`: the detections as a data set, in which people correct boxes and need not draw them."""
+
+import io
+import itertools
+import os
+import shutil
+import urllib.parse
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from accel_detr.detect_job.outputs import Outputs, is_same_place
+from accel_detr.detect_job.resume import Progress
+from accel_detr.detect_job.save_crops import safe_name
+from accel_detr.detect_job.save_video import with_frames
+from accel_detr.detect_job.saver import Records, Saver
+from accel_detr.detection.results import Detections
+from accel_detr.errors import InputError
+from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
+from accel_detr.labels.formats import FORMATS
+from accel_detr.media.images import read_header
+from accel_detr.media.source import Source, identity, is_remote
+from accel_detr.media.urls import HIDDEN
+from accel_detr.runs.files import remove_scratch, replacing, writing
+
+_SIGNATURES = {b"\xff\xd8\xff": ".jpg", b"\x89PN": ".png"}
+_NOTE = "data set"
+
+
+class DatasetSaver(Saver):
+    """Writes the whole set at the end. It never replaces one, which may hold days of corrections."""
+
+    flag = "--save-dataset"
+    needs_records = True
+
+    def __init__(self, target: Path, format: str = "coco") -> None:
+        super().__init__(target)
+        self._format = format
+
+    def check_request(self, sources: list[Source], places: list[Path]) -> None:
+        for source in sources:
+            if source.is_live:
+                raise InputError(f"--save-dataset cannot read the frames of {source.name} again. Record a file first.")
+        for place in places:
+            if place is not self.target and Path(os.path.realpath(place)).is_relative_to(os.path.realpath(self.target)):
+                raise InputError(f"{self.target} is for the data set alone. Put {place} somewhere else.")
+
+    def _lock_target(self) -> Path:
+        return Path(os.path.realpath(self.target))
+
+    def _tie_to_run(self, outputs: Outputs) -> bool:
+        """Leave it untied: any run's rows may be saved as a set, in any new folder."""
+        return False
+
+    def claim(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
+        self._sources = {source.identity: source for source in sources}
+        return super().claim(outputs, sources)
+
+    def check(self, outputs: Outputs, progress: Progress) -> None:
+        with writing(self.target):
+            is_taken = os.path.lexists(self.target) and not (self.target.is_dir() and not os.listdir(self.target))
+        note = outputs.notes.get(_NOTE, {})
+        self._is_done = (
+            is_taken
+            and not progress.todo
+            and is_same_place(note, outputs.place_of(self.target))
+            and note["contents"] == [self._format, outputs.checksum()]
+        )
+        if is_taken and not self._is_done:
+            raise InputError(f"{self.target} is not empty. Choose a new folder for --save-dataset.")
+
+    def clean(self) -> None:
+        remove_scratch(self._lock_target())
+
+    def close(self, outputs: Outputs, records: Records) -> None:
+        if self._is_done:
+            self._note(outputs)  # the rows may have been renamed
+            return
+        classes = _class_list(self._names)
+        if not any(record.get("detections") for record in records()):
+            raise InputError(f"Nothing was found, so {self.target} was not written. Lower --threshold.")
+        layout = FORMATS[self._format].write
+        assert layout is not None
+        # A folder cannot take the place of one that has files.
+        with replacing(self._lock_target(), self._is_resumable) as root:
+            (root / layout.images).mkdir(parents=True)
+            images = list(self._copied(records, root / layout.images))
+            layout.write(LabelledSet(classes, images, []), root)
+            self._note(outputs)  # first, so that the set is known whenever it is there
+        self.written.append(self.target)
+
+    def _note(self, outputs: Outputs) -> None:
+        outputs.notes[_NOTE] = outputs.place_of(self.target) | {"contents": [self._format, outputs.checksum()]}
+        outputs.save_notes()
+
+    def _copied(self, records: Records, folder: Path) -> Iterator[LabelledImage]:
+        """Copy each picture into the folder, and yield it with its boxes."""
+        taken: set[str] = set()
+        good = (record for record in records() if "error" not in record)
+        for name, group in itertools.groupby(good, lambda record: record["image"]):
+            try:
+                for result in self._with_pictures(name, group):
+                    path = _copy(result, folder / _free_stem(result, taken))
+                    yield LabelledImage(str(path), (result.width, result.height), list(_annotations(result)))
+            except InputError as error:
+                warnings.warn(f"{error} It is left out of {self.target}.", stacklevel=1)
+
+    def _with_pictures(self, name: str, records: Iterable[dict[str, Any]]) -> Iterator[Detections]:
+        source = self._sources.get(identity(name)) or Source.of(name)
+        if source.is_live or (identity(name) not in self._sources and source.url and HIDDEN in name):
+            raise InputError(f"{name} is not among the sources, and cannot be read by that name.")
+        results = map(Detections.from_dict, records)
+        if source.is_video:
+            yield from with_frames(source, results, self._decoding)
+            return
+        for result in results:
+            result.source = source if source.url else name
+            result.levels = self._decoding.levels
+            yield result
+
+
+def _class_list(names: Mapping[int, str]) -> list[str]:
+    """Return a name of its own for each of the model's label ids, so that sets from one model can be joined."""
+    classes: dict[str, None] = {}
+    for label_id in range(max(names) + 1):
+        name = names.get(label_id, str(label_id))
+        classes[f"{name} ({label_id})" if name in classes else name] = None
+    return list(classes)
+
+
+def _annotations(result: Detections) -> Iterator[Annotation]:
+    for _, label_id, _, (left, top, right, bottom) in result:
+        if right > left and bottom > top:
+            area = (right - left) * (bottom - top)
+            yield Annotation("", label_id, (left, top, right, bottom), area, False)
+
+
+def _free_stem(result: Detections, taken: set[str]) -> str:
+    """Label files go by the stem, and some file systems ignore case."""
+    name = result.image or ""
+    stem = safe_name(PurePath(urllib.parse.urlsplit(name).path if is_remote(name) else name).stem).replace(".", "_")
+    if result.frame is not None:
+        stem += f"_frame_{result.frame:06}"  # by which `train` knows not to hold out single frames
+    if result.page is not None:
+        stem += f"_page_{result.page:04}"
+    stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    stem = next(free for free in stems if free.casefold() not in taken and free.casefold() != "classes")
+    taken.add(stem.casefold())
+    return stem
+
+
+def _copy(result: Detections, stem: Path) -> Path:
+    """Tools disagree about EXIF rotation and rarer formats, so such pictures are saved as they were seen."""
+    source = result.source
+    if isinstance(source, str) and not result.levels and read_header(source) == ((result.width, result.height), 1):
+        with open(source, "rb") as file:
+            suffix = _SIGNATURES.get(file.read(3))
+        if suffix:
+            return Path(shutil.copyfile(source, stem.with_suffix(suffix)))
+    picture = result.picture()
+    picture.info.clear()
+    kind = "JPEG" if max(picture.size) <= 65500 else "PNG"
+    picture.save(encoded := io.BytesIO(), kind, quality=95)
+    (path := stem.with_suffix(".jpg" if kind == "JPEG" else ".png")).write_bytes(encoded.getbuffer())
+    return path

@@ -1,0 +1,241 @@
+"""Takes images through a model in three steps: prepare each one, submit a batch, and collect its results."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
+from accel_detr.checkpoints.readout import Candidates, Readout
+from accel_detr.detection.preparing import prepare
+from accel_detr.detection.results import Detections
+from accel_detr.engine import gate, wanted
+from accel_detr.engine.runtime import Runtime
+from accel_detr.errors import InputError
+from accel_detr.media.images import ImageInput, Size
+
+_LARGEST_SIDE_TRIED = 4096
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked about an image."""
+
+    preprocessing: Preprocessing
+    readout: Readout
+    threshold: float
+    #: The label ids to keep. None keeps all.
+    label_ids: list[int] | None = None
+    clip: bool = True
+
+    @cached_property
+    def passes(self) -> list[Readout]:
+        return self.readout.passes()
+
+
+@dataclass(frozen=True)
+class Item:
+    """An image that is ready for the model, or that has an error."""
+
+    request: Request
+    #: Yet without boxes.
+    result: Detections
+    #: [H,W,3] uint8, with the picture in its top left corner. None if there is an error.
+    canvas: Tensor | None
+    #: Of the picture on the canvas.
+    size: Size
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Return what the items of one batch have in common. Their thresholds and label ids may differ."""
+        if self.canvas is None:
+            return None
+        return self.canvas.shape, self.request.preprocessing, self.request.readout.key
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Items that have been submitted."""
+
+    items: list[Item]
+    batch_size: int
+    #: Waits for their candidates. None if the items have errors, and were not sent.
+    download: Callable[[], Tensor] | None = None
+    #: Tells whether the weights were edited in a way that left no other trace.
+    were_weights_edited: Callable[[], bool] = lambda: False
+    seconds: float = 0.0
+
+
+class Runner:
+    """Runs an optimized model. `prepare` may be called from any thread, and a device works until `collect`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._normaliser: tuple[tuple[Preprocessing, torch.device], Normaliser] | None = None
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.model._runtime  # a later `optimize` replaces it
+
+    def prepare(self, image: ImageInput | InputError, request: Request, page: int = 1) -> Item:
+        """Decode, resize and pad one image. If that fails, the item's result has the error."""
+        return Item(request, *prepare(image, request.preprocessing, page))
+
+    def submit(self, items: list[Item], batch_size: int) -> Batch:
+        """Send up to `batch_size` items with one `batch_key` through the model."""
+        if any(item.batch_key != items[0].batch_key for item in items[1:]):
+            raise ValueError("The items of a batch must have one batch_key.")
+        if items[0].canvas is None:
+            return Batch(items, batch_size)
+        try:
+            return self._send(items, batch_size)
+        except RuntimeError as error:
+            if not _lacks_positions(error):
+                raise
+        return Batch(self._too_small(items), batch_size)
+
+    def collect(self, batch: Batch) -> list[Detections]:
+        """Wait for a batch, and return a result for each item."""
+        if batch.download is None:
+            return [item.result for item in batch.items]
+        start = time.perf_counter()
+        packed = batch.download().numpy()
+        if batch.were_weights_edited():
+            self.runtime.cache.drop()
+            return self.collect(self.submit(batch.items, batch.batch_size))
+        model_ms = 1000 * (batch.seconds + time.perf_counter() - start) / len(batch.items)
+        return [
+            self._result_of(item, Candidates.unpacked(packed[index]), model_ms)
+            for index, item in enumerate(batch.items)
+        ]
+
+    def filled_size(self, count: int, batch_size: int, preprocessing: Preprocessing) -> int:
+        """Return the size that a batch of this many images runs at. Each size costs a graph or a compilation."""
+        if count == 1 or not preprocessing.sizing.buckets:
+            return count
+        if self.runtime.compile or self.runtime.backend.compiles_each_shape:
+            return batch_size
+        power_of_two = 1 << (count - 1).bit_length()
+        return min(power_of_two, batch_size)
+
+    def _send(self, items: list[Item], batch_size: int) -> Batch:
+        request, backend = items[0].request, self.runtime.backend
+        count = self.filled_size(len(items), batch_size, request.preprocessing)
+        with backend.turn(), torch.no_grad():
+            start = time.perf_counter()
+            inputs = self._inputs_for(items + items[-1:] * (count - len(items)))
+            were_weights_edited = self._start_checking_weights()
+            found = []
+            with wanted.only(request.readout.outputs if self._may_ask_for_less() else None):
+                for readout in request.passes:
+                    outputs = self.model(**inputs, **readout.text_inputs(count), return_dict=True)
+                    found.append(readout(outputs).packed())
+            download = backend.download(found[0] if len(found) == 1 else torch.cat(found, 1))
+        return Batch(items, batch_size, download, were_weights_edited, time.perf_counter() - start)
+
+    def _inputs_for(self, items: list[Item]) -> dict[str, Tensor]:
+        preprocessing, device, backend = items[0].request.preprocessing, self.model.device, self.runtime.backend
+        pixels = backend.upload_stacked([item.canvas for item in items if item.canvas is not None], device)
+        sizes = None
+        if preprocessing.sizing.is_padded:
+            sizes = backend.upload_stacked([torch.tensor(item.size, dtype=torch.int32) for item in items], device)
+        inputs = self._normaliser_for(preprocessing, device)(pixels, sizes, self.model.dtype)
+        # Without a mask, attention has faster kernels, and positions are constants.
+        if sizes is None or "pixel_mask" not in self.model._argument_names:
+            inputs.pop("pixel_mask", None)
+        return inputs
+
+    def _normaliser_for(self, preprocessing: Preprocessing, device: torch.device) -> Normaliser:
+        latest = self._normaliser  # read once, since another thread may replace it
+        if latest is None or latest[0] != (preprocessing, device):
+            latest = (preprocessing, device), Normaliser(preprocessing, device)
+            self._normaliser = latest
+        return latest[1]
+
+    def _start_checking_weights(self) -> Callable[[], bool]:
+        backend = self.runtime.backend
+        if self.model.device.type == "cpu" and not backend.runs_ahead:  # the weight cache has seen to it
+            return lambda: False
+        return self.runtime.cache.samples(self.model, backend).start()
+
+    def _may_ask_for_less(self) -> bool:
+        """Tell whether outputs may be left out. A user's hook or subclass may read any of them."""
+        parts = [self.model, *self.model.children()]
+        return not (self.model._overrides_forward or gate.has_global_hooks() or any(map(gate.is_intercepted, parts)))
+
+    def _too_small(self, items: list[Item]) -> list[Item]:
+        """Return the items with errors. Where the size was chosen for all images, raise the first one."""
+        smallest = self._smallest_size(items[0])
+        failed = []
+        for item in items:
+            width, height = item.size
+            error = (
+                f"At {width}x{height} pixels, {item.result.image or 'this image'} has fewer positions than the model "
+                f"has queries. The smallest size that works is {smallest} (--size)."
+            )
+            if item.request.preprocessing.sizing.rule != "unchanged":
+                raise InputError(error)
+            failed.append(replace(item, result=replace(item.result, error=error)))
+        return failed
+
+    def _smallest_size(self, item: Item) -> int:
+        """Return the shortest side that the model takes. It is tried out, since each backbone has its own strides."""
+        sizing = item.request.preprocessing.sizing
+        step = max(16, sizing.multiple)
+        side = step * (max(32, min(item.size)) // step)
+        while True:
+            side += step
+            larger = sizing.with_shorter_side(side)
+            size = larger.resized((item.result.width, item.result.height))
+            width, height = larger.canvas(size)
+            try:
+                self._send([replace(item, canvas=torch.zeros(height, width, 3, dtype=torch.uint8), size=size)], 1)
+                return side
+            except RuntimeError as error:
+                if not _lacks_positions(error) or side > _LARGEST_SIDE_TRIED:
+                    raise
+
+    def _result_of(self, item: Item, candidates: Candidates, model_ms: float) -> Detections:
+        start, request, result = time.perf_counter(), item.request, item.result
+        if not (np.isfinite(candidates.boxes).all() and np.isfinite(candidates.scores).all()):
+            name = result.image or "this image"
+            error = f"The model's output for {name} is not finite. Check its weights, or try fp32."
+            return replace(result, error=error)
+        kept = _selected(candidates, request)
+        boxes = kept.boxes
+        frame = request.preprocessing.sizing.frame
+        if frame:
+            boxes = boxes * np.divide(frame * 2, item.size * 2, dtype=np.float32)
+        if request.clip:
+            boxes = boxes.clip(0, 1)
+        result.boxes = boxes * np.array([result.width, result.height] * 2, np.float32)
+        result.scores = kept.scores
+        result.label_ids = kept.label_ids
+        result.labels = [request.readout.names.get(number, str(number)) for number in kept.label_ids.tolist()]
+        result.timings |= {"model": model_ms, "postprocess": 1000 * (time.perf_counter() - start)}
+        return result
+
+
+def _selected(candidates: Candidates, request: Request) -> Candidates:
+    """Return the candidates that were asked for, the most confident first."""
+    is_kept = candidates.scores >= request.threshold
+    if request.label_ids is not None:
+        is_kept &= np.isin(candidates.label_ids, request.label_ids)
+    kept = candidates.at(is_kept)
+    kept = kept.at(np.argsort(-kept.scores, kind="stable"))
+    if request.readout.overlap_limit is None:
+        return kept
+    from torchvision.ops import batched_nms
+
+    tensors = map(torch.from_numpy, (kept.boxes, kept.scores, kept.label_ids))
+    return kept.at(batched_nms(*tensors, request.readout.overlap_limit).numpy())
+
+
+def _lacks_positions(error: RuntimeError) -> bool:
+    """Tell whether a two-stage model's `topk` has found fewer positions than it has queries."""
+    return "selected index k out of range" in str(error) or "k not in range" in str(error)

@@ -1,0 +1,234 @@
+"""Which calls are recorded as graphs, and how they are replayed safely. Backends only do the recording."""
+
+import gc
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_detr.backend import Backend, Forward, TensorFunction
+from accel_detr.common.autocast import autocast
+from accel_detr.common.tensors import with_tensors
+from accel_detr.engine import constants
+from accel_detr.engine.graphs.capture_checks import CaptureError, Recording
+from accel_detr.errors import InputError, one_line
+
+LIMIT_VARIABLE = "ACCEL_DETR_MAX_GRAPHS"
+_DEFAULT_LIMIT = 16
+#: A graph makes room only after this many calls without it, so more shapes than graphs cannot cause endless captures.
+IDLE_CALLS = 256
+_REMEMBERED_SHAPES = 1024
+#: Another thread can spoil a capture, and so can a passing lack of memory.
+_ATTEMPTS = 2
+_NO_KEY = "an argument is no tensor, number or text, or a graph of the caller's is being captured"
+
+_one_capture_at_a_time = threading.Lock()
+
+
+def graph_limit() -> int:
+    text = os.environ.get(LIMIT_VARIABLE, "").strip() or str(_DEFAULT_LIMIT)
+    if not text.isdecimal() or not int(text):
+        raise InputError(f"{LIMIT_VARIABLE} is {text!r}. Make it a whole number of 1 or more.")
+    return int(text)
+
+
+@dataclass
+class _Graph:
+    replay: TensorFunction
+    outputs: Any  # as returned during the capture; each replay's tensors take their places
+    operands: Any  # a graph holds addresses only, so this keeps what it reads alive
+    last_used: int = 0
+
+
+@dataclass
+class _Shape:
+    """A shape of inputs that has run, and has no graph."""
+
+    attempts_left: int = _ATTEMPTS
+    failure: str | None = None
+
+
+class GraphCache:
+    """Graphs for one state of a model's weights. Its owner drops it when they change.
+
+    A shape runs plainly the first time, which prepares weights and kernels and lets bad input raise as usual. It is
+    captured when it comes again.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        operands: Callable[[], Any],
+        compiled: bool,
+        on_failure: Callable[[str], None] = lambda reason: None,
+    ) -> None:
+        self._backend, self._operands, self._compiled, self._on_failure = backend, operands, compiled, on_failure
+        self._limit = graph_limit()
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._seen: OrderedDict[Hashable, _Shape] = OrderedDict()
+        self._cast_weights: dict[Hashable, Tensor] | None = {}
+        self._lock = threading.Lock()
+        self._calls = 0
+        self.replays = 0
+        #: Why the latest call was not replayed.
+        self.obstacle: str | None = None
+        #: For the owner: the values of the model's config, and the settings that it made of them.
+        self.config_reading: tuple[list[Any], Hashable] = [], None
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
+        """Return `forward(**arguments)` in tensors of the caller's own. `settings` is whatever else changes it."""
+        key, tensors = self._key(arguments, device, settings)
+        if key is None:
+            self.obstacle = _NO_KEY
+            return forward(**arguments)
+        with self._lock:
+            if key in self._graphs and not torch.is_inference_mode_enabled():
+                return self._replay(self._graphs[key], tensors)
+        with _replayable_state(device):
+            with self._lock:
+                obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
+                if obstacle is None:
+                    return self._replay(self._graphs[key], tensors)
+                self._calls += 1
+                self.obstacle = obstacle
+            outputs = forward(**arguments)
+        with self._lock:
+            self._note(key)
+        return outputs
+
+    def replay(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
+        """Return the outputs from a graph, or None if the call gets no graph."""
+        key, tensors = self._key(arguments, device, settings)
+        if key is None:
+            self.obstacle = _NO_KEY
+            return None
+        with _replayable_state(device), self._lock:
+            self.obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
+            if self.obstacle is None:
+                return self._replay(self._graphs[key], tensors)
+            self._calls += 1
+            self._note(key)
+        return None
+
+    def _note(self, key: Hashable) -> None:
+        self._seen.setdefault(key, _Shape())
+        if len(self._seen) > _REMEMBERED_SHAPES:
+            self._seen.popitem(last=False)
+
+    def _key(self, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> tuple[Any, list[Tensor]]:
+        tensors: list[Tensor] = []
+        signature, numerics = _signature(arguments, tensors), self._backend.graph_settings()
+        if signature is None or numerics is None or not tensors:
+            return None, tensors
+        return (signature, settings, numerics, _autocast_type(device)), tensors
+
+    def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
+        self._calls += 1
+        self.replays += 1
+        graph.last_used, self.obstacle = self._calls, None
+        copies = [output.clone() for output in graph.replay(tensors)]
+        self._backend.mark_step()  # lazy copies must be made before the next replay
+        return with_tensors(graph.outputs, copies)
+
+    def _try_to_add(
+        self, key: Hashable, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
+    ) -> str | None:
+        """Returns why the call gets no graph this time."""
+        shape = self._seen.get(key)
+        if shape is None:
+            return "a shape is captured at its second call"
+        if not shape.attempts_left:
+            return shape.failure
+        if not self._has_room():
+            return f"{self._limit} other shapes hold the graphs; pad images to fewer sizes, or raise {LIMIT_VARIABLE}"
+        try:
+            self._add(key, self._capture(forward, arguments, tensors, device))
+            return None
+        except Exception as error:  # the same call has worked before, so the fault is the capture's
+            shape.attempts_left = 0 if isinstance(error, CaptureError) else shape.attempts_left - 1
+            sides = "x".join(map(str, tensors[0].shape))
+            shape.failure = f"the capture failed ({one_line(error)}) for inputs of shape {sides}"
+        if not shape.attempts_left:
+            self._on_failure(shape.failure)
+        return shape.failure
+
+    def _has_room(self) -> bool:
+        idle = (self._calls - graph.last_used >= IDLE_CALLS for graph in self._graphs.values())
+        return len(self._graphs) < self._limit or any(idle)
+
+    def _add(self, key: Hashable, graph: _Graph) -> None:
+        if len(self._graphs) >= self._limit:
+            del self._graphs[min(self._graphs, key=lambda other: self._graphs[other].last_used)]
+        self._graphs[key] = graph
+
+    def _capture(
+        self, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
+    ) -> _Graph:
+        outputs = None
+        held: dict[Hashable, Any] = {}
+
+        def function(inputs: Sequence[Tensor]) -> list[Tensor]:
+            nonlocal outputs
+            # torch.compile would trace the mode, and compile again.
+            with nullcontext() if self._compiled else Recording(device, self._cast_weights), constants.holding(held):
+                outputs = forward(**with_tensors(arguments, inputs))
+            results: list[Tensor] = []
+            if _signature(outputs, results) is None:
+                raise CaptureError("the model returns an object that cannot be copied")
+            return results
+
+        sibling = next((graph.replay for graph in self._graphs.values()), None)
+        with _one_capture_at_a_time, _without_garbage_collection():
+            # A graph writes each later call's inputs into these, so they must not be the caller's.
+            replay = self._backend.capture(function, [tensor.clone() for tensor in tensors], sibling)
+        return _Graph(replay, outputs, (self._operands(), held))
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collecting an old graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _autocast_type(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+@contextmanager
+def _replayable_state(device: torch.device) -> Iterator[None]:
+    """Buffers made in inference mode cannot be written outside it, and autocast frees its cached casts on exit."""
+    dtype = _autocast_type(device)
+    with torch.inference_mode(False), torch.no_grad(), autocast(device.type, dtype, False) if dtype else nullcontext():
+        yield
+
+
+def _signature(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """Everything about `value` but its tensors' contents, or None if that is unknown. Collects the tensors."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.dtype, value.device
+    if value is None or isinstance(value, bool | int | float | str):
+        return type(value), value
+    if type(value) in (list, tuple):
+        names, items = None, value
+    elif type(value) is dict or (isinstance(value, Mapping) and hasattr(value, "to_tuple")):
+        names, items = tuple(value.keys()), value.values()
+    else:
+        return None
+    parts = tuple([_signature(item, tensors) for item in items])
+    return None if None in parts else (type(value), names, parts)

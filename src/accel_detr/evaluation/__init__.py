@@ -1,0 +1,1 @@
+"""Scores detections against labels: matching, COCO's metrics and the report."""

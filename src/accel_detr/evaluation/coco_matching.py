@@ -1,0 +1,107 @@
+"""Matches one image's detections to its labels, by COCO's rule.
+
+The metrics need a verdict at each of ten overlaps in each of four ranges of size. Those forty are the bits of one
+integer, so that all are decided in one pass, and a detection takes 28 bytes.
+"""
+
+import numpy as np
+from pycocotools.mask import iou
+
+from accel_detr.labels.dataset import MAX_AREA, LabelledImage
+
+OVERLAPS = np.linspace(0.5, 0.95, 10)
+LVIS_DETECTIONS = 300
+#: All, small, medium and large. Both ends belong to a range.
+AREAS = np.array([[0, MAX_AREA], [0, 32**2], [32**2, 96**2], [96**2, MAX_AREA]])
+#: `rank` counts within an image and a class. `found`: it has a label. `void`: it is neither right nor wrong.
+VERDICT = np.dtype([("score", "f4"), ("category", "i4"), ("rank", "i4"), ("found", "u8"), ("void", "u8")])
+
+_BITS_OF_AREA = np.array([(2 ** len(OVERLAPS) - 1) << bit for bit in range(0, 40, len(OVERLAPS))], np.uint64)
+_ALL = 2**40 - 1
+#: By how many of the overlaps are reached.
+_BITS_REACHED = [sum((2**count - 1) << bit for bit in range(0, 40, len(OVERLAPS))) for count in range(11)]
+
+
+def bit_of(area: int, overlap: int) -> np.uint64:
+    return np.uint64(1 << area * len(OVERLAPS) + overlap)
+
+
+def in_areas(areas: np.ndarray) -> np.ndarray:
+    """[N] -> [N,4]."""
+    return (areas[:, None] >= AREAS[:, 0]) & (areas[:, None] <= AREAS[:, 1])
+
+
+def limit_for(image: LabelledImage, most: int) -> int:
+    """Return how many of the image's detections of one class count."""
+    return most if image.complete is None else max(most, LVIS_DETECTIONS)
+
+
+def within_limit(image: LabelledImage, scores: np.ndarray, most: int) -> np.ndarray:
+    """Return the places of the detections that count. LVIS has one limit for all of an image's classes together."""
+    if image.complete is None:
+        return np.arange(len(scores))
+    return np.argsort(-scores, kind="stable")[: limit_for(image, most)]
+
+
+def counted_rows(rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `most` confident of each class, class by class, and their ranks in it."""
+    rows = rows[np.lexsort((-rows[:, 4], rows[:, 5]))].astype(np.float64)
+    rank = np.arange(len(rows)) - np.searchsorted(rows[:, 5], rows[:, 5])
+    return rows[rank < most], rank[rank < most]
+
+
+def overlaps_with(image: LabelledImage, corners: np.ndarray) -> np.ndarray:
+    """[N,4] -> [N,labels]. With a crowd, it is the share of the detection that lies inside."""
+    if not (len(corners) and image.annotations):
+        return np.zeros((len(corners), len(image.annotations)))
+    labels = np.array([note.box for note in image.annotations], np.float64)
+    return iou(_with_sizes(corners), _with_sizes(labels), [note.is_crowd for note in image.annotations])
+
+
+def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
+    """`rows` is [N,6]: corners, score and class. Gives a VERDICT for the `most` confident of each class."""
+    rows, rank = counted_rows(rows, limit_for(image, most))
+    verdicts = np.zeros(len(rows), VERDICT)
+    verdicts["score"], verdicts["category"], verdicts["rank"] = rows[:, 4], rows[:, 5], rank
+    boxes = _with_sizes(rows[:, :4])
+    if len(rows) and image.annotations:
+        _match(image, overlaps_with(image, rows[:, :4]), verdicts)
+    could_be_wrong = in_areas(boxes[:, 2] * boxes[:, 3]) @ _BITS_OF_AREA
+    if image.complete is not None:
+        could_be_wrong *= np.isin(verdicts["category"], list(image.complete))
+    verdicts["void"] |= ~(could_be_wrong | verdicts["found"])
+    return verdicts
+
+
+def _match(image: LabelledImage, overlaps: np.ndarray, verdicts: np.ndarray) -> None:
+    """The most confident first, each takes the free label that it overlaps most; one that counts, if there is one."""
+    notes = image.annotations
+    is_crowd = [note.is_crowd for note in notes]
+    counted = in_areas(np.array([note.area if note.counts else -1 for note in notes])) @ _BITS_OF_AREA
+    is_same_class = verdicts["category"][:, None] == np.array([note.category for note in notes])
+    rows, labels = np.nonzero(is_same_class & (overlaps >= OVERLAPS[0]))
+    order = np.lexsort((-labels, -overlaps[rows, labels], rows))
+    rows, labels = rows[order], labels[order]
+    reached = np.searchsorted(OVERLAPS, overlaps[rows, labels], side="right")
+
+    choices: dict[int, list[tuple[int, int, int]]] = {}
+    for row, label, count, counts in zip(*(x.tolist() for x in (rows, labels, reached, counted[labels])), strict=True):
+        choices.setdefault(row, []).append((label, _BITS_REACHED[count], counts))
+    free, found, void = [_ALL] * len(notes), [], []
+    for options in choices.values():
+        undecided = _ALL
+        for label, close, counts in options:
+            taken = undecided & close & counts & free[label]
+            free[label] ^= taken
+            undecided ^= taken
+        found.append(_ALL ^ undecided)
+        for label, close, counts in options:
+            taken = undecided & close & ~counts & free[label]
+            free[label] ^= 0 if is_crowd[label] else taken
+            undecided ^= taken
+        void.append(_ALL ^ undecided ^ found[-1])
+    verdicts["found"][list(choices)], verdicts["void"][list(choices)] = found, void
+
+
+def _with_sizes(corners: np.ndarray) -> np.ndarray:
+    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]])

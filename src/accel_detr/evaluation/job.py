@@ -1,0 +1,168 @@
+"""Measures a detector on a labelled set."""
+
+import copy
+import math
+import os
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_detr.common.validation import check_whole_numbers
+from accel_detr.detection.detector import Detector
+from accel_detr.detection.results import Detections
+from accel_detr.evaluation.coco_matching import judge, limit_for, within_limit
+from accel_detr.evaluation.coco_metrics import MAX_DETECTIONS, Tally
+from accel_detr.evaluation.report.page import check_report_folder, write_report
+from accel_detr.evaluation.result import ClassMatch, Evaluation, Scored, wanted_classes
+from accel_detr.labels.dataset import LabelledSet
+from accel_detr.labels.formats import Location, read_labels
+from accel_detr.runs.distributed import Ranks
+from accel_detr.runs.progress import progress_bar
+
+
+def evaluate(
+    detector: Detector,
+    annotations: Location | Sequence[Location] | LabelledSet,
+    images: Location | None = None,
+    *,
+    class_map: Mapping[str, str] | None = None,
+    progress: bool = False,
+    max_detections: int = MAX_DETECTIONS,
+    crowds: str = "auto",
+    format: str | None = None,
+    boxes_on: str | None = None,
+    split: str | None = None,
+    box_format: str | None = None,
+    report: str | os.PathLike[str] | None = None,
+    keep_detections: bool = False,
+) -> Evaluation:
+    """COCO metrics on all of the model's boxes, whatever the detector's threshold and classes.
+
+    Classes are matched by name; `class_map` gives the model's name for those of the set that differ. A model with text
+    prompts is asked for the set's classes. Under torchrun the images are shared, and every process gets the result.
+    `max_detections` is how many detections of one class count in one image. The rest is as the flags of `eval`.
+
+    `annotations` is a COCO file, or whatever `--data` takes. `report` is a folder for report.html and report.json.
+    """
+    if not isinstance(annotations, LabelledSet):
+        annotations = read_labels(annotations, split, images, crowds, box_format, format, boxes_on)
+        annotations.warn()
+    if report is not None:
+        check_report_folder(report := Path(report).expanduser())
+    (result,) = evaluate_in_turn(
+        [detector],
+        annotations,
+        class_map=class_map,
+        progress=progress,
+        max_detections=max_detections,
+        keep_detections=keep_detections or report is not None,
+    )
+    if report is not None and result.detections:
+        write_report(result, report, detector.model.name_or_path or type(detector.model).__name__)
+    return result
+
+
+def evaluate_in_turn(
+    detectors: Sequence[Detector],
+    annotations: str | os.PathLike[str] | LabelledSet,
+    images: str | os.PathLike[str] | None = None,
+    *,
+    class_map: Mapping[str, str] | None = None,
+    progress: bool = False,
+    max_detections: int = MAX_DETECTIONS,
+    crowds: str = "auto",
+    keep_detections: bool = False,
+) -> list[Evaluation]:
+    """`evaluate` for several forms of one model. They take turns on the images, so that their times compare."""
+    check_whole_numbers(max_detections=max_detections)
+    dataset = annotations
+    if not isinstance(dataset, LabelledSet):
+        dataset = read_labels(dataset, images=images, crowds=crowds)
+        dataset.warn()
+    wanted = wanted_classes(dataset, class_map or {})
+
+    detectors = list(map(copy.copy, detectors))
+    for detector in detectors:
+        detector.threshold, detector.clip = 0.0, False  # as published figures are measured
+        detector.takes_all_pages = False
+        detector.keep_images = False
+        detector.least_candidates = max(limit_for(image, max_detections) for image in dataset.images)
+        detector.classes = list(dict.fromkeys(wanted.values())) if detector.takes_prompts else None
+    match = ClassMatch(dataset, detectors[0].names(), class_map or {})
+    dataset = match.dataset
+
+    def judged(place: int, result: Detections) -> _Judged:
+        offered = len(result)
+        result = result[within_limit(dataset.images[place], result.scores, max_detections)]
+        rows = match.rows(result.boxes, result.scores, result.label_ids)
+        verdicts = judge(dataset.images[place], rows, max_detections)
+        is_cut = len(verdicts) < len(rows)
+        return _Judged(verdicts, offered, result.timings["model"], rows if keep_detections else None, is_cut)
+
+    def detect(places: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+        paths = [dataset.images[place].path for place in places]
+        for detector in detectors if len(detectors) > 1 else []:
+            detector(paths[:1])  # packing the weights is no part of the times
+        return zip(*(map(judged, places, detector(iter(paths))) for detector in detectors), strict=True)
+
+    ranks, offered, cut = Ranks(), 0, 0
+    tallies: list[tuple[Tally, list[float], list[Any]]] = [(Tally(dataset, max_detections), [], []) for _ in detectors]
+    with progress_bar(len(dataset.images), progress and ranks.is_first, leave=False) as bar:
+        for results in ranks.share(range(len(dataset.images)), detect):
+            for (tally, times, kept), result in zip(tallies, results, strict=True):
+                tally.add(result.verdicts)
+                times.append(result.model_ms)
+                kept.append(result.rows)
+                offered = max(offered, result.offered)
+            cut += results[0].is_cut
+            bar.update()
+    is_tiled = detectors[0].tile is not None  # each tile has queries of its own
+    queries = math.inf if is_tiled else getattr(detectors[0].model.config, "num_queries", offered)
+    for cap in _caps(dataset, offered, max_detections, queries) if ranks.is_first else []:
+        warnings.warn(cap, stacklevel=3)
+    if is_tiled and cut:
+        warnings.warn(
+            f"In {cut} images, the tiles found more than the {max_detections} detections of a class that the metric "
+            "counts. The least confident are left out; --max-detections keeps more.",
+            stacklevel=3,
+        )
+    scored = ranks.from_first(lambda: [match.evaluation(tally, statistics.median(ms)) for tally, ms, _ in tallies])
+    if not (keep_detections and ranks.is_first):
+        return scored
+    return [
+        replace(one, detections=Scored(dataset, of[2], max_detections)) for one, of in zip(scored, tallies, strict=True)
+    ]
+
+
+class _Judged(NamedTuple):
+    verdicts: np.ndarray
+    offered: int  # boxes, of any class
+    model_ms: float
+    rows: np.ndarray | None
+    is_cut: bool
+
+
+def _caps(dataset: LabelledSet, offered: int, max_detections: int, queries: float) -> Iterator[str]:
+    """Why even a faultless model could not score 1."""
+    counts = {image.path: Counter(n.category for n in image.annotations if n.counts) for image in dataset.images}
+    in_all = {path: classes.total() for path, classes in counts.items()}
+    of_a_class = {path: max(classes.values(), default=0) for path, classes in counts.items()}
+    limits = [
+        (in_all, queries, f"boxes than the model's {queries} queries", "A model with more queries can find them all."),
+        (of_a_class, max_detections, f"boxes of a class than the {max_detections} that the metric counts", ""),
+    ]
+    if offered == max_detections < queries:
+        limits[1] = in_all, offered, f"boxes than the {offered} that are taken from this model", ""
+    for boxes, limit, what, advice in limits:
+        if over := sum(count > limit for count in boxes.values()):
+            fullest = max(boxes, key=boxes.__getitem__)
+            yield (
+                f"{over} images have more {what}, which caps the score: {fullest} has {boxes[fullest]}. "
+                + (advice or f"Pass --max-detections {boxes[fullest]} or more.")
+            )

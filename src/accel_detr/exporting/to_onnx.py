@@ -1,0 +1,94 @@
+"""The function that a file holds, as a torch module, and its way into ONNX."""
+
+import contextlib
+import copy
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel_detr.checkpoints.readout import Readout
+
+OPSET = 18
+
+
+class Traced(nn.Module):
+    """Gives logits and boxes. With `extent` it gives the final boxes, scores and labels, the most confident first."""
+
+    def __init__(self, model: Any, readout: Readout) -> None:
+        super().__init__()
+        self.model, self.readout = model, readout
+
+    def forward(self, pixel_values: Tensor, pixel_mask: Tensor | None = None, extent: Tensor | None = None) -> Any:
+        """`extent` is [2,4]: the pixels of the original that the canvas spans, and the original's own, as corners."""
+        mask = {} if pixel_mask is None else {"pixel_mask": pixel_mask}
+        text = self.readout.text_inputs(pixel_values.shape[0])
+        outputs = self.model(pixel_values=pixel_values, **mask, **text, return_dict=True)
+        if extent is None:
+            return self.readout.by_class(outputs)
+        found = self.readout(outputs)
+        scores, order = found.scores.topk(found.scores.shape[1], 1)
+        boxes = found.boxes.gather(1, order[..., None].expand(-1, -1, 4)) * extent[0]
+        return torch.minimum(boxes.clamp(min=0), extent[1]), scores, found.label_ids.gather(1, order).long()
+
+
+def to_onnx(traced: Traced, example: dict[str, Tensor], free_size: bool) -> Any:
+    """An `onnx_ir.Model`, whose batch is free."""
+    free = torch.export.Dim.DYNAMIC
+    sides: dict[str, tuple[int, ...]] = {"pixel_values": (2, 3), "pixel_mask": (1, 2)}
+    if not free_size:
+        sides = dict.fromkeys(sides, ())
+    shapes = {name: dict.fromkeys([0, *sides[name]], free) if name in sides else None for name in example}
+    names = ["boxes", "scores", "labels"] if "extent" in example else ["logits", "pred_boxes"]
+    with _quietly(), torch.no_grad():
+        program = torch.export.export(_exportable(traced), (), example, dynamic_shapes=shapes, strict=False)
+        exported: Any = torch.onnx.export(program, output_names=names, opset_version=OPSET, dynamo=True, verbose=False)
+    return exported.model
+
+
+def _exportable(traced: Traced) -> Traced:
+    """A copy whose frozen batch norms are ones that ONNX's optimizer folds into the convolutions."""
+    traced = copy.deepcopy(traced)
+    if hasattr(traced.model, "get_language_embedding"):
+        _embed_prompts_now(traced.model, traced.readout.text_inputs(1))
+    for parent in list(traced.modules()):
+        for name, frozen in parent.named_children():
+            if type(frozen).__name__.endswith("FrozenBatchNorm2d") and type(frozen).__module__.startswith(
+                "transformers."
+            ):
+                plain = nn.BatchNorm2d(len(frozen.get_buffer("weight")), eps=1e-5)
+                plain.load_state_dict(frozen.state_dict(), strict=False)
+                setattr(parent, name, plain)
+    return traced.eval()
+
+
+def _embed_prompts_now(model: Any, text: dict[str, Tensor]) -> None:
+    """OmDet-Turbo looks its prompts up in a cache, by their values."""
+    classes, tasks, mask = model.get_language_embedding(**text)
+
+    def known(*inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        batch = inputs[-1].shape[0]
+        return classes.expand(-1, batch, -1), tasks.expand(-1, batch, -1), mask.expand(batch, -1)
+
+    model.get_language_embedding = known
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters report much that the user cannot act on. The file is checked afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

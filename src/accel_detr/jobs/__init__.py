@@ -1,1 +1,0 @@
-"""The long-running work behind the commands."""

@@ -1,0 +1,1 @@
+"""Pictures, video and URLs: finding, reading, resizing and drawing."""

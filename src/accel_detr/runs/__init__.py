@@ -1,0 +1,1 @@
+"""What the commands share: safe files, locks, signals, processes, threads and progress."""
