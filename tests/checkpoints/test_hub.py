@@ -171,3 +171,22 @@ def test_an_adapter_is_merged_into_its_model(hub, versions, tmp_path, classes):
         with torch.no_grad():
             logits = Detector.from_pretrained(name).model(pixel_values=pixels).logits
             torch.testing.assert_close(logits, adapted(pixel_values=pixels).logits, atol=1e-3, rtol=1e-3)
+
+
+def test_an_adapter_with_classes_of_its_own_and_no_head_is_refused(versions, tmp_path):
+    stock = transformers.DetrForObjectDetection.from_pretrained(versions[0], num_labels=7, ignore_mismatched_sizes=True)
+    peft.get_peft_model(stock, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(
+        tmp_path, save_embedding_layers=False
+    )
+    stock.config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"class_labels_classifier\.weight another shape"):
+        load_model(tmp_path)
+
+
+def test_without_the_hub_a_cached_pull_request_does_not_stand_in_for_main(hub, versions):
+    hub.publish("o/a", versions[0])
+    hub.publish("o/a", versions[1], ref="refs/pr/1")
+    assert first_class("o/a", revision="refs/pr/1") == "second"
+    hub.is_down = True
+    with pytest.raises(InputError, match="not in the cache"):
+        load_model("o/a")

@@ -9,6 +9,7 @@ import tifffile
 from PIL import Image
 
 from accel_detr import Detector, evaluate
+from accel_detr.media.images import read_header
 from tests.support.labels import write
 from tests.support.photos import contents, photo, records
 from tests.support.server import serving
@@ -65,6 +66,17 @@ def test_overviews_and_masks_are_no_pages(checkpoint, tmp_path):
         file.write(np.asarray(PAGES[0])[::2, ::2], subfiletype=1)
         file.write(np.ones((64, 96), bool), subfiletype=4, photometric="mask")
     assert Detector.from_pretrained(checkpoint)(tmp_path / "map.tif").page is None
+
+
+def test_pages_are_found_after_a_thumbnail_and_between_masks(checkpoint, tmp_path):
+    with tifffile.TiffWriter(tmp_path / "scan.tif") as file:
+        file.write(np.asarray(PAGES[0])[::4, ::4], subfiletype=1)
+        for page in PAGES:
+            file.write(np.asarray(page))
+            file.write(np.ones(page.size[::-1], bool), subfiletype=4, photometric="mask")
+    results = Detector.from_pretrained(checkpoint)(tmp_path / "scan.tif")
+    assert [result.picture().tobytes() for result in results] == [page.tobytes() for page in PAGES]
+    assert read_header(tmp_path / "scan.tif").size == PAGES[0].size
 
 
 def test_labels_are_for_the_first_page(document, checkpoint):

@@ -327,3 +327,77 @@ def test_a_broken_validation_file_does_not_leave_the_training_file_to_be_scored(
     write(tmp_path / name.format("valid"), contents)
     with pytest.raises(InputError, match=name.format("valid")):
         read_labels(tmp_path)
+
+
+@pytest.mark.parametrize("start", ["Pets-1", "/content/Pets-1"])
+def test_roboflows_download_moves_train_and_val_and_not_test(tmp_path, start):
+    for split, labels in (("train", TRAIN), ("valid", VAL), ("test", NIGHT)):
+        write_yolo(tmp_path / split / "images", tmp_path / split / "labels", labels)
+    paths = f"test: ../test/images\ntrain: {start}/train/images\nval: {start}/valid/images"
+    write(tmp_path / "data.yaml", NAMES + paths)
+    assert [as_read(read_labels(tmp_path, split)) for split in ("train", "val", "test")] == [TRAIN, VAL, NIGHT]
+
+
+@pytest.mark.parametrize("line", ["{}.png", "data/{split}/{}.png", "{split}/{}.png 1,2,30,40,0 5,6,7,8,1"])
+@pytest.mark.parametrize("names", [("train", "valid"), ("trainval", "val"), ("train_list", "val_list")])
+def test_lists_at_the_top_of_a_voc_set_find_its_files_in_any_folder(tmp_path, names, line):
+    for name, split, labels in zip(names, ("train", "valid"), (TRAIN, VAL), strict=True):
+        write_voc(tmp_path / split, tmp_path / split, labels)
+        write(tmp_path / f"{name}.txt", "\n".join(line.format(stem, split=split) for stem in labels))
+    assert splits_of(tmp_path) == [TRAIN, VAL]
+
+
+@pytest.mark.parametrize(("whole", "other"), [("default", "dog_default"), ("trainval", "small_train")])
+def test_a_classs_list_does_not_take_the_place_of_the_whole(tmp_path, whole, other):
+    write_voc(tmp_path / "JPEGImages", tmp_path / "Annotations", TRAIN)
+    write(tmp_path / f"ImageSets/Main/{whole}.txt", "\n".join(TRAIN))
+    write(tmp_path / f"ImageSets/Main/{other}.txt", "p0-1  1")
+    assert as_read(read_labels(tmp_path)) == TRAIN
+
+
+@pytest.mark.parametrize("line", ["/content/img/{}.png", "obj/{}.JPG"])
+def test_a_stale_list_finds_its_images_by_their_names_or_says_so(tmp_path, line):
+    write_yolo(tmp_path / "obj", tmp_path / "obj", TRAIN | VAL)
+    write(tmp_path / "obj.names", "\n".join(CLASSES))
+    write(tmp_path / "obj.data", "train = data/train.txt\nvalid = data/test.txt")
+    write(tmp_path / "train.txt", "\n".join(map(line.format, TRAIN)))
+    with pytest.raises(InputError, match=r"The val of .*obj\.data leads to no images"):
+        read_labels(tmp_path)
+    write(tmp_path / "test.txt", "\n".join(map(line.format, VAL)))
+    dataset = read_labels(tmp_path)
+    assert (as_read(dataset), "found by their names" in dataset.remarks[0]) == (VAL, True)
+    write(tmp_path / "test.txt", "\n".join(map(line.format, NIGHT)))
+    with pytest.raises(InputError, match=r"None of the images that .*test\.txt lists"):
+        read_split(training_splits(tmp_path)[1], lambda fault: None)
+
+
+def test_a_copy_of_another_sets_training_picture_is_not_scored(tmp_path):
+    for folder, labels in (("a/train", TRAIN), ("a/valid", VAL), ("b/valid", NIGHT)):
+        write_coco(tmp_path / folder, labels)
+    shutil.copy(tmp_path / "a/train/p0-1.png", tmp_path / "b/valid/p2-1.png")
+    assert {*VAL, *NIGHT} - set(as_read(read_labels([tmp_path / "a", tmp_path / "b"]))) == {"p2-1"}
+
+
+def test_darknets_data_file_says_which_names_count(tmp_path):
+    write_yolo(tmp_path / "obj", tmp_path / "obj", TRAIN)
+    write(tmp_path / "pets.names", "\n".join(CLASSES))
+    write(tmp_path / "coco.names", "person\nbicycle\ncar")
+    write(tmp_path / "pets.data", "names = data/pets.names\ntrain = data/obj")
+    assert as_read(read_labels(tmp_path)) == TRAIN
+    write(tmp_path / "obj/classes.txt", "\n".join(CLASSES[::-1]))
+    with pytest.raises(InputError, match="name different classes"):
+        read_labels(tmp_path)
+    write(tmp_path / "obj/classes.txt", "\n".join(CLASSES).upper())
+    assert as_read(read_labels(tmp_path)) == TRAIN
+    write(tmp_path / "all.data", "train = data/train.txt")
+    with pytest.raises(InputError, match=r"all\.data and .*pets\.data both name splits"):
+        read_labels(tmp_path)
+
+
+def test_a_yaml_file_must_agree_with_label_studios_ids_and_its_only_split_is_for_training(tmp_path):
+    write_yolo(tmp_path / "images", tmp_path / "labels", TRAIN)
+    write(tmp_path / "data.yaml", NAMES + "default: images")
+    assert as_read(read_split(training_splits(tmp_path)[0])) == TRAIN
+    write_json(tmp_path / "notes.json", {"categories": [{"id": 1, "name": "cat"}]})
+    with pytest.raises(InputError, match=r"data\.yaml and .*notes\.json name different classes"):
+        read_labels(tmp_path)

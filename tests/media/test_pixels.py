@@ -177,3 +177,15 @@ def test_opencvs_order_of_colours(checkpoint):
     detector = Detector.from_pretrained(checkpoint, bgr=True)
     for result in detector([pixels[..., ::-1], Image.fromarray(pixels)]):
         assert_shows(result.picture(), COLOURS)
+
+
+@pytest.mark.parametrize(("white", "dtype"), [(4095, "u2"), (1, "f4")])
+@pytest.mark.parametrize("is_dark", [False, True])
+def test_a_small_object_counts_where_hot_pixels_do_not(white, dtype, is_dark):
+    draw = np.random.default_rng(0)
+    picture = draw.normal(0.05, 0.003, (512, 512))
+    picture[100:112, 100:112] = draw.uniform(0.6, 0.9, (12, 12))
+    picture = 1 - picture if is_dark else picture
+    samples = (picture * white).astype(dtype)
+    samples[300:500:20, 300:500:20] = draw.uniform(8, 15, (10, 10)) * white
+    assert_shows(np.asarray(load_image(tiff(samples)))[:300], picture[:300])

@@ -73,6 +73,14 @@ def test_frames_are_known_by_their_names_however_much_they_differ(tmp_path):
     }
 
 
+@pytest.mark.parametrize("name", ["{code}-frame_{number:04}", "frame_{number:04}_cam1", "a_mp4-{number}_jpg.rf.{code}"])
+def test_frames_are_known_behind_what_tools_add_and_their_copies_stay_together(tmp_path, name):
+    draw = np.random.default_rng(0)
+    numbers = {name.format(number=number, code=draw.bytes(4).hex()): number for number in list(range(14)) * 3}
+    save(tmp_path, {stem: noise(seed) for seed, stem in enumerate(numbers)})
+    assert names_in(checked(tmp_path).validation) == {stem for stem, number in numbers.items() if number == 13}
+
+
 def test_a_burst_stays_on_one_side(tmp_path):
     save(tmp_path, {f"{chr(97 + seed)}_{n}": frame for seed in range(26) for n, frame in enumerate(drifting(3, seed))})
     data = checked(tmp_path)

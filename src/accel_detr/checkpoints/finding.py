@@ -160,12 +160,17 @@ class _HubModel:
 
     def _whole_snapshot(self) -> Path | None:
         """Return the latest one that can be loaded. For a revision that was asked for, only that one will do."""
-        if self._revision:
-            snapshots = list(filter(None, [self._cached_snapshot()]))
-        else:
-            snapshots = list(Path(self._cache, "models--" + self._repository.replace("/", "--")).glob("snapshots/*"))
+        candidates = [self._cached_snapshot()] if self._revision else self._snapshots_of_main()
+        snapshots = [snapshot for snapshot in candidates if snapshot]
         ranked = [(self._is_whole(one), one.stat().st_mtime, one) for one in snapshots if self._is_whole(one, False)]
         return max(ranked)[2] if ranked else None
+
+    def _snapshots_of_main(self) -> list[Path]:
+        """Return the cached snapshots, without those that came from another branch or a pull request."""
+        folder = Path(self._cache, "models--" + self._repository.replace("/", "--"))
+        commits = {ref: ref.read_text().strip() for ref in folder.glob("refs/**/*") if ref.is_file()}
+        others = set(commits.values()) - {commits.get(folder / "refs/main")}
+        return [snapshot for snapshot in folder.glob("snapshots/*") if snapshot.name not in others]
 
     def _is_whole(self, snapshot: Path, needs_processor: bool = True) -> bool:
         folder = snapshot / self._subfolder

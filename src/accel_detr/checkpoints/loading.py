@@ -70,7 +70,7 @@ def _names_a_timm_backbone(settings: dict[str, Any]) -> bool:
 
 
 def _load_weights(checkpoint: Checkpoint, config: Any, allow_pickle: bool, may_differ: bool = False) -> Any:
-    """Return the model of this config. With `may_differ`, weights of another shape are left for an adapter to give."""
+    """Return the model of this config. With `may_differ`, weights of another shape are NaN, for an adapter to give."""
     folder = checkpoint.folder
     weights = check_weights(checkpoint.name, lambda file: (folder / file).is_file(), allow_pickle)
     with _explained(folder):
@@ -83,6 +83,9 @@ def _load_weights(checkpoint: Checkpoint, config: Any, allow_pickle: bool, may_d
             ignore_mismatched_sizes=may_differ,
             **{"dtype" if _IS_V5 else "torch_dtype": torch.float32},  # 5.x would round to the config's type
         )
+    for mismatch in report["mismatched_keys"]:  # 5.x gives the shapes too
+        name = mismatch if isinstance(mismatch, str) else mismatch[0]
+        model.state_dict()[name].fill_(torch.nan)
     missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
     if missing:
         warnings.warn(
@@ -116,7 +119,14 @@ def _load_with_adapter(adapter: Checkpoint, base: Checkpoint, allow_pickle: bool
             f"The adapter {adapter.name} does not fit {base.name} at {misfits[0]}. Under the version of transformers "
             "that it was trained with, call merge_and_unload and save_pretrained."
         )
-    return adapted.merge_and_unload().requires_grad_(True)
+    merged = adapted.merge_and_unload()
+    for name, weight in merged.state_dict().items():
+        if weight.isnan().any():
+            raise InputError(
+                f"The config of the adapter {adapter.name} gives {name} another shape than it has in {base.name}, "
+                "and the adapter lacks that weight. Train it with the layer in modules_to_save."
+            )
+    return merged.requires_grad_(True)
 
 
 def load_processor(source: Location | Checkpoint, with_tokenizer: bool = False) -> Any:

@@ -147,10 +147,10 @@ def relative(path: Path, root: Path) -> str:
 
 
 def split_lists_in(folder: Path) -> dict[str, Path]:
-    """Return the files like train.txt and valid.txt by their splits. Two for one split are refused."""
+    """Return the files like train.txt and val_list.txt by their splits. Two for one split are refused."""
     lists: dict[str, Path] = {}
     for file in files_in(folder, ".txt", depth=0):
-        split = SPLIT_NAMES.get(file.stem.lower())
+        split = SPLIT_NAMES.get(file.stem.lower().removesuffix("_list"))
         if split is None or any(file.with_suffix(suffix).exists() for suffix in IMAGE_EXTENSIONS):
             continue  # that has the labels of test.jpg
         if lists.setdefault(split, file) != file and not filecmp.cmp(lists[split], file, shallow=False):

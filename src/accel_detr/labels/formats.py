@@ -51,7 +51,16 @@ def read_labels(
     By default it is the validation split, or the only one.
     """
     reading = Reading(crowds, box_format, format, boxes_on)
-    return joined([_read_one(path, split, images, reading) for path in paths_of(data)])
+    sets = {path: find_parts(path, reading) for path in paths_of(data)}
+    training = [parts["train"] for parts in sets.values() if "train" in parts]
+    datasets = []
+    for path, parts in sets.items():
+        chosen = _chosen_split(path, parts, split)
+        dataset = read_split(with_images(_pick(path, parts, chosen), images))
+        if chosen != "train":
+            _leave_out_copies(dataset, training)
+        datasets.append(dataset)
+    return joined(datasets)
 
 
 def paths_of(data: Location | Sequence[Location]) -> list[Path]:
@@ -65,18 +74,14 @@ def paths_of(data: Location | Sequence[Location]) -> list[Path]:
     return list(paths.values())
 
 
-def _read_one(path: Path, split: str | None, images: Location | None, reading: Reading) -> LabelledSet:
-    parts = find_parts(path, reading)
+def _chosen_split(path: Path, parts: dict[str, Part], split: str | None) -> str:
     if split is None:
         split = next(iter(parts)) if len(parts) == 1 else "val"
     elif split not in parts:
         split = coco_layouts.split_named(split) or split
     if split not in (*_USUAL_SPLITS, *parts):
         raise InputError(f"split must be train, val or test. {path} has {' and '.join(parts)}.")
-    dataset = read_split(with_images(_pick(path, parts, split), images))
-    if split != "train" and "train" in parts:
-        _leave_out_copies(dataset, parts["train"])
-    return dataset
+    return split
 
 
 def training_splits(data: Path, reading: Reading | None = None) -> tuple[Part, Part | None]:
@@ -199,11 +204,11 @@ def _pick(data: Path, parts: dict[str, Part], split: str) -> Part:
     raise InputError(f"Cannot find images for the split {split!r} of {data}. {others}.")
 
 
-def _leave_out_copies(dataset: LabelledSet, training: Part) -> None:
-    """Take out the pictures whose files are also in the training split, unless that would leave nothing to score."""
+def _leave_out_copies(dataset: LabelledSet, training: list[Part]) -> None:
+    """Take out the pictures whose files are also in a training split, unless that would leave nothing to score."""
     by_size = defaultdict(list)
-    for path in training.pictures():
-        if os.path.isfile(path):
+    for part in training:
+        for path in filter(os.path.isfile, part.pictures()):
             by_size[os.path.getsize(path)].append(path)
 
     def is_copy(path: str) -> bool:

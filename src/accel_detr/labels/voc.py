@@ -37,6 +37,10 @@ _CLASS_LISTS = ("classes.txt", "label_list.txt", "labelmap.txt", "labels.txt", "
 _LINE = "accel_detr.line"
 _MOST_ELEMENTS, _DEEPEST, _LONGEST_TAG = 500_000, 100, 1000
 _FILES_TRIED = 20
+#: The names of a list that has all images but those for testing.
+_WHOLE_LISTS = ("trainval", "default")
+#: keras-yolo's lists repeat each image's boxes after its name.
+_WITH_BOXES = re.compile(r"(?: [0-9]+(?:,[0-9]+){4})+$")
 
 
 def recognise(root: Path, files: list[Path]) -> bool:
@@ -51,7 +55,7 @@ def layout_of(root: Path, reading: Reading) -> Layout:
     if len(homes) > 1:
         raise InputError(f"{root} holds several data sets, such as {homes[0]} and {homes[1]}. Pass one as --data.")
     lists = _lists_by_split(homes[0] if homes else root, reading)
-    groups = _listed(homes[0] if homes else root, lists)
+    groups = _listed(homes[0] if homes else root, lists, files)
     are_listed = any(groups.values())
     if are_listed:
         listed = {file for group in groups.values() for file in group}
@@ -103,43 +107,54 @@ def _folder(parent: Path, *names: str) -> Path | None:
 def _lists_by_split(home: Path, reading: Reading) -> dict[str, list[Path]]:
     """Return the lists of ImageSets/Main, or those at the top as PaddleDetection has them."""
     sets = _folder(home, "imagesets")
-    if sets is None:
-        return {} if reading.as_released else {split: [file] for split, file in split_lists_in(home).items()}
-    folder = _folder(sets, "main") or sets
+    if sets is None and reading.as_released:
+        return {}
+    folder = home if sets is None else _folder(sets, "main") or sets
     lists = {split: [file] for split, file in split_lists_in(folder).items()}
-    others = {
-        file.stem.lower(): file for file in files_in(folder, ".txt", depth=0) if file.stem.lower() not in SPLIT_NAMES
-    }
+    others = {file.stem.lower(): file for file in files_in(folder, ".txt", depth=0) if [file] not in lists.values()}
+    for whole in _WHOLE_LISTS:
+        if "train" not in lists and whole in others:
+            lists["train"] = [others.pop(whole)]
+    if sets is None:
+        return lists
+
     # Each class may have a list of its own for each split, such as cat_val.txt.
     of_classes: dict[str, list[Path]] = {}
-    for stem in list(others):
-        split = stem.rpartition("_")[2]
-        if split != stem and split in (*SPLIT_NAMES, "trainval"):
-            of_classes.setdefault(SPLIT_NAMES.get(split, split), []).append(others.pop(stem))
-    if not reading.as_released:
-        lists = of_classes | lists
-    lists |= {stem: [file] for stem, file in others.items()}
-    for whole in ("trainval", "default"):
-        if "train" not in lists and whole in lists:
-            lists["train"] = lists.pop(whole)
-    lists.pop("trainval", None)
-    return lists
+    for stem, file in others.items():
+        ending = stem.rpartition("_")[2]
+        if ending != stem and ending in (*SPLIT_NAMES, *_WHOLE_LISTS):
+            of_classes.setdefault(SPLIT_NAMES.get(ending, ending), []).append(file)
+        elif stem not in (*SPLIT_NAMES, "trainval"):
+            lists[stem] = [file]
+    for whole in _WHOLE_LISTS:
+        if whole in of_classes:
+            of_classes.setdefault("train", of_classes.pop(whole))
+    return lists if reading.as_released else of_classes | lists
 
 
-def _listed(home: Path, lists: dict[str, list[Path]]) -> dict[str, list[Path]]:
+def _listed(home: Path, lists: dict[str, list[Path]], files: list[Path]) -> dict[str, list[Path]]:
     """Return each split's XML files. One that is missing stands for an image without labels."""
     labels = next((folder for folder in folders_in(home) if _holds_labels(folder)), None)
     labels = labels or _folder(home, *_IMAGE_FOLDERS) or home
     listings = Listings()
+    by_stem: dict[str, list[Path]] = {}
+    for file in files:
+        by_stem.setdefault(file.stem, []).append(file)
 
-    def label_file(line: str) -> Path:
+    def label_file(split: str, line: str) -> Path:
         name = line.strip('"').replace("\\", "/")
         if pair := re.fullmatch(r"(?i).+?\.[a-z0-9]{3,4}[\s,;]+(.+\.xml)", name):  # an image and its XML file
             name = pair[1]
+        name = _WITH_BOXES.sub("", name)
         bare = os.path.splitext(name)[0] if name.lower().endswith((*IMAGE_EXTENSIONS, ".xml")) else name
         paths = [labels / f"{stem}.xml" for stem in (name, bare, os.path.basename(bare))]
         paths.insert(2, Path(os.path.normpath(home / f"{bare}.xml")))
-        return next(filter(None, (listings.find(path.parent, [path.name]) for path in paths)), paths[1])
+        found = next(filter(None, (listings.find(path.parent, [path.name]) for path in paths)), None)
+        if found:
+            return found
+        namesakes = [file for file in by_stem.get(os.path.basename(bare), []) if file.is_relative_to(home)]
+        own = [file for file in namesakes if split_named(file.parent.relative_to(home)) in (None, split)]
+        return own[0] if len(own) == 1 else paths[1]
 
     groups: dict[str, list[Path]] = {}
     for split, some in lists.items():
@@ -149,9 +164,9 @@ def _listed(home: Path, lists: dict[str, list[Path]]) -> dict[str, list[Path]]:
                 lines = [line for _, line in lines_of_list(file)]
             if "_" in file.stem:  # a class's list says after each name whether the image has that class
                 lines = [re.sub(r"\s(-1|0|1)$", "", line).strip() for line in lines]
-            members |= dict.fromkeys(map(label_file, lines))
+            members |= dict.fromkeys(label_file(split, line) for line in lines)
         groups[split] = list(members)
-    if "train" in lists and lists["train"][0].stem.lower().endswith(("trainval", "default")):
+    if "train" in lists and lists["train"][0].stem.lower().endswith(_WHOLE_LISTS):
         held_out = set(groups.get("val", []))
         groups["train"] = [file for file in groups["train"] if file not in held_out]
     return {split: group for split, group in groups.items() if group or split == "val"}

@@ -2,15 +2,16 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from accel_detr.errors import InputError
 from accel_detr.labels.builder import Collector, EmptySplitError, Layout, Listings, Part, files_in, relative
-from accel_detr.labels.coco_layouts import find_image
+from accel_detr.labels.coco_layouts import find_image, split_named
 from accel_detr.labels.dataset import Box, LabelledImage, LabelledSet, OnFault, Reading
 from accel_detr.labels.geometry import from_fractions
 from accel_detr.labels.parsing import finite, shown
@@ -62,6 +63,8 @@ def recognise(folder: Path, files: list[Path]) -> bool:
 def layout_of(path: Path, reading: Reading) -> Layout:
     description = describe(path, reading.as_released)
     root = path if path.is_dir() else path.parent
+    if len(description.sources) == 1 and not description.sources.keys() & {"val", "test"}:  # such as CVAT's `default`
+        description.sources = {"train": next(iter(description.sources.values()))}
 
     @cache
     def pictures(split: str) -> list[str]:
@@ -102,11 +105,12 @@ def _key(file: Path) -> str:
 def _read(description: Description, split: str, reading: Reading, on_fault: OnFault) -> LabelledSet:
     sources = description.sources[split]
     if not sources:  # or the training images would pass for the only ones, and be scored
-        raise InputError(
-            f"The val of {description.file} leads to no images. Correct that line, or remove it if there are none."
-        )
+        file = description.data_file or description.file
+        raise InputError(f"The val of {file} leads to no images. Correct that line, or remove it if there are none.")
     collector, listings = Collector(description.file, on_fault, reading, description.names), Listings()
     paths = list(dict.fromkeys(path for source in sources for path in _images_of(source, description, collector)))
+    if not paths and sources[0].is_file() and _entries_of(sources[0]):
+        raise InputError(f"None of the images that {sources[0]} lists can be found. Correct its paths.")
     if not paths:
         raise EmptySplitError(sources[0])
     used: dict[Path, Path] = {}
@@ -168,15 +172,37 @@ def _images_of(source: Path, description: Description, collector: Collector) -> 
     if source.is_dir():
         yield from images_in(source)
         return
-    with naming(source):
-        lines = lines_of_list(source)
-    for number, line in lines:
-        path = find_image([source.parent, description.file.parent], line.strip('"'))
+    entries = _entries_of(source)
+    paths = [find_image([source.parent, description.file.parent], name) for _, name in entries]
+    if entries and not any(paths):
+        paths = _found_by_stem([name for _, name in entries], description.file.parent)
+        if any(paths):
+            collector.remarks.append(f"The paths in {source} lead nowhere, so its images are found by their names")
+    for (number, name), path in zip(entries, paths, strict=True):
         if path:
             yield Path(os.path.normpath(path))
-        elif not line.startswith("#"):
+        elif not name.startswith("#"):
             with collector.entry(f"{source}: line {number}"):
-                raise InputError(f"there is no image {line[:300]}")
+                raise InputError(f"there is no image {name[:300]}")
+
+
+def _entries_of(file: Path) -> list[tuple[int, str]]:
+    """Return the paths in a list of images, each with its line's number."""
+    with naming(file):
+        return [(number, line.strip('"')) for number, line in lines_of_list(file)]
+
+
+def _found_by_stem(names: list[str], root: Path) -> list[str | None]:
+    """Return for each name the one image that has its stem, and does not lie in another split's folder."""
+    by_stem = defaultdict(list)
+    for image in images_in(root):
+        by_stem[image.stem].append(image)
+    found = []
+    for name in map(PureWindowsPath, names):
+        splits = (None, split_named(name.parent.as_posix()))
+        images = [image for image in by_stem[name.stem] if split_named(image.parent.relative_to(root)) in splits]
+        found.append(str(images[0]) if len(images) == 1 else None)
+    return found
 
 
 def _label_folders(images: Path) -> Iterator[Path]:

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from accel_detr.errors import InputError
 from accel_detr.labels.builder import files_in, folders_in, split_lists_in
+from accel_detr.labels.class_names import canonical
 from accel_detr.labels.coco_layouts import split_named
 from accel_detr.labels.parsing import as_id, shown
 from accel_detr.labels.text_files import lines_of, lines_of_list, naming, read_bytes, read_json, start_of
@@ -41,6 +42,8 @@ class Description:
     has_keypoints: bool = False
     #: Whether the user has named a folder, and not the YAML file.
     is_of_a_folder: bool = True
+    #: Darknet's .data file, if that names the splits.
+    data_file: Path | None = None
 
 
 def describe(path: Path, as_released: bool = False) -> Description:
@@ -53,11 +56,14 @@ def describe(path: Path, as_released: bool = False) -> Description:
         first, second = (usual or files)[:2]
         raise InputError(f"{path} has {first.name} and {second.name}. Pass the one to use as --data.")
     if not files:
-        return _from_name_lists(path, lists, as_released)
+        return _from_name_lists(path, lists[:1] if as_released else lists, as_released)
     description = _from_yaml((usual or files)[0], as_released)
     for file in lists:
         if not as_released and file not in description.used:
             _check_agree(description, file)
+    notes, ids = _label_studios_ids(description.file)
+    if ids and not as_released:
+        _check_same_names(description, notes, ids)
     return description
 
 
@@ -72,7 +78,10 @@ def yaml_files_in(folder: Path) -> list[Path]:
 def name_lists_in(folder: Path) -> list[Path]:
     """Return them, the nearest first."""
     found = [file for file in files_in(folder, NAME_LISTS, depth=2) if file.name.lower() in NAME_LISTS]
-    found += [file for file in files_in(folder, ".names", depth=0) if not found]
+    others = [file for file in files_in(folder, ".names", depth=0) if file not in found]
+    in_data_files = [settings.get("names", "") for settings in map(_darknet_settings, files_in(folder, ".data", 0))]
+    named = [file for file in others if file.name in {PureWindowsPath(path).name for path in in_data_files}]
+    found += named if found or named else others
     return sorted(found, key=lambda file: len(file.parts))
 
 
@@ -81,10 +90,19 @@ def _listed_names(file: Path) -> dict[str, str]:
         return {str(index): name for index, (_, name) in enumerate(lines_of(file, MAX_YAML_BYTES))}
 
 
+def _darknet_settings(file: Path) -> dict[str, str]:
+    pairs = [line.partition("=") for line in start_of(file).splitlines()]
+    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+
+
 def _check_agree(description: Description, file: Path) -> None:
+    _check_same_names(description, file, _listed_names(file))
+
+
+def _check_same_names(description: Description, file: Path, names: dict[str, str]) -> None:
     """Refuse a list of classes that gives a number another name."""
-    for number, name in _listed_names(file).items():
-        if description.names.get(number, name) != name:
+    for number, name in names.items():
+        if canonical(description.names.get(number, name)) != canonical(name):
             fix = "Keep the right one only"
             if description.file.suffix.lower() in YAML_SUFFIXES:
                 fix += ", or pass the YAML file as --data"
@@ -107,15 +125,22 @@ def _from_name_lists(root: Path, lists: list[Path], as_released: bool) -> Descri
     return description
 
 
+def _label_studios_ids(beside: Path) -> tuple[Path, dict[str, str]]:
+    """Return its notes.json, and the classes in it by their ids. There are none if it is absent or another tool's."""
+    file = beside.with_name("notes.json")
+    if not file.is_file():
+        return file, {}
+    try:
+        return file, {as_id(one["id"]): str(one["name"]).strip() for one in read_json(file)["categories"]}
+    except (KeyError, TypeError):
+        return file, {}
+
+
 def _follow_label_studios_ids(description: Description) -> None:
     """Take the ids in its notes.json, which its label files use. Its classes.txt may be in another order."""
-    file = description.file.with_name("notes.json")
-    if not file.is_file():
+    file, names = _label_studios_ids(description.file)
+    if not names:
         return
-    try:
-        names = {as_id(one["id"]): str(one["name"]).strip() for one in read_json(file)["categories"]}
-    except (KeyError, TypeError):
-        return  # it is another tool's, and is named as unused
     description.used.add(file)
     if names.items() <= description.names.items():
         return
@@ -130,13 +155,15 @@ def _found_sources(root: Path, description: Description, as_released: bool) -> d
     folders = _split_folders(root)
     if as_released:
         return folders or {"train": [root]}
-    for file in files_in(root, ".data", depth=0):
+    data_files = [file for file in files_in(root, ".data", depth=0) if _darknet_settings(file).keys() & {*_SPLIT_KEYS}]
+    if len(data_files) > 1:
+        raise InputError(f"{data_files[0]} and {data_files[1]} both name splits. Keep the right one only.")
+    for file in data_files:
         with naming(file):
-            pairs = [line.partition("=") for _, line in lines_of(file, MAX_YAML_BYTES)]
-            settings = {key.strip().lower(): value.strip() for key, _, value in pairs}
-            sources = _named_sources(root, settings, description, drops_freely=True)
+            sources = _named_sources(root, _darknet_settings(file), description, drops_freely=True)
         if sources:
             description.used.add(file)
+            description.data_file = file
             return sources
     lists = {split: [file] for split, file in split_lists_in(root).items()}
     for split in lists.keys() & folders.keys():
@@ -147,8 +174,8 @@ def _found_sources(root: Path, description: Description, as_released: bool) -> d
 
 def _check_same_images(file: Path, folders: list[Path]) -> None:
     with naming(file):
-        listed = {line.strip('"').replace("\\", "/").rpartition("/")[2] for _, line in lines_of_list(file)}
-    if listed != {image.name for folder in folders for image in images_in(folder)}:
+        listed = {PureWindowsPath(line.strip('"')).stem for _, line in lines_of_list(file)}
+    if listed != {image.stem for folder in folders for image in images_in(folder)}:
         raise InputError(
             f"{file} lists other images than {folders[0]} holds. Name one in a data.yaml, or remove the list."
         )
@@ -214,7 +241,7 @@ def _named_sources(
         else:
             description.notes.append(f"Its {key} leads nowhere")
         for entry, one in zip(entries, found, strict=True):
-            if one:
+            if one and (one[1] or split != "test"):  # Roboflow leaves its ../test as it was, and moves the others
                 dropped.setdefault(one[1], entry)
     moved = {parts: entry for parts, entry in dropped.items() if parts}
     if moved and not drops_freely:

@@ -106,7 +106,10 @@ def file_behind(source: Any) -> bytes | None:
 
 
 def read_header(source: ImageInput) -> Header:
+    """Return the first page's."""
     with _opened(source) as image:
+        if image is not source and image.format == "TIFF" and not tiff.is_page(image):
+            image.seek(tiff.page_places(_identify(image.fp), _name_of(source))[0])
         return _header(image)
 
 

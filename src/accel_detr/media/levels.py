@@ -1,6 +1,7 @@
 """Scales deep pictures to 8 bits. A file does not say which of its levels is white, so its own values decide."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ _TAIL = 0.002
 _NARROW = 0.25
 _SAMPLES = 250_000
 _FEWEST_LEVELS = 16
+#: Values that fill a square with this side are an object, however rare they are, and no hot pixels.
+_BLOCK = 3
 
 
 def checked_levels(levels: Any) -> Levels | None:
@@ -40,32 +43,51 @@ def to_8_bit(values: np.ndarray, levels: Levels | None = None, no_data: float | 
     if no_data is not None:
         with np.errstate(over="ignore"):
             known &= pixels != np.float32(no_data)
-    black, white = levels or _levels_of(pixels[known], values.dtype)
+    black, white = levels or _levels_of(np.where(known, pixels, np.float32(np.nan)), values.dtype)
     gain = 255 / (white - black)
     pixels = np.where(known, pixels, np.float32(black)).clip(black, white)
     return (pixels * gain - black * gain).round().clip(0, 255).astype(np.uint8)
 
 
-def _levels_of(values: np.ndarray, dtype: np.dtype) -> Levels:
-    low, high = _bulk_of(values) if values.size else (0.0, 0.0)
+def _levels_of(pixels: np.ndarray, dtype: np.dtype) -> Levels:
+    """Return black and white for a picture whose missing values are NaN."""
+    low, high = _bulk_of(pixels)
     black, white = _usual_range(min(low, 0), max(high, 0), dtype)
     if 0 < high - low < _NARROW * (white - black):  # as from a thermal camera
         return low, high
     return black, white
 
 
-def _bulk_of(values: np.ndarray) -> tuple[float, float]:
-    """Return the lowest and the highest value, without those that lie far from most others."""
+def _bulk_of(pixels: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest value, without hot pixels, a saturated patch or a fill."""
+    values = pixels[~np.isnan(pixels)]
+    if not values.size:
+        return 0.0, 0.0
     sample = values[:: values.size // _SAMPLES + 1].astype(np.float64)
+    darkest, brightest = _extremes_of_blocks(pixels)
     # A saturated patch or a fill has one extreme value, and may be of any size.
-    inner = sample[(sample > sample.min()) & (sample < sample.max())]
+    lowest, highest = sample.min(), sample.max()
+    inner = sample[(sample > lowest) & (sample < highest)]
     if inner.size > 0.02 * sample.size and np.unique(inner).size >= _FEWEST_LEVELS:
         sample = inner
+        is_inner = (darkest > lowest) & (brightest < highest)
+    else:
+        is_inner = ~np.isnan(darkest)
     low, high = np.quantile(sample, [_TAIL, 1 - _TAIL])
+    if is_inner.any():
+        low = min(low, brightest[is_inner].min())
+        high = max(high, darkest[is_inner].max())
     spread = high - low
     if spread > 0:
         values = values[(values >= low - spread) & (values <= high + spread)]
     return float(values.min()), float(values.max())
+
+
+def _extremes_of_blocks(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each block's lowest value and its highest, band by band. They are NaN if one is missing."""
+    rows, columns = (side - side % _BLOCK for side in pixels.shape[:2])
+    parts = [pixels[y:rows:_BLOCK, x:columns:_BLOCK] for y in range(_BLOCK) for x in range(_BLOCK)]
+    return reduce(np.minimum, parts), reduce(np.maximum, parts)
 
 
 def _usual_range(low: float, high: float, dtype: np.dtype) -> Levels:

@@ -15,24 +15,24 @@ _IS_NO_PAGE = 0b101
 
 def page_places(image: Any, name: str) -> list[int]:
     """Return the places of the pages among a TIFF's pictures."""
-    places = [0]
+    places = [0] if is_page(image) else []
     for place in range(1, MOST_PAGES + 1):
         try:
             image.seek(place)
         except EOFError:
             break
         except Exception:  # Pillow cannot set up every picture, such as a mask, but has read its tags by then
-            if _is_page(image):
-                places.append(place)  # and gets an error of its own
-            break
-        if _is_page(image):
+            if image.tell() != place:  # the file is damaged here, and this page gets the error
+                places.append(place)
+                break
+        if is_page(image):
             places.append(place)
     else:
         raise InputError(f"{name} has more than {MOST_PAGES:,} pages. Split it.")
-    return places
+    return places or [0]
 
 
-def _is_page(image: Any) -> bool:
+def is_page(image: Any) -> bool:
     kind = image.tag_v2.get(_SUBFILE_TYPE, 0)
     return not (isinstance(kind, int) and kind & _IS_NO_PAGE)
 

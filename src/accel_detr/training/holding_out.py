@@ -28,9 +28,15 @@ _LONG_VIDEO = 10
 _ALIKE = 0.9
 _THUMBNAIL = (16, 16)
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)")
-_NAMED_AS_FRAME = re.compile(r"(?i)(frame|[_.](mp4|mov|avi|mkv))[-_. ]?$")
+_NAMED_AS_FRAME = re.compile(r"(?i)(.*(?:frame|[_.](?:mp4|mov|avi|mkv))[-_. ]?)(\d{1,18})(.*)")
+#: Label Studio puts this before the name of each file that is uploaded.
+_LABEL_STUDIO_START = re.compile(r"^[0-9a-f]{8}-")
 #: Roboflow gives each augmented copy of a picture a name with this after the original's.
 _ROBOFLOW_ENDING = re.compile(r"\.rf\.[0-9a-zA-Z]+$")
+
+
+#: A picture, with its augmented copies.
+Frame = list[LabelledImage]
 
 
 class Look(NamedTuple):
@@ -57,10 +63,14 @@ def hold_out(dataset: LabelledSet, looks: dict[str, Look]) -> tuple[LabelledSet,
     chosen: list[LabelledImage] = []
     scenes: list[list[LabelledImage]] = []
     videos: list[list[LabelledImage]] = []
-    for group in _groups(dataset.images, looks):
-        (videos if len(group) >= _LONG_VIDEO else scenes).append(group)
-    for video in videos:
-        chosen += video[-round(_SHARE * len(video)) :]
+    for frames in _groups(dataset.images, looks):
+        group = [image for frame in frames for image in frame]
+        if len(frames) < _LONG_VIDEO:
+            scenes.append(group)
+            continue
+        videos.append(group)
+        for frame in frames[-round(_SHARE * len(frames)) :]:
+            chosen += frame
     scenes.sort(key=lambda scene: _draw(looks[scene[0].path]))
     chosen += [image for scene in scenes if _draw(looks[scene[0].path]) < _SHARE for image in scene]
 
@@ -78,9 +88,9 @@ def hold_out(dataset: LabelledSet, looks: dict[str, Look]) -> tuple[LabelledSet,
 
     note = None
     if videos:
-        frames = sum(len(video) for video in videos)
+        count = sum(len(video) for video in videos)
         note = (
-            f"{frames} images look like the frames of {len(videos)} videos, such as {videos[0][0].path}. "
+            f"{count} images look like the frames of {len(videos)} videos, such as {videos[0][0].path}. "
             "The last tenth of each is held out. Other videos would be a fairer test."
         )
     return *_split(dataset, paths), note
@@ -110,23 +120,23 @@ def _draw(look: Look) -> float:
     return int.from_bytes(hashlib.sha256(str(look.checksum).encode()).digest()[:4], "big") / 2**32
 
 
-def _groups(images: list[LabelledImage], looks: dict[str, Look]) -> Iterator[list[LabelledImage]]:
-    """Yield the images that belong together, in the order of their numbers."""
-    series: dict[tuple[object, ...], dict[int, list[LabelledImage]]] = defaultdict(lambda: defaultdict(list))
+def _groups(images: list[LabelledImage], looks: dict[str, Look]) -> Iterator[list[Frame]]:
+    """Yield the frames that belong together, in the order of their numbers."""
+    series: dict[tuple[object, ...], dict[int, Frame]] = defaultdict(lambda: defaultdict(list))
     for image in images:
         folder, name = os.path.split(image.path)
         stem = _ROBOFLOW_ENDING.sub("", os.path.splitext(name)[0])
-        match = _NUMBERED.fullmatch(stem)
+        named_as_frame = _NAMED_AS_FRAME.fullmatch(_LABEL_STUDIO_START.sub("", stem))
+        match = named_as_frame or _NUMBERED.fullmatch(stem)
         start, number, end = match.groups() if match else (stem, "0", "")
-        series[start, end, folder, image.size][int(number)].append(image)
-    for (start, *_), by_number in series.items():
+        series[bool(named_as_frame), start, end, folder, image.size][int(number)].append(image)
+    for (is_named_as_frames, *_), by_number in series.items():
         frames = [by_number[number] for number in sorted(by_number)]
-        is_named_so = bool(_NAMED_AS_FRAME.search(str(start)))
-        group = list(frames[0])
+        group = [frames[0]]
         for before, after in itertools.pairwise(frames):
             likeness = looks[before[0].path].thumbnail.astype(np.float32) @ looks[after[0].path].thumbnail
-            if not (is_named_so or likeness > _ALIKE):
+            if not (is_named_as_frames or likeness > _ALIKE):
                 yield group
                 group = []
-            group += after
+            group.append(after)
         yield group
