@@ -6,9 +6,10 @@ import pickle
 import pytest
 import torch
 from skimage import data
+from torch.nn.functional import interpolate
 
 import accel_detr
-from accel_detr.bench.agreement import run_alike
+from accel_detr.bench.agreement import QuerySelection
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.photos import pair_up
 from accel_detr.cpu import kernel_choice, packed_weights
@@ -20,6 +21,7 @@ from tests.support.ops import RecordedOps
 from tests.support.tiny import cases, model_pair, padded_batch, stock_model
 
 pytestmark = needs_dense_kernels
+BOXES = ("pred_boxes", "decoder_coord_logits", "masks_queries_logits")
 
 
 @pytest.fixture
@@ -33,6 +35,35 @@ def logits(model):
     return model(**padded_batch(model)).logits
 
 
+def showing(picture, inputs):
+    """A model with random weights gives nearly the same for any noise, and so needs real pictures."""
+    pixels = torch.from_numpy(picture).permute(2, 0, 1)[None] / 64 - 2
+    pixels = interpolate(pixels, inputs["pixel_values"].shape[2:], mode="area")
+    return inputs | {"pixel_values": torch.cat([pixels, pixels.flip(3)]) * (inputs["pixel_values"] != 0)}
+
+
+def assert_close_to(expected, actual, for_another_picture):
+    """Scores and boxes are close to the expected ones, also beside how much the picture matters to them."""
+    heads = ("logits", "decoder_class_logits", "class_queries_logits", *BOXES)
+    names = [name for name in heads if name in expected]
+    assert len(names) >= 2
+    for name in names:
+        is_used = expected[name].isfinite()
+        right, ours, other = (outputs[name][is_used] for outputs in (expected, actual, for_another_picture))
+        assert 0 < (ours - right).norm() < 0.5 * (other - right).norm(), name
+        assert name not in BOXES or (ours - right).norm() < 0.08 * right.norm()
+
+
+@cases("detr", "table-transformer", "conditional", "dab", "deformable")
+@torch.no_grad()
+def test_the_comparison_fails_for_a_third_picture(case):
+    model = stock_model(case)
+    inputs = padded_batch(model)
+    outputs = [model(**showing(picture, inputs)) for picture in (data.coffee(), data.astronaut(), data.rocket())]
+    with pytest.raises(AssertionError, match=r"logits|pred_boxes"):
+        assert_close_to(*outputs)
+
+
 @cases(*tiny.DETECTORS)
 @pytest.mark.parametrize(
     ("rows", "precision"), [("native", "int8"), ("AVX-512 VNNI", "int8"), ("AVX-512 VNNI", "bf16")]
@@ -42,13 +73,17 @@ def logits(model):
 def test_every_family_stays_close_to_stock(use_rows, case, rows, precision):
     use_rows(rows)
     stock, optimized = model_pair(case, precision=precision)
-    inputs = padded_batch(stock)
-    with OperatorCounts() as operators:
-        expected, actual = run_alike(lambda: stock(**inputs), lambda: optimized(**inputs))
+    inputs = showing(data.coffee(), padded_batch(stock))
+    with OperatorCounts() as operators, QuerySelection() as selection:
+        actual = optimized(**inputs)
+    with QuerySelection(like=selection):
+        expected = stock(**inputs)
+    with QuerySelection(like=selection):
+        for_another_picture = stock(**showing(data.rocket(), inputs))
     assert operators.dense_kernel_calls[f"convolve_{precision}"] > 10
-    name = next(name for name in ("pred_boxes", "decoder_coord_logits", "masks_queries_logits") if name in expected)
+    name = next(name for name in BOXES if name in expected)
     assert actual[name].dtype == torch.float32 or (case, precision) == ("mask2former", "bf16")
-    assert 0 < (actual[name] - expected[name]).norm() < 0.08 * expected[name].norm()
+    assert_close_to(expected, actual, for_another_picture)
     torch.testing.assert_close(optimized.state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert precision == "int8" or "AVX-512 BF16" in accel_detr.explain(optimized).kernels
 

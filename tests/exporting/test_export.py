@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from scipy.optimize import linear_sum_assignment
 
 import accel_detr
 from accel_detr import Detector
@@ -45,7 +46,18 @@ def detector_for(case, folder):
 def assert_same_queries(actual, expected, tolerance):
     """In any order, but for one that rounding selects differently."""
     actual, expected = (torch.cat([torch.as_tensor(part) for part in side], -1).double() for side in (actual, expected))
-    assert torch.cdist(actual, expected).amin(-1).median(-1).values.max() < tolerance
+    is_close = torch.cdist(actual, expected) < tolerance
+    for pairs in is_close.numpy():
+        rows, columns = linear_sum_assignment(pairs, maximize=True)
+        assert pairs[rows, columns].sum() >= max(pairs.shape) - 1
+
+
+def test_the_comparison_of_queries_can_fail():
+    expected = torch.rand(2, 12, 6)
+    assert_same_queries([expected.flip(1).index_fill(1, torch.tensor([3]), 999)], [expected], 1e-3)
+    for wrong in (expected.index_fill(1, torch.tensor([3, 4]), 999), expected[:, :1].expand_as(expected)):
+        with pytest.raises(AssertionError):
+            assert_same_queries([wrong], [expected], 1e-3)
 
 
 @pytest.mark.slow
