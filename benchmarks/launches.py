@@ -50,7 +50,7 @@ class Launches(TorchDispatchMode):
 def _caller() -> str:
     frame: Any = sys._getframe(2)
     while "/torch/" in frame.f_code.co_filename or frame.f_code.co_filename.endswith(
-        ("launches.py", "graphs.py", "recording.py")
+        ("launches.py", "graphs/cache.py", "capture_checks.py")
     ):
         frame = frame.f_back
     return getattr(frame.f_code, "co_qualname", frame.f_code.co_name)

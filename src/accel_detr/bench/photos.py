@@ -53,7 +53,8 @@ def bench_photos(in_fp32: Detector, other: Detector, images: Sequence[str | Sour
     """The two take turns. A photo that cannot be read is an error, since leaving it out would change the figures."""
     if not images:
         raise InputError("There are no photos to compare on. Name some.")
-    if (report := explain(other.model)).precision == "fp32":
+    report = explain(other.model)
+    if report.precision == "fp32":
         reason = "; ".join(report.declined.values()) or "that is this device's fastest float format"
         raise InputError(
             f"Both sides would run in fp32: {reason}. Choose another of the precisions in `accel-detr doctor`."

@@ -212,7 +212,8 @@ class _HubModel:
         is_adapter = not any(map(has, _SAFE_WEIGHTS)) and has(ADAPTER_CONFIG)
         weights = check_weights(self._name, has, self._allow_pickle, is_adapter)
         shards = set(read_config(folder / weights)["weight_map"].values()) if weights.endswith(".json") else set()
-        for file in sorted(shards) if is_adapter else [CONFIG, *sorted(shards)]:
+        needed = sorted(shards) if is_adapter else [CONFIG, *sorted(shards)]
+        for file in needed:
             if not has(file):
                 raise InputError(f"Model {self._name} lacks its {file}. Choose another --revision.")
         has_processor = any(map(has, PROCESSOR_FILES)) or is_adapter
@@ -234,7 +235,8 @@ class _HubModel:
                 f"{start}: there is no such folder, and no such model on the Hugging Face hub. Check the name. "
                 "For a private model, log in with `hf auth login`."
             )
-        if (status := _status_of(error)) in (401, 403):
+        status = _status_of(error)
+        if status in (401, 403):
             return f"{start}: the hub refuses it (HTTP {status}). Check your access and `hf auth login`, or a proxy."
         return (
             f"{start}, which is not in the cache as a whole ({one_line(error)[:200]}). "
@@ -245,7 +247,8 @@ class _HubModel:
 def _status_of(error: BaseException) -> int | None:
     """Return the HTTP status behind an error. The hub's library wraps some in its error for being offline."""
     for one in (error, error.__cause__):
-        if (response := getattr(one, "response", None)) is not None:
+        response = getattr(one, "response", None)
+        if response is not None:
             return response.status_code
     return None
 

@@ -81,7 +81,12 @@ def _sizing(processor: Any, config: Any) -> Sizing:
     backbone: Any = getattr(config, "backbone_config", None)
     # LW-DETR's `num_windows` counts all windows, and RF-DETR's those along one side.
     windows = getattr(backbone, "num_windows_side", None) or getattr(backbone, "num_windows", None)
-    multiple = 1 if pads else backbone.patch_size * windows if windows else 32
+    if pads:
+        multiple = 1
+    elif windows:
+        multiple = backbone.patch_size * windows
+    else:
+        multiple = 32
     canvas = _entries(getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None)
     frame = (canvas["width"], canvas["height"]) if canvas.keys() >= {"width", "height"} else None
     if not processor.do_resize:

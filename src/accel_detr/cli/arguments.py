@@ -105,7 +105,8 @@ def class_names(texts: list[str] | None) -> list[str] | None:
     """Of --classes, whose names may be separated by spaces or by commas."""
     if texts is None:
         return None
-    if not (names := [name.strip() for text in texts for name in text.split(",") if name.strip()]):
+    names = [name.strip() for text in texts for name in text.split(",") if name.strip()]
+    if not names:
         raise InputError("--classes names no class. Name one, or leave the flag out for all.")
     return names
 

@@ -77,9 +77,12 @@ def _precisions(backend: Backend) -> dict[str, str]:
     device, rows = backend.device_for(torch.device("cpu")), {}
     for precision in Precision:
         problem, kernels = precision_problem(backend, precision, device), backend.kernels_for(precision)
-        rows[str(precision)] = (
-            f"not usable: {problem}" if problem else f"usable; kernels: {kernels}" if kernels else "usable"
-        )
+        if problem:
+            rows[str(precision)] = f"not usable: {problem}"
+        elif kernels:
+            rows[str(precision)] = f"usable; kernels: {kernels}"
+        else:
+            rows[str(precision)] = "usable"
     return rows | {"auto": str(backend.fastest_float(device))}
 
 

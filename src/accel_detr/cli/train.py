@@ -98,7 +98,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _outcome(result: "TrainingResult") -> str:
     before, *epochs = result.ap_by_epoch
     best = max(epochs, default=before)
-    lines = [f"Stopped after epoch {len(epochs)}, since AP no longer rose."] * result.stopped_early
+    lines = []
+    if result.stopped_early:
+        lines.append(f"Stopped after epoch {len(epochs)}, since AP no longer rose.")
     if best > before:
         lines.append(
             f"Validation AP went from {before:.4f} to {best:.4f} (epoch {result.best_epoch}). "

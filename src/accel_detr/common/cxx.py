@@ -20,7 +20,8 @@ class Compiler:
 
 def find_compiler() -> Compiler | None:
     chosen = shlex.split(os.environ.get("CXX", ""))
-    for name, *arguments in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+    commands = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    for name, *arguments in commands:
         path = shutil.which(name)
         if path is None:
             continue

@@ -29,12 +29,16 @@ class Precision(str, Enum):
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Precision":
         """Of a half-precision type. Any other counts as fp32."""
-        return cls.BF16 if dtype == torch.bfloat16 else cls.FP16 if dtype == torch.float16 else cls.FP32
+        if dtype == torch.bfloat16:
+            return cls.BF16
+        return cls.FP16 if dtype == torch.float16 else cls.FP32
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the tensors that pass between layers."""
-        return torch.bfloat16 if self is Precision.BF16 else torch.float16 if self is Precision.FP16 else torch.float32
+        if self is Precision.BF16:
+            return torch.bfloat16
+        return torch.float16 if self is Precision.FP16 else torch.float32
 
     def applied(self, device: torch.device) -> AbstractContextManager[Any]:
         """Half precision is autocast. The others leave the caller's own autocast on."""

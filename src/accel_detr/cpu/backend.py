@@ -83,8 +83,10 @@ class CpuBackend(Backend):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
     ) -> Tensor:
         takes = not dropout and self._takes_either_type(query, key, value, mask)
-        if takes and (output := functional.attention(query, key, value, mask, scale)) is not None:
-            return output
+        if takes:
+            output = functional.attention(query, key, value, mask, scale)
+            if output is not None:
+                return output
         width = value.shape[-1]
         if width >= query.shape[-1]:
             return super().attention(query, key, value, mask, scale, dropout)
@@ -93,8 +95,10 @@ class CpuBackend(Backend):
         return super().attention(query, key, value, mask, scale, dropout)[..., :width]
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
-        if self._has_rows(conv.precision) and (fused := kernel_choice.fuse(conv)):
-            return fused
+        if self._has_rows(conv.precision):
+            fused = kernel_choice.fuse(conv)
+            if fused:
+                return fused
         if conv.precision is Precision.INT8 and conv.weight.dtype == torch.float32:
             return kernel_choice.on_float32(onednn.fuse(conv))
         if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
@@ -127,8 +131,10 @@ class CpuBackend(Backend):
     def kernels_for(self, precision: Precision) -> str | None:
         if not self.has_dense_kernels() or not _has_kernel():
             return "oneDNN's and torch's"
-        if precision is not Precision.FP32 and (problem := kernel_choice.problem(precision)):
-            return f"oneDNN's and torch's, because {problem}"
+        if precision is not Precision.FP32:
+            problem = kernel_choice.problem(precision)
+            if problem:
+                return f"oneDNN's and torch's, because {problem}"
         return f"ours, for {kernel_table.rows()[kernel_table.places_of(precision)[0]].instructions.decode()}"
 
     def _has_rows(self, precision: Precision) -> bool:
@@ -139,8 +145,10 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
         y = functional.linear(x, weight, bias, activation) if self._takes(x, weight, bias) else None
-        if y is None and self._learns(x, weight, bias) and (y := onednn_matmul.linear(x, weight, bias)) is not None:
-            return y if activation is None else ACTIVATIONS[activation](y)
+        if y is None and self._learns(x, weight, bias):
+            y = onednn_matmul.linear(x, weight, bias)
+            if y is not None:
+                return y if activation is None else ACTIVATIONS[activation](y)
         return super().linear(x, weight, bias, activation) if y is None else y
 
     def _learns(self, *tensors: Tensor | None) -> bool:

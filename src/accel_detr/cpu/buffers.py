@@ -111,7 +111,8 @@ class Pool:
             if self._requests % _PATIENCE == 0:
                 self._drop_unused_blocks()
             for block in self._blocks:  # oldest first, so that results which the user keeps gather in few blocks
-                if (memory := block.lease(count)) is not None:
+                memory = block.lease(count)
+                if memory is not None:
                     return _as_tensor(memory, shape, dtype)
             # Idle blocks have just proved too small. Without them, the pool stays near the size that is in use.
             self._blocks = [*(block for block in self._blocks if not block.is_idle()), _Block(count)]

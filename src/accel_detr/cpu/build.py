@@ -29,9 +29,10 @@ _X86_FLAGS = ["-march=native", "-mprefer-vector-width=512"]  # NEON needs no fla
 
 def load_library() -> ctypes.CDLL:
     extra = shlex.split(os.environ.get("ACCEL_DETR_CXXFLAGS", ""))
-    for library in [] if extra else prebuilt.runnable(SOURCES):
-        with suppress(OSError):  # it was built for a newer C++ runtime than this system has
-            return ctypes.CDLL(str(library))
+    if not extra:
+        for library in prebuilt.runnable(SOURCES):
+            with suppress(OSError):  # it was built for a newer C++ runtime than this system has
+                return ctypes.CDLL(str(library))
     return _built_here(prebuilt.FLAGS + (_X86_FLAGS if prebuilt.is_x86() else []) + extra)
 
 

@@ -40,7 +40,8 @@ class NativeLinear:
             self._product(x, self._bias, None, output, *self._settings)
             return output
         centre, bias = (torch.empty(n, dtype=torch.float32, device="cpu") for n in (self._depth, self._columns))
-        for tokens, result in [(x, output)] if shape[0] == 1 else zip(x, output, strict=True):
+        images = [(x, output)] if shape[0] == 1 else zip(x, output, strict=True)
+        for tokens, result in images:
             bindings.centre_tokens(tokens, self._plain.weight, self._bias, centre, bias)
             self._product(tokens, bias, None, result, *self._settings, centre=centre)
         return output

@@ -78,8 +78,10 @@ class CudaBackend(Backend):
 
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         types = deformable.VALUE_TYPES if every else [torch.float32]
-        wanted = [deformable.kernel_for(dtype, size) for dtype in types for size in (_USUAL_HEAD_SIZE, 16)[: 1 + every]]
-        wanted += [assignment.kernel_for(torch.float32), layers.KERNEL] * every
+        sizes = [_USUAL_HEAD_SIZE, 16] if every else [_USUAL_HEAD_SIZE]
+        wanted = [deformable.kernel_for(dtype, size) for dtype in types for size in sizes]
+        if every:
+            wanted += [assignment.kernel_for(torch.float32), layers.KERNEL]
         return next(filter(None, (kernels.problem(kernel, device) for kernel in wanted)), None)
 
     def deformable_attention(

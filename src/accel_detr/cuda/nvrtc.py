@@ -96,7 +96,8 @@ def image_for(variant: Variant, architecture: int) -> bytes:
     key = kernel_cache.digest(repr((variant, target, _call("nvrtcVersion"))).encode(), *sources)
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home
         for file in (kernel_cache.root() / "cuda").glob(f"{key}-*.bin"):
-            if file.stem.endswith(kernel_cache.digest(image := file.read_bytes())):
+            image = file.read_bytes()
+            if file.stem.endswith(kernel_cache.digest(image)):
                 return image
     kernel_cache.check_building_is_allowed()
     image = compile_variant(variant, target).image

@@ -161,6 +161,8 @@ def _copy(result: Detections, stem: Path) -> Path:
     picture = result.picture()
     picture.info.clear()
     kind = "JPEG" if max(picture.size) <= 65500 else "PNG"
-    picture.save(encoded := io.BytesIO(), kind, quality=95)
-    (path := stem.with_suffix(".jpg" if kind == "JPEG" else ".png")).write_bytes(encoded.getbuffer())
+    encoded = io.BytesIO()
+    picture.save(encoded, kind, quality=95)
+    path = stem.with_suffix(".jpg" if kind == "JPEG" else ".png")
+    path.write_bytes(encoded.getbuffer())
     return path

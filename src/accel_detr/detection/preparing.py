@@ -139,7 +139,8 @@ def prepare(given: ImageInput | InputError, settings: Preprocessing, page: int =
     decoded = time.perf_counter()
 
     canvas = pixels = resize(picture.image, size, settings.resample, settings.antialias)
-    if (bucket := settings.sizing.canvas(size)) != size:
+    bucket = settings.sizing.canvas(size)
+    if bucket != size:
         canvas = pixels.new_zeros(bucket[1], bucket[0], 3)
         canvas[: size[1], : size[0]] = pixels
     result.levels = settings.decoding.levels

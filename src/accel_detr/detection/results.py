@@ -156,7 +156,8 @@ class Detections:
         except AccelDetrError:
             return None
         picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
-        picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
+        encoded = io.BytesIO()
+        picture.save(encoded, "JPEG", quality=90)
         return encoded.getvalue()
 
     def to_dict(self) -> dict[str, Any]:

@@ -111,7 +111,8 @@ def is_observed_inside(module: nn.Module) -> bool:
     """By a forward hook. `modules()` would also build the name of each."""
     pending = list(module._modules.values())
     while pending:
-        if (part := pending.pop()) is not None:
+        part = pending.pop()
+        if part is not None:
             if (part._forward_hooks or part._forward_pre_hooks) and is_observed(part):
                 return True
             pending += part._modules.values()

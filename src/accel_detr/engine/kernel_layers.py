@@ -88,8 +88,10 @@ def is_plain_linear(layer: Any) -> bool:
 
 def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:
     """`activation(layer(x))`."""
-    if is_plain_linear(layer) and (name := activation_of(activation)) and gate.allows(FastPath.SHORTCUT, activation):
-        return layer._activated(x, name)
+    if is_plain_linear(layer):
+        name = activation_of(activation)
+        if name and gate.allows(FastPath.SHORTCUT, activation):
+            return layer._activated(x, name)
     return activation(layer(x))
 
 

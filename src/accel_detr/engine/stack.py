@@ -135,7 +135,8 @@ class Stack:
         weight, bias = ((parts[0] if len(parts) == 1 else torch.cat(parts)).to(dtype) for parts in (weights, biases))
         stays_float = self._precision is Precision.INT8 and isinstance(first, FloatLinear)
         folded = FoldedLinear(weight, bias, activation, self._precision, is_private, stays_float)
-        if (prepared := backend.prepare_linear(folded)) is None:
+        prepared = backend.prepare_linear(folded)
+        if prepared is None:
             return lambda x: backend.linear(x.to(dtype), weight, bias, activation)
         return prepared if folded.precision is Precision.INT8 else lambda x: prepared(x.to(dtype))
 
@@ -153,7 +154,8 @@ class Stack:
         if not _is(nn.LayerNorm, norm) or norm.bias is None:
             return self.call(norm, gated_sum(x, residual, gates, limit)).to(dtype)
         step = SummedNorm(x, residual, norm.weight, norm.bias, norm.eps, gates, limit)
-        if (y := self.backend.fused_norm(step, dtype)) is not None:
+        y = self.backend.fused_norm(step, dtype)
+        if y is not None:
             return y
         if not self.backend.has_dense_kernels():
             return step().to(dtype)

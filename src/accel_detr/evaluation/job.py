@@ -54,7 +54,8 @@ def evaluate(
         annotations = read_labels(annotations, split, images, crowds, box_format, format, boxes_on)
         annotations.warn()
     if report is not None:
-        check_report_folder(report := Path(report).expanduser())
+        report = Path(report).expanduser()
+        check_report_folder(report)
     (result,) = evaluate_in_turn(
         [detector],
         annotations,
@@ -107,8 +108,9 @@ def evaluate_in_turn(
 
     def detect(places: Sequence[int]) -> Iterator[tuple[Any, ...]]:
         paths = [dataset.images[place].path for place in places]
-        for detector in detectors if len(detectors) > 1 else []:
-            detector(paths[:1])  # packing the weights is no part of the times
+        if len(detectors) > 1:
+            for detector in detectors:
+                detector(paths[:1])  # packing the weights is no part of the times
         return zip(*(map(judged, places, detector(iter(paths))) for detector in detectors), strict=True)
 
     ranks, offered, cut = Ranks(), 0, 0
@@ -124,8 +126,9 @@ def evaluate_in_turn(
             bar.update()
     is_tiled = detectors[0].tile is not None  # each tile has queries of its own
     queries = math.inf if is_tiled else getattr(detectors[0].model.config, "num_queries", offered)
-    for cap in _caps(dataset, offered, max_detections, queries) if ranks.is_first else []:
-        warnings.warn(cap, stacklevel=3)
+    if ranks.is_first:
+        for cap in _caps(dataset, offered, max_detections, queries):
+            warnings.warn(cap, stacklevel=3)
     if is_tiled and cut:
         warnings.warn(
             f"In {cut} images, the tiles found more than the {max_detections} detections of a class that the metric "

@@ -44,7 +44,8 @@ class Evaluation:
 
 def wanted_classes(dataset: LabelledSet, class_map: Mapping[str, str]) -> dict[int, str]:
     """The name that a detector should have for each class with boxes."""
-    if not (boxes := dataset.box_counts()):
+    boxes = dataset.box_counts()
+    if not boxes:
         raise InputError("The annotations hold no boxes, so there is nothing to measure. Check that file.")
     if unknown := [name for name in class_map if name not in dataset.classes]:
         raise InputError(f"The annotations have no class {unknown[0]!r}. They have: {', '.join(dataset.classes)}.")

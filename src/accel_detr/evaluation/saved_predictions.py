@@ -57,18 +57,22 @@ def evaluate_predictions(
 ) -> Evaluation:
     """`evaluate` for `detect`'s .jsonl or .csv, or for COCO results. `reading` is as for `evaluate`."""
     check_whole_numbers(max_detections=max_detections)
-    if not isinstance(dataset := annotations, LabelledSet):
-        dataset = read_labels(dataset, images=images, **reading)
+    if isinstance(annotations, LabelledSet):
+        dataset = annotations
+    else:
+        dataset = read_labels(annotations, images=images, **reading)
         dataset.warn()
     file, wanted = Path(predictions).expanduser(), wanted_classes(dataset, class_map or {})
     if report is not None:
-        check_report_folder(report := Path(report).expanduser())
+        report = Path(report).expanduser()
+        check_report_folder(report)
     names, found = _collect(file, dataset)
     if absent := [name for name in dict.fromkeys(wanted.values()) if not ids_named(name, names)]:
         has = f"It has {some(list(names.values()))}. Match names with --map YOURS=THEIRS."
         if names and len(absent) == len(set(wanted.values())):
             raise InputError(f"{file} has no detection of {some(absent)}. {has}")
-        warnings.warn(f"{file} has no detection of {some(absent)}, whose AP is 0. {has * bool(names)}", stacklevel=2)
+        advice = has if names else ""
+        warnings.warn(f"{file} has no detection of {some(absent)}, whose AP is 0. {advice}", stacklevel=2)
     match = ClassMatch(dataset, dict(enumerate([*names.values(), *absent])), class_map or {})
     tables = (
         table[within_limit(image, table[:, 4], max_detections)]
@@ -86,7 +90,8 @@ def evaluate_predictions(
 
 def _collect(file: Path, dataset: LabelledSet) -> tuple[dict[int, str], list[np.ndarray]]:
     readers = {".jsonl": _from_lines, ".ndjson": _from_lines, ".csv": _from_table, ".json": _from_coco}
-    if (reader := readers.get(file.suffix.lower())) is None:
+    reader = readers.get(file.suffix.lower())
+    if reader is None:
         raise InputError(f"Cannot tell the format of {file}. It must be `detect`'s .jsonl or .csv, or COCO's .json.")
     place_of, tables = _finder(dataset), [array("d") for _ in dataset.images]
     names: dict[str, int] = {}
@@ -95,7 +100,8 @@ def _collect(file: Path, dataset: LabelledSet) -> tuple[dict[int, str], list[np.
     for where, read in reader(file, dataset):
         try:
             entry = read()
-            if (place := place_of(entry.image, entry.is_id)) is None:
+            place = place_of(entry.image, entry.is_id)
+            if place is None:
                 strangers[entry.image] += 1
                 continue
             image = dataset.images[place]
@@ -144,7 +150,8 @@ def _finder(dataset: LabelledSet) -> Callable[[str, bool], int | None]:
     def find(name: str, is_id: bool) -> int | None:
         if is_id and keys and (name in keys or name.isdecimal()):
             return keys.get(name)
-        if (real := os.path.realpath(name)) in files:
+        real = os.path.realpath(name)
+        if real in files:
             return files[real]
         parts = PurePosixPath(name.replace("\\", "/")).parts
         places = next(filter(None, (endings.get("/".join(parts[start:])) for start in range(len(parts)))), [])
@@ -228,7 +235,8 @@ def _from_coco(file: Path, dataset: LabelledSet) -> Entries:
         raise InputError(f"{file} is not a list of COCO results, with image_id, category_id, bbox and score.") from None
 
     def entry(result: dict[str, Any]) -> _Entry:
-        if not (name := result.get("category_name") or names.get(as_id(result["category_id"]))):
+        name = result.get("category_name") or names.get(as_id(result["category_id"]))
+        if not name:
             raise InputError(f"the labels have no class with the id {shown(result['category_id'])}; add category_name")
         left, top, width, height = (finite(number, "bbox") for number in result["bbox"])
         key, found = as_id(result["image_id"]), [(name, result["score"], (left, top, left + width, top + height))]

@@ -33,7 +33,8 @@ def to_half(graph: Any, heads: Collection[str], samplers: Collection[str]) -> No
                 cast = ir.Value(name=name, const_value=ir.tensor(numbers, name=name))
                 graph.register_initializer(cast)
             else:
-                graph.insert_before(reader, node := ir.node("Cast", [value], {"to": int(dtype)}, name=f"to_{name}"))
+                node = ir.node("Cast", [value], {"to": int(dtype)}, name=f"to_{name}")
+                graph.insert_before(reader, node)
                 cast = node.outputs[0]
             cast.name, cast.dtype, cast.shape = name, dtype, value.shape
             casts[value, dtype] = cast
@@ -51,7 +52,10 @@ def to_half(graph: Any, heads: Collection[str], samplers: Collection[str]) -> No
                 node.replace_input_with(place, as_type(value, _HALF, node))
             elif value in rounded and not is_half and node.op_type != "Shape":
                 node.replace_input_with(place, as_type(value, _FLOAT, node))
-        for value in node.outputs[: None if node.op_type == "Split" else 1] if is_half else ():
+        if not is_half:
+            continue
+        outputs = node.outputs if node.op_type == "Split" else node.outputs[:1]
+        for value in outputs:
             value.dtype = _HALF
             rounded.add(value)
     for name in [name for name, value in graph.initializers.items() if not value.uses()]:

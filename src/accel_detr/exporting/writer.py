@@ -67,14 +67,20 @@ class Writer:
         step = sizing.multiple
         others = [(canvas[1] + 11, canvas[0] + 37), (canvas[0] + 70, canvas[1] + 5)]
         others = [(-(-width // step) * step, -(-height // step) * step) for width, height in others]
-        sizes = [(301, 457), (1811, 640)] if self.end_to_end else others if is_free else [canvas] * 2
+        if self.end_to_end:
+            sizes = [(301, 457), (1811, 640)]
+        elif is_free:
+            sizes = others
+        else:
+            sizes = [canvas, canvas]
         try:
             check = Check(file, self.traced, settings, self.is_half)
             trials = [check(count, size) for count, size in zip((3, 1), sizes, strict=True)]
         except Exception as error:
             raise Unfaithful(f"ONNX Runtime could not run it ({one_line(error)[:200]})") from error
         worst = {name: max((trial[name] for trial in trials), key=_excess) for name in trials[0]}
-        if _excess(worst[name := max(worst, key=lambda name: _excess(worst[name]))]) > 1:
+        name = max(worst, key=lambda name: _excess(worst[name]))
+        if _excess(worst[name]) > 1:
             gap = worst[name]
             raise Unfaithful(
                 f"its {name} differ from the model's by {gap.largest:.2g}, where {gap.allowed:.2g} is allowed"
@@ -155,7 +161,7 @@ def _name_lengths(graph: Any) -> None:
     del graph.value_info[:]
     for value in (*graph.input, *graph.output):
         lengths = value.type.tensor_type.shape.dim
-        names = ["batch", *["channels"] * (len(lengths) == 4), "height", "width"]
+        names = ["batch", "channels", "height", "width"] if len(lengths) == 4 else ["batch", "height", "width"]
         for length, name in zip(lengths, names, strict=False):
             if not length.HasField("dim_value"):
                 length.dim_param = name

@@ -208,10 +208,12 @@ class _Reader:
         image, category = _id(entry, "image_id"), _id(entry, "category_id")
         if image not in self.images:
             raise InputError(f"no image has the id {image[:100]}")
-        if (index := self._categories.get(category)) is None:
+        index = self._categories.get(category)
+        if index is None:
             raise InputError(f"no category has the id {category[:100]}")
         given = _box(entry)
-        if not (found := self.images[image]):
+        found = self.images[image]
+        if not found:
             return
         labelled, move_rectangle, move_polygon = found
         box = move_polygon(given) if _IS_POLYGON in entry else move_rectangle(given)
@@ -255,7 +257,8 @@ class _Reader:
                 f"every box of {list(self.classes)[min(only_crowds)]!r} has iscrowd, and so does not count. "
                 "If they are single objects, pass --crowds objects"
             )
-        if (count := self._counts["from Label Studio"]) and self._collector.reading.as_released:
+        count = self._counts["from Label Studio"]
+        if count and self._collector.reading.as_released:
             yield f"the boxes of {count} images with an EXIF rotation are upright, as Label Studio showed them"
         if count := self._counts["resized"]:
             yield f"{count} boxes state an area far larger than their image, so their own area is used"
@@ -278,7 +281,8 @@ def _label_studios_moves(upright: tuple[int, int], stated: tuple[float, float]) 
 
 
 def _id(entry: dict[str, Any], key: str) -> str:
-    if not (found := as_id(entry.get(key))):
+    found = as_id(entry.get(key))
+    if not found:
         raise InputError(f"it has no {key}")
     return found
 

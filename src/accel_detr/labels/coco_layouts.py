@@ -117,7 +117,8 @@ def _places(folder: Path, file_name: str) -> Iterator[str]:
     for spelling in (plain, urllib.parse.unquote(plain), *(unicodedata.normalize(f, plain) for f in ("NFC", "NFD"))):
         parts = [part for part in spelling.split("/") if part]
         for start in range(len(parts)):
-            yield (path := os.path.join(folder, *parts[start:]))
+            path = os.path.join(folder, *parts[start:])
+            yield path
             if start < len(parts) - 1 and os.path.isdir(os.path.dirname(path)):
                 break  # its folder is here, so a file of that name elsewhere is another picture
     yield os.path.join(folder, file_name)  # an absolute path that still holds

@@ -176,7 +176,8 @@ def _read(
             is_turned = reading.boxes_on == "stored" and header.orientation > 4
             seen = (header.size[1], header.size[0]) if is_turned else header.size
             for index, given in enumerate(_objects_of(row.objects)):
-                with collector.entry(entry := f"{row.entry}, object {index}"):
+                entry = f"{row.entry}, object {index}"
+                with collector.entry(entry):
                     boxes, classes = _keys_in(given)
                     flags = (any(is_set(given.get(key)) for key in keys) for keys in _FLAGS)
                     name = _name(given.get(classes), class_ids)
@@ -211,7 +212,8 @@ def _objects_of(objects: Any) -> Iterator[dict[str, Any]]:
 
 
 def _name(value: Any, class_ids: dict[str, str]) -> str:
-    if not (name := class_ids.get(as_id(value)) if class_ids else as_id(value)):
+    name = class_ids.get(as_id(value)) if class_ids else as_id(value)
+    if not name:
         raise InputError(f"its class is {shown(value)}, which has no name")
     return name
 
@@ -224,8 +226,10 @@ def _numbers(box: Any) -> list[float]:
 
 def _file_of(image: dict[str, Any] | None, cache: Path, row: int) -> str:
     """Pictures that lie inside the table are unpacked once, into datasets' own cache."""
-    if not (data := (image or {}).get("bytes")):
-        if not os.path.isfile(path := (image or {}).get("path") or ""):
+    data = (image or {}).get("bytes")
+    if not data:
+        path = (image or {}).get("path") or ""
+        if not os.path.isfile(path):
             raise InputError(f"its image {shown(path)} is neither in the table nor a file here")
         return path
     read_header(data)
@@ -235,7 +239,8 @@ def _file_of(image: dict[str, Any] | None, cache: Path, row: int) -> str:
     if not (file.is_file() and file.stat().st_size == len(data)):
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            (scratch := file.with_name(f".{os.getpid()}")).write_bytes(data)
+            scratch = file.with_name(f".{os.getpid()}")
+            scratch.write_bytes(data)
             scratch.replace(file)
         except OSError as error:
             raise AccelDetrError(f"Cannot write {file} ({one_line(error)}). Set HF_DATASETS_CACHE.") from None

@@ -25,7 +25,8 @@ def as_id(value: Any) -> str:
 
 def finite(value: Any, what: str) -> float:
     try:
-        if math.isfinite(number := float(value)):
+        number = float(value)
+        if math.isfinite(number):
             return number
     except (TypeError, ValueError, OverflowError):
         pass

@@ -191,7 +191,9 @@ def _read(root: Path, files: list[Path], are_listed: bool, reading: Reading, on_
         """The file's own name comes first. People rename both files, and leave `filename` as it was."""
         own = [*(file.stem + suffix for suffix in IMAGE_EXTENSIONS), file.stem]
         stated = stated.replace("\\", "/").rpartition("/")[2]
-        for names in ([stated] * (Path(stated).stem == file.stem) + own, [stated]):
+        if Path(stated).stem == file.stem:
+            own.insert(0, stated)
+        for names in (own, [stated]):
             if path := next(filter(None, (listings.find(folder, names) for folder in places[file.parent])), None):
                 if owners.setdefault(path, file) != file:
                     raise InputError(f"its image {path} also belongs to {owners[path]}")
@@ -210,12 +212,15 @@ def _read(root: Path, files: list[Path], are_listed: bool, reading: Reading, on_
                 [*document.findall("object"), *document.findall("objects/object")],
             )
             for thing in objects:  # a `part` lies inside its object, and is none
-                with collector.entry(entry := f"{file}: line {thing.get(_LINE)}"):
+                entry = f"{file}: line {thing.get(_LINE)}"
+                with collector.entry(entry):
                     _add(collector, image, entry, thing, moved)
             collector.images.append(image)
             if not os.path.lexists(file):
                 collector.remark("{} listed images, such as {}, have no XML file, and count as background", path)
-    for folder in [] if are_listed else sorted({path.parent for path in owners}):
+    if are_listed:
+        return collector.finish()
+    for folder in sorted({path.parent for path in owners}):
         for path in files_in(folder, IMAGE_EXTENSIONS, depth=0):
             if path not in owners and not path.name.endswith(ANNOTATED_SUFFIX):
                 collector.remark("{} images, such as {}, have no XML file in this split, and are left out", path)
@@ -276,7 +281,8 @@ def _parsed(file: Path) -> Element:
     from defusedxml.ElementTree import DefusedXMLParser
 
     data = read_bytes(file)
-    parser = DefusedXMLParser(target=(builder := _Builder()))
+    builder = _Builder()
+    parser = DefusedXMLParser(target=builder)
     builder.expat = parser.parser
     parser.parser.StartDoctypeDeclHandler = _refuse_declarations
     try:
@@ -294,7 +300,8 @@ def _parsed(file: Path) -> Element:
 
 
 def _add(collector: Collector, image: LabelledImage, entry: str, thing: Element, moved: Move) -> None:
-    if not (name := _text(thing, "name")):
+    name = _text(thing, "name")
+    if not name:
         raise InputError("its object has no name")
     collector.add(image, entry, name, moved(_box_of(thing)), is_ignored=is_set(_text(thing, "difficult")))
 
@@ -309,9 +316,11 @@ def _box_of(thing: Element) -> Box:
     if right < left or bottom < top:
         raise InputError("its xmax or ymax is less than its xmin or ymin")
     for attribute in thing.findall("attributes/attribute"):  # CVAT's
-        if _text(attribute, "name") == "rotation" and (degrees := _number(attribute, "value", "0")):
-            left, top, width, height = around_turned(left, top, right - left, bottom - top, degrees)
-            right, bottom = left + width, top + height
+        if _text(attribute, "name") == "rotation":
+            degrees = _number(attribute, "value", "0")
+            if degrees:
+                left, top, width, height = around_turned(left, top, right - left, bottom - top, degrees)
+                right, bottom = left + width, top + height
     return left, top, right, bottom
 
 
@@ -320,6 +329,7 @@ def _text(element: Element, path: str) -> str:
 
 
 def _number(element: Element, path: str, default: str = "") -> float:
-    if not (text := _text(element, path) or default):
+    text = _text(element, path) or default
+    if not text:
         raise InputError(f"its object has no {path}")
     return finite(text.replace(",", "."), path)

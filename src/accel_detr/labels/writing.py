@@ -82,7 +82,8 @@ def _voc(dataset: LabelledSet, root: Path) -> None:
             # Most readers of this format take whole numbers only.
             box = dict(zip(("xmin", "ymin", "xmax", "ymax"), map(round, note.box), strict=True))
             parts.append(("object", {"name": dataset.classes[note.category], "difficult": 0, "bndbox": box}))
-        ElementTree.indent(document := element("annotation", parts))
+        document = element("annotation", parts)
+        ElementTree.indent(document)
         _write_lines(root / f"Annotations/{Path(image.path).stem}.xml", [ElementTree.tostring(document, "unicode")])
     _write_lines(root / "ImageSets/Main/train.txt", (Path(image.path).stem for image in dataset.images))
     # Without this, CVAT expects the twenty classes of the original set.

@@ -126,7 +126,8 @@ def _read(description: Description, split: str, reading: Reading, on_fault: OnFa
             image = LabelledImage(str(path), header.size)
             in_pixels = from_fractions(str(path), header, collector) if lines else None
             for number, text in lines:
-                with collector.entry(entry := f"{files[0]}: line {number}"):
+                entry = f"{files[0]}: line {number}"
+                with collector.entry(entry):
                     objects.append((image, entry, _parsed(text, description), in_pixels))
             collector.images.append(image)
             if not files:

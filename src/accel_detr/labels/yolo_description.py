@@ -186,7 +186,8 @@ def _split_folders(root: Path) -> dict[str, list[Path]]:
     inner = [folder for parent in folders_in(root) if parent.name.lower() == "images" for folder in folders_in(parent)]
     sources: dict[str, list[Path]] = {}
     for folder in (*folders_in(root), *inner):
-        if (split := split_named(folder.name)) and any(images_in(folder)):
+        split = split_named(folder.name)
+        if split and any(images_in(folder)):
             sources.setdefault(split, []).append(folder)
     return sources
 

@@ -73,7 +73,8 @@ class VarifocalCriterion(Criterion):
         matcher = Matcher(config.matcher_class_cost, config.matcher_bbox_cost, config.matcher_giou_cost, focal)
         scores = stacked["logits"] if focal else stacked["logits"].detach().softmax(-1)
         index = matcher.assign(scores, stacked["pred_boxes"], targets, self.solve)
-        if (shared := self._shared_targets(config, index)) is not None:
+        shared = self._shared_targets(config, index)
+        if shared is not None:
             matched = (shared >= 0).sum()
             counts |= {"shared_boxes": matched, "shared_matched": matched, "shared_unmatched": (shared < 0).sum()}
         totals = add_up(counts, logits.dtype, self.across_ranks)

@@ -35,7 +35,10 @@ def draw_detections(
         canvas.rectangle((left, top, right, bottom), outline=colour, width=stroke)
 
         text, font_file = lettering(label, label_id)
-        caption, font = f"#{track} " * (track >= 0) + f"{text} {score:.2f}", sized(font_file, 6.5 * stroke)
+        font = sized(font_file, 6.5 * stroke)
+        caption = f"{text} {score:.2f}"
+        if track >= 0:
+            caption = f"#{track} {caption}"
         width, height = (extent + 2 * stroke for extent in canvas.textbbox((0, 0), caption, font)[2:])
         x, y = max(0, min(left, picture.width - width)), top - height if top >= height else top
         canvas.rectangle((x, y, x + width, y + height), fill=colour)

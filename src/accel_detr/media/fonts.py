@@ -43,6 +43,7 @@ def _letters_of(font: str) -> frozenset[int]:
     from matplotlib.ft2font import FT2Font
 
     with contextlib.suppress(OSError, RuntimeError):  # damaged, or of bitmaps alone
-        if (face := FT2Font(font)).scalable:
+        face = FT2Font(font)
+        if face.scalable:
             return frozenset(face.get_charmap())
     return frozenset()

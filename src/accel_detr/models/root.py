@@ -64,9 +64,11 @@ class Root(RootForward):
             return None
         named = by_name(self, args, kwargs)
         labels = named.get("labels")
-        if labels is not None and (criterion := self._criterion()) is not None:
-            queries = self.config.num_queries * max(1, getattr(self.config, "num_patterns", 1))
-            return {**named, "labels": prepare_targets(labels, criterion.classes_of(self.config), queries)}
+        if labels is not None:
+            criterion = self._criterion()
+            if criterion is not None:
+                queries = self.config.num_queries * max(1, getattr(self.config, "num_patterns", 1))
+                return {**named, "labels": prepare_targets(labels, criterion.classes_of(self.config), queries)}
         if isinstance(labels, Mapping) and "counts" in labels:
             if "Segmentation" in type(self).__name__:
                 raise InputError("Padded labels hold no masks. Pass a list with one dict for each image.")

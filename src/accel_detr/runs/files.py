@@ -28,7 +28,9 @@ def writing(target: Path, also: tuple[type[Exception], ...] = (), resumable: boo
     try:
         yield
     except failures as error:
-        advice = "Make room or choose another place" + "; --resume goes on from here" * resumable
+        advice = "Make room or choose another place"
+        if resumable:
+            advice += "; --resume goes on from here"
         raise AccelDetrError(f"Cannot write {target} ({one_line(error)}). {advice}.") from None
 
 
@@ -125,8 +127,10 @@ def followed(path: Path) -> Path:
 def read_settings(path: Path) -> dict[str, Any] | None:
     """None if the file is missing, or holds no JSON object."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and isinstance(settings := json.loads(path.read_bytes()), dict):
-            return settings
+        if path.is_file():
+            settings = json.loads(path.read_bytes())
+            if isinstance(settings, dict):
+                return settings
     return None
 
 

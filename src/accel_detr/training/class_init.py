@@ -32,7 +32,9 @@ def find_lookalikes(detector: Detector, dataset: LabelledSet, new: Collection[in
     for image, result in zip(images, results, strict=True):
         overlaps = box_iou(torch.tensor([note.box for note in image.annotations]), torch.from_numpy(result.boxes))
         for note, row in zip(image.annotations, overlaps, strict=True):
-            if note.category in new and (found := (row > _SAME_OBJECT).nonzero()).numel():
-                best = result[int(found[0])]  # the most confident
-                votes[note.category][best.label_id] += best.score  # type: ignore[assignment]
+            if note.category in new:
+                found = (row > _SAME_OBJECT).nonzero()
+                if found.numel():
+                    best = result[int(found[0])]  # the most confident
+                    votes[note.category][best.label_id] += best.score  # type: ignore[assignment]
     return {category: counts.most_common(1)[0][0] for category, counts in votes.items()}

@@ -37,7 +37,8 @@ class Collator:
         if self._prompt is not None:
             batch["input_ids"] = self._prompt.repeat(len(samples), 1)
         if not (self._takes_mask or samples[0].get("is_framed")):
-            if len(sizes := {tuple(image.shape[1:]) for image in images}) > 1:
+            sizes = {tuple(image.shape[1:]) for image in images}
+            if len(sizes) > 1:
                 raise InputError(
                     f"This model cannot ignore padding. Resize all images to one size, not {sorted(sizes)}."
                 )

@@ -22,7 +22,7 @@ class Samples(Dataset[dict[str, Any]]):
         self._images, self._settings = dataset.images, settings
         self._crop = v2.RandomApply([v2.RandomIoUCrop(min_scale=0.5), v2.SanitizeBoundingBoxes()])
         steps = [
-            v2.RandomHorizontalFlip(0.5 * (augment == "full")),
+            v2.RandomHorizontalFlip(0.5 if augment == "full" else 0.0),
             v2.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3),  # no hue: colour often tells classes apart
         ]
         self._augment = None if augment == "none" else v2.Compose(steps)

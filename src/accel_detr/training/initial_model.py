@@ -53,7 +53,8 @@ def takes_prompts(model: Any) -> bool:
 def prompt_for(model: Any, processor: Any, classes: Sequence[str]) -> Tensor:
     """The tokens that name all classes. The config keeps the names, as the model's default prompt."""
     readout = PhraseReadout(model, processor.tokenizer, classes)
-    if len(passes := readout.passes()) > 1:
+    passes = readout.passes()
+    if len(passes) > 1:
         raise InputError(
             f"The names of these {len(classes)} classes need {len(passes)} prompts, and training takes one. "
             "Pick fewer, or give them shorter names, with --classes."

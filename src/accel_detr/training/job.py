@@ -126,8 +126,9 @@ def train(
 
         ranks.from_first(begin)
         say(*checked.summary, *ranks.from_first(lambda: _report(checked.findings, folder.path / "label_report.txt")))
-        for change in changes if ranks.is_first else []:
-            warnings.warn(change, stacklevel=2)
+        if ranks.is_first:
+            for change in changes:
+                warnings.warn(change, stacklevel=2)
 
         optimize(detector, settings.backend, settings.precision, settings.graphs)
         if not latest and prompt is None:

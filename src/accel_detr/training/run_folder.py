@@ -82,8 +82,12 @@ class RunFolder:
     def begin(self, settings: dict[str, Any], latest: Path | None) -> None:
         self._format = self.format_of(latest)
         settings = {"format": self._format, **settings}
-        if latest and (change := changed_setting(self._description, settings)):
-            raise InputError(f"{self.path} was begun with {change}. Resume with the same, or choose another --output.")
+        if latest:
+            change = changed_setting(self._description, settings)
+            if change:
+                raise InputError(
+                    f"{self.path} was begun with {change}. Resume with the same, or choose another --output."
+                )
         self._remove_scratch()
         with replacing(self._description) as scratch:
             scratch.write_text(json.dumps(settings, indent=2))

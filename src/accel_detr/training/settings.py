@@ -66,7 +66,8 @@ class Settings:
         check_whole_numbers(**{name: getattr(self, name) for name in counts})
         check_whole_numbers(least=0, workers=self.workers)
         for name in ("lr", "backbone_lr"):
-            if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
+            rate = getattr(self, name)
+            if rate is not None and not 0 < rate < math.inf:
                 raise InputError(f"{name} must be a positive number such as 1e-4, not {rate!r}.")
         if self.precision in ("int8", "auto"):
             raise InputError(f"Precision {self.precision!r} is for inference. Train in 'fp32', 'bf16' or 'fp16'.")

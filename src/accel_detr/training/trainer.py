@@ -73,9 +73,13 @@ def make_optimizer(model: Any, settings: Settings, head_lr: float = NEW_HEAD_LR)
         if in_backbone and settings.freeze_backbone:
             parameter.requires_grad_(False)
         rate = settings.lr / 10 if in_backbone or any(part in name for part in _SAMPLING) else settings.lr
-        rate = (settings.backbone_lr or rate) if in_backbone else max(rate, head_lr) if parameter in in_heads else rate
+        if in_backbone:
+            rate = settings.backbone_lr or rate
+        elif parameter in in_heads:
+            rate = max(rate, head_lr)
         if parameter.requires_grad:
-            groups.setdefault((rate, _WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
+            weight_decay = _WEIGHT_DECAY if parameter.ndim > 1 else 0.0
+            groups.setdefault((rate, weight_decay), []).append(parameter)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != settings.lr)  # Trainer logs the first one's rate
     may_fuse = not hasattr(model, "_runtime") or model._runtime.backend.fuses_optimizers
     return torch.optim.AdamW(

@@ -47,9 +47,11 @@ def _new_graphs(model: nn.Module, runtime: Runtime) -> GraphCache | str:
     """Return an empty cache of graphs, or the reason that the model can have none."""
     for name, module in model.named_modules():
         # transformers' own hooks only collect outputs, and a replay refreshes those.
-        if module is not model and (obstacle := gate.obstacle_inside(module, harmless=("transformers.",))):
-            warnings.warn(f"accel_detr: graphs are paused while {name} {obstacle}.", Notice, stacklevel=1)
-            return f"{name} {obstacle}"
+        if module is not model:
+            obstacle = gate.obstacle_inside(module, harmless=("transformers.",))
+            if obstacle:
+                warnings.warn(f"accel_detr: graphs are paused while {name} {obstacle}.", Notice, stacklevel=1)
+                return f"{name} {obstacle}"
     # A replay may still be running when a parameter gets other data, so a graph owns the memory that it reads.
     weights = []
     if runtime.backend.runs_ahead:

@@ -97,7 +97,8 @@ class StepGraphs(GraphCache):
         replayed = self.replay(step, {"scale": scale, "arguments": arguments}, device, _settings_of(model))
         if replayed is None:
             outputs = forward(**arguments)
-            if (loss := tensors_in(outputs)[0]).requires_grad:
+            loss = tensors_in(outputs)[0]
+            if loss.requires_grad:
                 loss.register_hook(self._note_scale)
             return outputs
         outputs, differentiable, reached, flat = replayed

@@ -80,7 +80,8 @@ def _sort_out(image: LabelledImage, rows: np.ndarray) -> np.ndarray:
     close, places = overlaps * (is_same & (overlaps >= ON_TARGET)), np.cumsum(counts) - 1
     is_free = np.ones(len(notes), bool)
     for row in np.flatnonzero(close.any(1)):
-        if (options := np.where(is_free & (close[row] > 0), close[row] + counts, 0)).any():
+        options = np.where(is_free & (close[row] > 0), close[row] + counts, 0)
+        if options.any():
             label = len(notes) - 1 - int(options[::-1].argmax())  # the last among equals, as in the metrics
             is_free[label] = notes[label].is_crowd
             found["kind"][row], found["label"][row] = (

@@ -146,5 +146,6 @@ def _frame(box: Any, region: Sequence[float]) -> str:
 
 def _embedded(image: Any) -> str:
     image.info.clear()
-    image.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getbuffer()).decode()}"

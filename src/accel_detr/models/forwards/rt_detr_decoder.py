@@ -70,7 +70,7 @@ def _by_distributions(
         if index == decoder.eval_idx:
             scores = blocks.head(stack, decoder.class_embed[index], x)
             # Stock also keeps the first layer's plain scores and first boxes.
-            logits, all_boxes = [scores] * (index == 0), [first_boxes] * (index == 0)
+            logits, all_boxes = ([scores], [first_boxes]) if index == 0 else ([], [])
             outputs = {
                 "intermediate_logits": _stacked([*logits, decoder.lqe_layers[index](scores, corners)]),
                 "intermediate_reference_points": _stacked([*all_boxes, boxes]),

@@ -50,7 +50,9 @@ def _run_inside(backbone: Any, pixel_values: Tensor, last_only: bool) -> list[Te
         return None
     model: Any = encoder.model
     with precision_now(encoder._runtime, pixel_values.device).applied(pixel_values.device):  # it may be an island
-        if last_only and (last := last_output(model, pixel_values)) is not None:
-            return [last]
+        if last_only:
+            last = last_output(model, pixel_values)
+            if last is not None:
+                return [last]
         maps = model(pixel_values)
     return list(getattr(maps, "feature_maps", maps))

@@ -42,8 +42,10 @@ class EncoderLayer(Override):
         return {"_returns_tuple": "output_attentions" in names, "_is_deformable": "reference_points" in names}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training or self._is_deformable) and (y := self._infer(by_name(self, args, kwargs))) is not None:
-            return (y,) if self._returns_tuple else y
+        if not (self.training or self._is_deformable):
+            y = self._infer(by_name(self, args, kwargs))
+            if y is not None:
+                return (y,) if self._returns_tuple else y
         if not (self.training or (gate.allows(FastPath.SHORTCUT) and self._runtime.backend.has_dense_kernels())):
             return super().forward(*args, **kwargs)
         arguments = by_name(self, args, kwargs)

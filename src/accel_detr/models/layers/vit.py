@@ -71,7 +71,8 @@ class ChannelNorm(Override):
         stack = stack_of(self, self, features) if self.data_format == "channels_first" else None
         if stack is not None:
             norm = SummedNorm(features.permute(0, 2, 3, 1), None, self.weight, self.bias, self.eps)
-            if (y := stack.backend.fused_norm(norm, stack.normed_type(features))) is not None:
+            y = stack.backend.fused_norm(norm, stack.normed_type(features))
+            if y is not None:
                 return y.permute(0, 3, 1, 2)
         return super().forward(features)
 
