@@ -19,6 +19,7 @@ from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.loading import load_model
 from accel_detr.engine import fingerprint
 from accel_detr.engine.graphs.cache import GraphCache
+from accel_detr.engine.samples import HostSamples
 from accel_detr.hpu import bridge
 
 #: What optimum-habana's own test allows for this model with HPU graphs. Published, not measured here.
@@ -35,7 +36,7 @@ def python_in_a_replay(model: Any, runs: int = 500) -> float:
     device = registry.select("hpu", model.device).backend.device_for(model.device)
     inputs = {name: tensor.to(device) for name, tensor in random_inputs(model.config, 1, 64, 64).items()}
     # Of weights on a card, neither values nor addresses are read. The stand-in's would be.
-    with mock.patch.multiple(fingerprint, _samples_of=lambda _: [], _with_addresses=lambda _: []):
+    with mock.patch.multiple(fingerprint, HostSamples=lambda _: HostSamples([]), _with_addresses=lambda _: []):
         accel_detr.optimize(model.to(device), "hpu", "bf16", graphs=True)
         for _ in range(2):
             model(**inputs)

@@ -18,6 +18,7 @@ from torch import Tensor
 import accel_detr
 from accel_detr.cuda import CudaBackend, deformable, driver
 from accel_detr.cuda.graph import CudaGraph
+from accel_detr.engine.samples import HostSamples
 from accel_detr.reference.hardware import cpu_name
 from benchmarks.families import CASES
 
@@ -55,7 +56,9 @@ def before_a_replay(model: Any) -> tuple[float, float]:
     answers = {"unavailable_reasons": lambda _: [], "supports": lambda *_: True, "build_kernels": lambda *_: None}
     with (
         mock.patch.multiple(CudaBackend, device_type="cpu", device_for=lambda _, d: d, capture=capture, **answers),  # type: ignore[call-overload]
-        mock.patch("accel_detr.engine.fingerprint._samples_of", lambda _: []),  # weights on a GPU are not sampled
+        # A GPU's weights are not read on the host. Their samples are gathered, and then only have to be sent.
+        mock.patch("accel_detr.engine.fingerprint.HostSamples", lambda _: HostSamples([])),
+        mock.patch.object(CudaBackend, "download", lambda _, tensor: lambda: tensor),
         mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, current_stream=lambda _: None),
     ):
         accel_detr.optimize(model, "cuda", "fp16", graphs=True)

@@ -90,14 +90,12 @@ def _pretend_gpu(launches: Launches, cudnn_fuses: bool) -> Iterator[None]:
         "accel_detr.reference.linear.FoldedLinear.is_finite": lambda _: True,
         "accel_detr.cuda.linear._epilogue_is_right": lambda *_: True,
         "accel_detr.reference.convolution.FoldedConv.is_finite": lambda _: True,
-        "accel_detr.models.fusion.region.Tensor": FakeTensor,
+        "accel_detr.engine.fusion.region.Tensor": FakeTensor,
+        "accel_detr.engine.samples.DeviceSamples.start": lambda _: lambda: False,  # outside the graph, and needs values
     }
     with ExitStack() as stack:
         for target, answer in answers.items():
-            try:
-                stack.enter_context(mock.patch(target, answer))
-            except (AttributeError, ImportError):  # so that this also counts earlier versions of the package
-                continue
+            stack.enter_context(mock.patch(target, answer))
         for name, module in list(sys.modules.items()):
             if name.startswith("accel_detr.") and "is_plain_parameter" in vars(module):
                 stack.enter_context(

@@ -27,8 +27,11 @@ def transfers(monkeypatch):
         return upload(self, tensors, device)
 
     def recorded_download(self, tensor):
-        assert tensor.shape[-1] == 6  # box, score and label
         wait = download(self, tensor)
+        if tensor.ndim == 1:  # a few values of the weights
+            assert len(tensor) <= 128
+            return wait
+        assert tensor.shape[-1] == 7  # box, score, label and query
         return lambda: events.append("wait") or wait()
 
     monkeypatch.setattr(CudaBackend, "upload_stacked", upload_stacked)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from accel_detr.engine.samples import HostSamples
 from accel_detr.hpu import bridge, optimizer_hooks
 from accel_detr.hpu.backend import HpuBackend
 from tests.hpu import hardware
@@ -34,7 +35,8 @@ def standin(monkeypatch):
         monkeypatch.syspath_prepend(STANDIN)
         monkeypatch.setattr(HpuBackend, "device_type", "cpu")
         monkeypatch.setattr("accel_detr.ops._backends", {})
-        monkeypatch.setattr("accel_detr.engine.fingerprint._samples_of", lambda _: [])  # only a CPU's weights have them
+        # Only a CPU's weights are read on the host.
+        monkeypatch.setattr("accel_detr.engine.fingerprint.HostSamples", lambda _: HostSamples([]))
         bridge._load.cache_clear()
         bridge.problem()
         torch.compiler.reset()

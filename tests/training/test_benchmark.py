@@ -14,7 +14,7 @@ def voc(tmp_path):
     things = [("cell", corners.format(10, 5, 50, 35)), ("dot", corners.format(7, 7, 7, 7))]
     for split in ("train", "val"):
         (tmp_path / f"ImageSets/Main/{split}.txt").write_text(f"{split}0\n")
-        photo().save(tmp_path / f"JPEGImages/{split}0.jpg")
+        photo(seed=len(split)).save(tmp_path / f"JPEGImages/{split}0.jpg")
         objects = "".join(f"<object><name>{name}</name><bndbox>{box}</bndbox></object>" for name, box in things)
         (tmp_path / f"Annotations/{split}0.xml").write_text(f"<annotation>{objects}</annotation>")
     return tmp_path
