@@ -27,7 +27,7 @@ _reported: set[str] = set()
 
 
 def report_missing_kernel(problem: str, asked_for: str | None) -> None:
-    """A backend that was asked for by name raises. `auto` warns once."""
+    """Raise for a missing kernel if the backend was asked for by name. Under `auto`, warn once."""
     if asked_for:
         raise BackendUnavailableError(f"Cannot use backend {asked_for!r}, because {problem}.")
     if problem not in _reported:
@@ -37,7 +37,7 @@ def report_missing_kernel(problem: str, asked_for: str | None) -> None:
 
 class FusedConv(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
-        """`activation(conv(x) + residual)`. With `overwrite_residual`, the result may reuse the residual's memory."""
+        """Return `activation(conv(x) + residual)`. With `overwrite_residual`, it may reuse the residual's memory."""
 
 
 class TrainerKit(NamedTuple):
@@ -78,27 +78,33 @@ class Backend:
     strict = False
 
     def unavailable_reasons(self) -> list[str]:
-        """Why this backend cannot run here, each reason with its fix. Empty if it can."""
+        """Return why this backend cannot run here, each reason with its fix. The list is empty if it can."""
         return []
 
     def limitations(self) -> list[str]:
-        """The fast paths that are missing here, each with its fix. The backend runs without them. Builds nothing."""
+        """Return the fast paths that are missing here, each with its fix.
+
+        The backend runs without them. This builds nothing.
+        """
         return []
 
     def unsupported_options(self) -> dict[str, str]:
-        """Option ("graphs" or "compile") -> why the backend lacks it."""
+        """Return each option ("graphs" or "compile") that the backend lacks, with the reason."""
         return {"graphs": f"the {self.name} backend has no graphs"}
 
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
-        """Build a deformable attention kernel, or `every` usual kernel, unless cached. Returns why that failed."""
+        """Build a deformable attention kernel, or `every` usual kernel, unless cached.
+
+        Return why that failed, or None.
+        """
         return None
 
     def kernels_origin(self) -> str | None:
-        """Where the kernels that `build_kernels` loaded came from."""
+        """Return where the kernels that `build_kernels` loaded came from."""
         return None
 
     def device_for(self, current: torch.device) -> torch.device:
-        """Where a model that is now on `current` should run."""
+        """Return the device on which a model that is now on `current` should run."""
         if self.device_type in (None, current.type):
             return current
         if self.device_type == "cpu":
@@ -106,42 +112,54 @@ class Backend:
         return torch.device(f"{self.device_type}:{os.environ.get('LOCAL_RANK', '0')}")
 
     def supports(self, dtype: torch.dtype, device: torch.device) -> bool:
-        """Whether the device has hardware for a half-precision type."""
+        """Tell whether the device has hardware for a half-precision type."""
         return computes_natively(device, dtype)
 
     def int8_problem(self, device: torch.device) -> str | None:
-        """Why `fuse_conv` and `prepare_linear` cannot work in int8."""
+        """Return why `fuse_conv` and `prepare_linear` cannot work in int8, or None if they can."""
         return f"the {self.name} backend has no int8 kernels"
 
     def fastest_float(self, device: torch.device) -> Precision:
-        """What `precision="auto"` stands for."""
+        """Return the precision that `precision="auto"` stands for."""
         halves = [Precision.BF16] if device.type == "cpu" else [Precision.BF16, Precision.FP16]
         return next((half for half in halves if self.supports(half.dtype, device)), Precision.FP32)
 
     def kernels_for(self, precision: Precision) -> str | None:
-        """Whose kernels convolutions and linear layers run on, where that depends on the machine."""
+        """Describe whose kernels convolutions and linear layers run on, where that depends on the machine."""
         return None
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
     ) -> Tensor:
-        """[B,H,Q,D], [B,H,K,D], [B,H,K,E] and an additive mask that broadcasts to [B,H,Q,K] -> [B,H,Q,E]."""
+        """Return scaled dot-product attention.
+
+        [B,H,Q,D], [B,H,K,D], [B,H,K,E] and an additive mask that broadcasts to [B,H,Q,K] -> [B,H,Q,E].
+        """
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
 
     def deformable_attention(
         self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
     ) -> Tensor:
-        """[B,S,H,D], [B,Q,H,P,2], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels."""
+        """Return multi-scale deformable attention.
+
+        [B,S,H,D], [B,Q,H,P,2], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels.
+        """
         return deformable.deformable_attention(value, shapes, locations, weights, points, discrete)
 
     def deformable_attention_around(
         self, value: Tensor, shapes: Shapes, placement: Placement, keeps_weights: bool
     ) -> tuple[Tensor, Tensor | None] | None:
-        """For inference: `reference.placement.attend` in one kernel. None leaves it to the separate steps."""
+        """Compute `reference.placement.attend` in one kernel, for inference.
+
+        Return None to leave it to the separate steps.
+        """
         return None
 
     def linear_assignment(self, cost: Tensor, counts: Tensor) -> Tensor:
-        """[N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none."""
+        """Assign queries to targets at the least total cost.
+
+        [N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none.
+        """
         return assignment.linear_assignment(cost, counts)
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
@@ -149,11 +167,11 @@ class Backend:
         return conv
 
     def fuses_learning(self, x: Tensor) -> bool:
-        """Whether, with gradients on, the convolutions that follow this feature map should go to `learning_conv`."""
+        """Tell whether, with gradients on, the convolutions after this feature map should go to `learning_conv`."""
         return False
 
     def learning_conv(self, conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
-        """`conv(x, residual)`, with each filter times its `gain`. All but `gain` may need a gradient."""
+        """Return `conv(x, residual)`, with each filter times its `gain`. All but `gain` may need a gradient."""
         return conv.scaled(gain)(x, residual)
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
@@ -161,11 +179,14 @@ class Backend:
         return None
 
     def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
-        """For inference: `norm().to(dtype)` in one kernel. None leaves it to the separate steps."""
+        """Compute `norm().to(dtype)` in one kernel, for inference. Return None to leave it to the separate steps."""
         return None
 
     def has_dense_kernels(self) -> bool:
-        """Whether all inference should use the next three. Every model then needs `build_kernels`."""
+        """Tell whether all inference should use `linear`, `add_layer_norm` and `max_pool`.
+
+        Every model then needs `build_kernels`.
+        """
         return False
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
@@ -182,11 +203,14 @@ class Backend:
         return tensor.to(device)
 
     def upload_stacked(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-        """`torch.stack(tensors)` on the device, without waiting for its earlier work."""
+        """Return `torch.stack(tensors)` on the device, without waiting for the device's earlier work."""
         return self.upload(torch.stack(list(tensors)), device)
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Start copying it to the host. The result waits for that copy, and not for any later work."""
+        """Start copying a tensor to the host, and return a function that gives the copy.
+
+        That function waits for the copy, and not for any later work.
+        """
         copy = tensor.cpu()
         return lambda: copy
 
@@ -194,19 +218,22 @@ class Backend:
         """Make the tensors that this thread has just made safe for any other stream to read."""
 
     def is_capturing(self) -> bool:
-        """Whether this thread's work is being recorded as a graph, and not run."""
+        """Tell whether this thread's work is being recorded as a graph, and not run."""
         return False
 
     def is_in_callers_graph(self) -> bool:
-        """Whether the caller is recording a graph that must read the weights themselves, and no copy of ours."""
+        """Tell whether the caller is recording a graph that must read the weights themselves, and not our copies."""
         return False
 
     def turn(self) -> AbstractContextManager[Any]:
-        """Held around each call of a model, for a device on which threads must take turns. It may be nested."""
+        """Return the context to hold around each model call, for a device on which threads must take turns.
+
+        It may be nested.
+        """
         return nullcontext()
 
     def release_forward(self, module: torch.nn.Module) -> bool:
-        """Take off a graph wrapper that the device's own library has put around the forward. Returns if it did."""
+        """Remove a graph wrapper that the device's own library has put around the forward. Return whether it did."""
         return False
 
     def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:
@@ -218,7 +245,7 @@ class Backend:
         raise NotImplementedError(self.unsupported_options()["graphs"])
 
     def graph_settings(self) -> Hashable | None:
-        """The process's settings that a graph would freeze. None if no graph can be used right now."""
+        """Return the process's settings that a graph would freeze, or None if no graph can be used right now."""
         return ()
 
     def compile(self, forward: Forward) -> Forward:
@@ -228,7 +255,7 @@ class Backend:
         """On a lazy device, run the work that has piled up. `training` says that an optimizer step may follow."""
 
     def trainer_kit(self) -> TrainerKit | None:
-        """What `train` stands on. None is transformers' own Trainer."""
+        """Return the Trainer classes and options that `train` builds on, or None for transformers' own Trainer."""
         return None
 
     def synchronize(self, device: torch.device) -> None:
@@ -238,7 +265,7 @@ class Backend:
 
 
 def precision_problem(backend: Backend, precision: Precision, device: torch.device) -> str | None:
-    """Why a model cannot run in it there."""
+    """Return why a model cannot run in this precision on the device, or None if it can."""
     if precision is Precision.INT8:
         return backend.int8_problem(device)
     is_native = precision is Precision.FP32 or backend.supports(precision.dtype, device)

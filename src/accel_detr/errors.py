@@ -26,6 +26,6 @@ class Notice(UserWarning):
 
 
 def one_line(error: BaseException) -> str:
-    """The first line of another library's error, for use inside our own messages."""
+    """Return the first line of another library's error, for use inside our own messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

@@ -28,7 +28,7 @@ def deformable_attention(
     points_per_level: Sequence[int] | None = None,
     method: Literal["bilinear", "discrete"] = "bilinear",
 ) -> Tensor:
-    """Multi-scale deformable attention, differentiable in `value`, `locations` and `weights`.
+    """Compute multi-scale deformable attention, differentiable in `value`, `locations` and `weights`.
 
     Args:
         value: [B,S,H,D]: the levels' pixels, row by row, one level after another. fp32, bf16, fp16 or fp64.

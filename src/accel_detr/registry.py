@@ -45,7 +45,11 @@ class Selection:
     reason: str
 
     def require_kernels(self, device: torch.device, optional: bool = False) -> str | None:
-        """Builds the backend's kernels. Failure warns once, or raises if they and the backend were both insisted on."""
+        """Build the backend's kernels.
+
+        Return why that failed, or None. A failure warns once, or raises if the backend was asked for by name and the
+        kernels are not `optional`.
+        """
         problem = self.backend.build_kernels(device)
         if problem:
             report_missing_kernel(problem, self.backend.name if self.backend.strict and not optional else None)
@@ -68,20 +72,20 @@ def _load(point: EntryPoint) -> Candidate:
 
 
 def candidates() -> list[Candidate]:
-    """Every known backend, best first."""
+    """Return every known backend, best first."""
     loaded = map(_load, _entry_points().values())
     return sorted(loaded, key=lambda c: (-c.backend.priority if c.backend else 1, c.name))
 
 
 def select(name: str, device: torch.device) -> Selection:
-    """The backend called `name`, or for "auto" the best one for a model that is now on `device`."""
+    """Return the backend called `name`, or for "auto" the best one for a model that is now on `device`."""
     if name != "auto":
         return Selection(_by_name(name, f"backend {name!r}"), "asked for by name")
     return _from_environment() or _best(device, may_move=device.type == "cpu")
 
 
 def for_tensors(device: torch.device) -> Selection:
-    """The backend for an operator's inputs, which stay where they are."""
+    """Return the backend for an operator's inputs, which stay where they are."""
     chosen = _from_environment()
     return chosen if chosen and chosen.backend.device_type in (None, device.type) else _best(device, may_move=False)
 

@@ -55,7 +55,10 @@ class QuerySelection(TorchFunctionMode):
 
 
 def run_alike(stock: Callable[[], Any], ours: Callable[[], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Both models' outputs for one selection of queries, and under "query scores" what each would select by."""
+    """Run both models with the same selection of queries, and return their outputs.
+
+    "query scores" holds what each model would select by.
+    """
     with QuerySelection() as our_selection:
         actual = dict(ours())
     with QuerySelection(like=our_selection) as stock_selection:
@@ -80,9 +83,10 @@ def compare_outputs(
 
 
 def compare_as_sets(expected: Mapping[str, Any], actual: Mapping[str, Any], half: bool) -> Difference:
-    """For queries in any order: how near three in four of them are to one of the other side, in both box and scores.
+    """Return how far apart two sets of queries are, in any order.
 
-    Distances are shares of each output's spread. The fourth quarter may be queries that rounding selected differently.
+    That is the distance within which three in four queries have a match on the other side, in both box and scores.
+    Distances are shares of each output's spread. The last quarter may be queries that rounding selected differently.
     """
     names = [name for name in _PER_QUERY if name in expected] or [next(n for n in TOLERANCES if n in expected)]
     if half and type(expected).__name__.startswith(("LwDetrObject", "RfDetrObject")):
@@ -103,7 +107,7 @@ def compare_as_sets(expected: Mapping[str, Any], actual: Mapping[str, Any], half
 def compare_replay(
     eager: Callable[..., Any], fast: Callable[..., Any], inputs: dict[str, Tensor], rounds_differently: bool
 ) -> Difference:
-    """Holds a graph or a compiled model to the eager one, on other pixels than it was prepared with.
+    """Compare a graph or a compiled model with the eager one, on other pixels than it was prepared with.
 
     The limit is at most half of what those pixels change, so a stale result fails for any model.
     """
@@ -117,7 +121,10 @@ def compare_replay(
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """By default cuDNN rounds fp32 operands to TF32, and then two right models differ by more than the limits."""
+    """Turn cuDNN's TF32 off inside this block.
+
+    By default cuDNN rounds fp32 operands to TF32, and then two right models differ by more than the limits.
+    """
     cudnn: Any = torch.backends.cudnn
     changes: list[tuple[Any, str, Any, Any]]
     try:

@@ -23,6 +23,6 @@ class OperatorCounts(TorchDispatchMode):
 
     @property
     def dense_kernel_calls(self) -> Counter[str]:
-        """Of the CPU's own layers, by kernel."""
+        """Return how often each of the CPU's dense kernels was called."""
         prefix = "accel_detr_cpu::"
         return Counter({name.removeprefix(prefix): n for name, n in self.counts.items() if name.startswith(prefix)})

@@ -21,7 +21,7 @@ from accel_detr.models.layers.deformable import DeformableAttention
 def bench_inference(
     model: Any, size: tuple[int, int], batch: int, runs: int, backend: str = "auto", **options: Any
 ) -> Comparison:
-    """Stock fp32 against `optimize(backend=backend, **options)`, on one device."""
+    """Time and compare stock fp32 inference and `optimize(backend=backend, **options)`, on one device."""
     chosen = registry.select(backend, model.device).backend
     device = chosen.device_for(model.device)
     stock = model.to(device).eval()
@@ -90,7 +90,10 @@ def bench_inference(
 
 
 def _blame_the_size(run_stock: Callable[[], Any], size: tuple[int, int]) -> None:
-    """Many families need sides that divide by their stride, or enough pixels to select their queries from."""
+    """Raise an error about the image size if the stock model fails at it too.
+
+    Many families need sides that divide by their stride, or enough pixels to select their queries from.
+    """
     try:
         run_stock()
     except Exception as error:

@@ -60,7 +60,7 @@ class LossProblem:
         self._prompt = self._add_prompt(batch, queries) if criterion is PhraseCriterion else ()
 
     def _add_prompt(self, batch: int, queries: int) -> tuple[Any, ...]:
-        """A phrase of two tokens for each class. Returns transformers' label maps and text mask."""
+        """Add a prompt with a phrase of two tokens for each class. Return transformers' label maps and text mask."""
         self.predictions["encoder_logits"] = self._logits(batch, queries, self.config.max_text_len)
         self.predictions["encoder_pred_boxes"] = self._boxes(batch, queries)
         token, phrase = (torch.arange(n, device=self._device) for n in (self.config.max_text_len, self._classes))
@@ -73,7 +73,10 @@ class LossProblem:
     def solve(
         self, loss_function: Callable[..., Any], labels: Any = None
     ) -> tuple[dict[str, Tensor], dict[str, Tensor], Any]:
-        """The loss and its terms, the gradient of each prediction that has one, and the auxiliary outputs."""
+        """Run a loss function forward and backward.
+
+        Return the loss and its terms, the gradient of each prediction that has one, and the auxiliary outputs.
+        """
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in self.predictions.items()}
         stacks = dict(leaves)
         logits, boxes = (
@@ -111,7 +114,10 @@ class LossProblem:
 
 
 def bench_loss(config: Any, batch: int, boxes: int, runs: int, backend: str) -> Comparison:
-    """Both sides get transformers' list of labels, so padding and checking it is part of our time."""
+    """Time and compare our loss and transformers', forward and backward.
+
+    Both sides get transformers' list of labels, so padding and checking it is part of our time.
+    """
     family = FAMILIES[config.model_type]
     if family.criterion is None:
         raise InputError(f"{family.title} keeps transformers' loss, so there is nothing to compare.")

@@ -15,7 +15,7 @@ def resident_megabytes(field: str = "VmRSS") -> float:
 
 
 def peak_growth(work: Callable[[], object], device: torch.device) -> float | None:
-    """In MB, over what was in use before. None where it cannot be measured."""
+    """Run `work`, and return its peak memory in MB over what was in use before, or None if it cannot be measured."""
     gc.collect()
     if device.type != "cpu":
         module = torch.get_device_module(device)

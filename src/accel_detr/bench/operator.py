@@ -22,7 +22,10 @@ _NEARBY_PIXELS = 4.0
 
 
 def encoder_problem(size: tuple[int, int], batch: int, nearby: bool) -> tuple[Shapes, list[Tensor]]:
-    """Shapes, and value, locations and weights. Every pixel is a query that samples near itself, or anywhere."""
+    """Return the level shapes and a random [value, locations, weights] for an encoder layer.
+
+    Every pixel is a query, which samples near itself if `nearby`, and else anywhere.
+    """
     shapes = [(math.ceil(size[0] / stride), math.ceil(size[1] / stride)) for stride in STRIDES]
     centres = torch.cat(
         [torch.cartesian_prod((torch.arange(h) + 0.5) / h, (torch.arange(w) + 0.5) / w).flip(-1) for h, w in shapes]

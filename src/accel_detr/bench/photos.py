@@ -41,7 +41,7 @@ class PhotoComparison:
 
 
 def pair_up(first: Detections, second: Detections) -> np.ndarray:
-    """[N,2]: the IoU and the change of score of each object that both have found."""
+    """Return [N,2]: the IoU and the absolute change of score of each object that both have found."""
     overlap = box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()
     is_same = (overlap >= SAME_OBJECT) & (first.label_ids[:, None] == second.label_ids)
     rows, columns = linear_sum_assignment(np.where(is_same, len(first) + overlap, 0), maximize=True)
@@ -50,7 +50,10 @@ def pair_up(first: Detections, second: Detections) -> np.ndarray:
 
 
 def bench_photos(in_fp32: Detector, other: Detector, images: Sequence[str | Source]) -> PhotoComparison:
-    """The two take turns. A photo that cannot be read is an error, since leaving it out would change the figures."""
+    """Run both detectors on each photo in turn, and compare their detections and times.
+
+    A photo that cannot be read is an error, since leaving it out would change the figures.
+    """
     if not images:
         raise InputError("There are no photos to compare on. Name some.")
     report = explain(other.model)

@@ -33,7 +33,10 @@ class _StableSort(TorchFunctionMode):
 
 
 def _with_ties_in_order(loss: Any) -> Any:
-    """DEIMv2's loss leaves it to an unstable sort which of two equally frequent matches counts."""
+    """Return a copy of DEIMv2's loss function that sorts stably.
+
+    The original leaves it to an unstable sort which of two equally frequent matches counts.
+    """
     kind = sys.modules[loss.__module__].Deimv2Loss
 
     def union(*arguments: Any) -> Any:

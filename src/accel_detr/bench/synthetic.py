@@ -20,7 +20,7 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
 
 
 def family_config(model_type: str, **settings: Any) -> Any:
-    """The family's default architecture, with nothing to download."""
+    """Return the config of the family's default architecture, with nothing to download."""
     families = {name.replace("-", "_"): name for name in installed_families()}
     name = families.get(model_type.replace("-", "_"))
     if name is None:
@@ -32,7 +32,7 @@ def family_config(model_type: str, **settings: Any) -> Any:
 
 
 def random_model(config: Any, model_class: str | None = None, seed: int = 0) -> Any:
-    """A model in eval mode in which every weight matters.
+    """Return a random model in eval mode, in which every weight matters.
 
     Freshly initialised models have identity norms and layers of zeros, behind which a wrong kernel would go unseen.
     """
@@ -79,7 +79,7 @@ def _randomise(module: Any) -> None:
 
 
 def _keep_activations_in_range(model: Any) -> None:
-    """Gives each batch norm statistics of its input's scale, as training would, so that depth changes no scale."""
+    """Give each batch norm statistics of its input's scale, as training would, so that depth changes no scale."""
 
     def calibrate(norm: Any, inputs: tuple[Tensor]) -> None:
         power = inputs[0].square().mean()

@@ -15,7 +15,10 @@ class Timing:
 
 
 def time_side_by_side(peers: Mapping[str, Callable[[], object]], runs: int, warmup: int = 1) -> dict[str, Timing]:
-    """Calls the peers in turn. The first one in the mapping pays for any start-up cost that they share."""
+    """Time the peers by calling them in turn.
+
+    The first one in the mapping pays for any start-up cost that they share.
+    """
     samples: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(1 + warmup + runs):
         for name, peer in peers.items():

@@ -16,15 +16,16 @@ _HEADS = ("class_labels_classifier", "class_embed", "denoising_class_embed", *_S
 
 
 def known_rows(model: Any, names: Sequence[str]) -> list[int | None]:
-    """The model's label id for each name that it knows."""
+    """Return the model's label id for each name, or None for a name that it does not know."""
     return [next(iter(ids_named(name, model.config.id2label)), None) for name in names]
 
 
 @torch.no_grad()
 def replace_classes(model: Any, names: Sequence[str], sources: Sequence[int | None], new: Collection[int] = ()) -> None:
-    """Each class starts as a copy of the old one in `sources`, or without one at random.
+    """Give the model the classes in `names`, in place.
 
-    The classes in `new` only resemble their source. They give way to a class that really is that source.
+    Each starts as a copy of the old class in `sources`, or at random without one. The classes in `new` only resemble
+    their source. They give way to a class that really is that source.
     """
     config, count = model.config, model.config.num_labels
     selectors = _layers_named(model, _SELECTORS)
@@ -62,12 +63,18 @@ def _layers_named(model: nn.Module, names: Collection[str]) -> list[Any]:
 
 
 def _selector_rows(old: Tensor, sources: Sequence[int | None]) -> Tensor:
-    """The average class never outscores the best one, where a random row would take the known classes' queries."""
+    """Return a query selector's new rows: each class's source row, or the average row if it has no source.
+
+    The average class never outscores the best one, where a random row would take the known classes' queries.
+    """
     return torch.stack([old.mean(0) if source is None else old[source] for source in sources])
 
 
 def _rows(old: Tensor, sources: Sequence[int | None], new: Collection[int], count: int, is_score: bool) -> Tensor:
-    """Rows past `count`, for the background or for padding, stay last."""
+    """Return a class head's new weight or bias, with a row for each source.
+
+    Rows past `count`, for the background or for padding, stay last.
+    """
     classes, rest = old[:count], old[count:]
     centre, spread = classes.mean(0), classes.std() if old.ndim > 1 else 0.0  # rows that start alike are slow to part
     if is_score and len(rest):

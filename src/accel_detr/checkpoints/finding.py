@@ -49,7 +49,10 @@ class Checkpoint:
 
     @property
     def version(self) -> str | None:
-        """What tells it from others of its name, where a folder's own files do not."""
+        """Return its hub commit and its base model's, which tell it from other checkpoints of its name.
+
+        This is None for local folders, whose own files do that.
+        """
         parts = [self.commit, self.base and self.base.version]
         return " on ".join(part for part in parts if isinstance(part, str)) or None
 
@@ -159,7 +162,7 @@ class _HubModel:
         return None
 
     def _whole_snapshot(self) -> Path | None:
-        """Return the latest one that can be loaded. For a revision that was asked for, only that one will do."""
+        """Return the latest cached snapshot that can be loaded. If a revision was asked for, only that one will do."""
         candidates = [self._cached_snapshot()] if self._revision else self._snapshots_of_main()
         snapshots = [snapshot for snapshot in candidates if snapshot]
         ranked = [(self._is_whole(one), one.stat().st_mtime, one) for one in snapshots if self._is_whole(one, False)]

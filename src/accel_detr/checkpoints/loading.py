@@ -130,7 +130,7 @@ def _load_with_adapter(adapter: Checkpoint, base: Checkpoint, allow_pickle: bool
 
 
 def load_processor(source: Location | Checkpoint, with_tokenizer: bool = False) -> Any:
-    """Return the checkpoint's processor. An adapter without one has its model's."""
+    """Return the checkpoint's processor. An adapter without one gets its base model's."""
     checkpoint = find_checkpoint(source, allow_pickle=True)  # no weights are read
     for one in filter(None, [checkpoint, checkpoint.base]):
         if any((one.folder / file).is_file() for file in PROCESSOR_FILES):
@@ -146,7 +146,10 @@ def load_processor(source: Location | Checkpoint, with_tokenizer: bool = False) 
 
 
 def _is_from_first_release(folder: Path) -> bool:
-    """Its `train` saved a processor's `pad_size`, although the model had learnt without that canvas."""
+    """Tell whether the first release's `train` wrote this folder.
+
+    It saved a processor's `pad_size`, although the model had learnt without that canvas.
+    """
     depth = {"last": 1}.get(folder.absolute().name, 2 if folder.absolute().parent.name == "checkpoints" else 0)
     with suppress(OSError, ValueError, TypeError, KeyError):
         run = json.loads(folder.joinpath(*[".."] * depth, "run.json").read_bytes())
@@ -155,7 +158,7 @@ def _is_from_first_release(folder: Path) -> bool:
 
 
 def fingerprint(source: Location) -> str:
-    """A hub name, or for a folder a digest of the model in it, which may be saved over or moved."""
+    """Return a hub name as it is, or for a folder a digest of the model in it, which may be saved over or moved."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
         return os.fspath(source)
@@ -172,7 +175,7 @@ def fingerprint(source: Location) -> str:
 
 
 def files_of(source: Location) -> list[Path]:
-    """Those of a model's folder that make up the model."""
+    """Return the files in a model's folder that make up the model."""
     kinds = (
         "*config.json",
         "*.safetensors*",
@@ -194,7 +197,7 @@ def _model_class(config: Any) -> Any:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """transformers 5 shows one for each load and each save."""
+    """Hide transformers' progress bars inside this block. Version 5 shows one for each load and each save."""
     was_on = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
@@ -206,7 +209,7 @@ def without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def _explained(folder: Path) -> Iterator[None]:
-    """Replaces transformers' pages of logs and advice by one error."""
+    """Replace transformers' pages of logs and advice by one error, inside this block."""
     levels = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "huggingface_hub"))}
     for logger in levels:
         logger.setLevel(logging.ERROR)

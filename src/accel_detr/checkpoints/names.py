@@ -13,7 +13,7 @@ class HubName(NamedTuple):
 
 
 def full_name(model: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None) -> str:
-    """Return one name for a folder or a hub model, with the other two in it."""
+    """Return the name of a folder or a hub model, with the revision and the subfolder in it."""
     name = os.fspath(model)
     if os.path.isdir(os.path.expanduser(name)):
         if revision:

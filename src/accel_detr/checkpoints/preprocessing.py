@@ -48,7 +48,7 @@ class Preprocessing:
 
     @classmethod
     def of(cls, processor: Any, config: Any) -> "Preprocessing":
-        """Gives a notice of each setting that is not followed."""
+        """Return the preprocessing that a processor's settings describe. Warn of each setting that is not followed."""
         processor = getattr(processor, "image_processor", processor)
         asked = _sizing(processor, config)
         for deviation in _deviations(processor, asked):
@@ -71,7 +71,7 @@ class Preprocessing:
         return read_picture(source, self.sizing.resized if may_be_small else None, self.decoding, page)
 
     def with_decoding(self, **choices: Any) -> "Preprocessing":
-        """Return it with these fields of `Decoding`. None leaves one as it is."""
+        """Return a copy with these fields of `Decoding` changed. None leaves a field as it is."""
         given = {name: value for name, value in choices.items() if value is not None}
         return replace(self, decoding=replace(self.decoding, **given))
 
@@ -127,13 +127,13 @@ def _deviations(processor: Any, asked: Sizing) -> Iterator[str]:
 
 
 def is_usable_as_saved(processor: Any, config: Any) -> bool:
-    """Whether transformers itself can resize by it, and run the model at that size."""
+    """Tell whether transformers itself can resize with this processor, and run the model at that size."""
     asked = _sizing(processor, config)
     return asked == asked.fitted() and (not processor.do_resize or len(_entries(processor.size)) > 1)
 
 
 def size_entries(sizing: Sizing) -> dict[str, int] | None:
-    """A processor's `size`. None if pictures are not resized."""
+    """Return a processor's `size` setting for this sizing, or None if pictures are not resized."""
     return dict(zip(_RULES.get(sizing.rule, ()), (sizing.first, sizing.second), strict=False)) or None
 
 
@@ -151,7 +151,10 @@ class Normaliser:
         self._takes_mask = settings.sizing.pads or settings.sizing.frame is not None
 
     def __call__(self, pixels: Tensor, sizes: Tensor | None, dtype: torch.dtype) -> dict[str, Tensor]:
-        """[B,H,W,3] uint8 canvases -> model inputs. `sizes` [B,2] has the pictures' widths and heights, if padded."""
+        """Turn [B,H,W,3] uint8 canvases into model inputs.
+
+        If they are padded, `sizes` [B,2] has the pictures' widths and heights.
+        """
         batch, height, width, _ = pixels.shape
         with without_autocast(pixels.device):  # by whole rows, because a last dimension of 3 defeats vectorisation
             values = pixels.flatten(2).float().mul_(self._gain.repeat(width)).add_(self._offset.repeat(width))

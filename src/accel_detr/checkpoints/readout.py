@@ -35,11 +35,11 @@ class Candidates(NamedTuple):
 
     @classmethod
     def unpacked(cls, rows: np.ndarray) -> "Candidates":
-        """Return one image's, from its rows of `packed`."""
+        """Return one image's candidates, from its rows of `packed`."""
         return cls(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int64), rows[:, 6].astype(np.int64))
 
     def at(self, index: np.ndarray) -> "Candidates":
-        """Return those of one image that a mask or a list of places selects."""
+        """Return those of one image's candidates that a mask or an array of indices selects."""
         return Candidates(*(values[index] for values in self))
 
 
@@ -59,7 +59,7 @@ class Readout:
 
     @property
     def key(self) -> Hashable:
-        """Return what is equal for two readouts of a model if one run serves both."""
+        """Return a key that is equal for two readouts of a model if one run serves both."""
         return self.least_candidates, *self.names.values()
 
     def passes(self) -> list["Readout"]:
@@ -104,7 +104,7 @@ def _best_pairs(logits: Tensor, boxes: Tensor, count: int | None) -> Candidates:
 
 
 class PhraseReadout(Readout):
-    """Grounding DINO. Each query gets the phrase that holds its best token.
+    """Reads Grounding DINO's outputs. Each query gets the phrase that holds its best token.
 
     It prompts with the phrases from `first` on, as many as fit. The others get further passes.
     """

@@ -16,7 +16,10 @@ _CONSTANTS = ("decoder.up", "decoder.reg_scale")
 
 
 def choose_parameters(model: Any) -> None:
-    """Left to itself, transformers 5 trains every parameter, and 4.55 freezes the whole of a native ResNet."""
+    """Make every parameter trainable, except D-FINE's constants and the first ResNet layers of the DETR line.
+
+    Left to itself, transformers 5 trains every parameter, and 4.55 freezes the whole of a native ResNet.
+    """
     is_detr_line = FAMILIES[model.config.model_type].takes_mask
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not (name.endswith(_CONSTANTS) or (is_detr_line and _FIRST_LAYERS.search(name))))

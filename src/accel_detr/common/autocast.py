@@ -16,12 +16,15 @@ def is_autocasting(device: torch.device) -> bool:
 
 
 def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
-    """The type that a convolution or linear layer would run in right now."""
+    """Return the type that a convolution or linear layer would run in right now."""
     return torch.get_autocast_dtype(device.type) if is_autocasting(device) and stored != torch.float64 else stored
 
 
 def autocast(device_type: str, dtype: torch.dtype | None, caches: bool | None = None) -> AbstractContextManager[Any]:
-    """`torch.autocast`, or with no `dtype` none. Without a GPU, torch 2.7 searches the disk each time it makes one."""
+    """Return a `torch.autocast` context for `dtype`, or one that turns autocast off if `dtype` is None.
+
+    It copies a cached one, because without a GPU, torch 2.7 searches the disk each time it makes one.
+    """
     if torch.compiler.is_compiling():
         return torch.autocast(device_type, dtype, dtype is not None, caches)
     caches = torch.is_autocast_cache_enabled() if caches is None else caches

@@ -7,7 +7,10 @@ import threading
 
 
 class PerProcessLock:
-    """`with lock():`. A forked child gets a new one, since the thread that held its parent's does not exist there."""
+    """A reentrant lock for each process, used as `with lock():`.
+
+    A forked child gets a new one, since the thread that held its parent's does not exist there.
+    """
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}

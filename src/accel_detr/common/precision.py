@@ -11,7 +11,7 @@ from accel_detr.errors import InputError
 
 
 class Precision(str, Enum):
-    """Equal to its name, as `optimize` takes it."""
+    """A number format that a model can run in. Each member equals its name, as `optimize` takes it."""
 
     FP32 = "fp32"
     BF16 = "bf16"
@@ -28,24 +28,30 @@ class Precision(str, Enum):
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Precision":
-        """Of a half-precision type. Any other counts as fp32."""
+        """Return the precision of a half-precision type, and fp32 for any other type."""
         if dtype == torch.bfloat16:
             return cls.BF16
         return cls.FP16 if dtype == torch.float16 else cls.FP32
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the tensors that pass between layers."""
+        """Return the type of the tensors that pass between layers."""
         if self is Precision.BF16:
             return torch.bfloat16
         return torch.float16 if self is Precision.FP16 else torch.float32
 
     def applied(self, device: torch.device) -> AbstractContextManager[Any]:
-        """Half precision is autocast. The others leave the caller's own autocast on."""
+        """Return a context that turns autocast on for half precision.
+
+        The others leave the caller's autocast as it is.
+        """
         return nullcontext() if self.dtype == torch.float32 else autocast(device.type, self.dtype)
 
     def in_effect(self, device: torch.device) -> "Precision":
-        """What a layer of a model in this precision runs in right now. Heads turn autocast off, and callers on."""
+        """Return the precision that a layer of a model in this precision runs in right now.
+
+        The two can differ, since heads turn autocast off, and callers turn it on.
+        """
         if is_autocasting(device):
             return Precision.of(torch.get_autocast_dtype(device.type))
         return self if self is Precision.INT8 else Precision.FP32

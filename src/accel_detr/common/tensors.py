@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with `function` applied to each tensor in it. The caller's containers are left as they are."""
+    """Return `value` with `function` applied to each tensor in it. The caller's containers are left as they are."""
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in (list, tuple):
@@ -33,18 +33,24 @@ def with_tensors(structure: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def first_parameter(module: nn.Module) -> Tensor | None:
-    """Spelt out, because torch 2.7 cannot compile `next` with a default."""
+    """Return the module's first parameter, or None.
+
+    This is a loop because torch 2.7 cannot compile `next` with a default.
+    """
     for parameter in module.parameters():
         return parameter
     return None
 
 
 def is_plain_parameter(value: Any) -> bool:
-    """Not quantised, sharded, pruned or sparse. Gaudi's lazy mode moves every parameter to a class of its own."""
+    """Tell whether this is an ordinary parameter: not quantised, sharded, pruned or sparse.
+
+    Gaudi's lazy mode moves every parameter to a class of its own.
+    """
     is_usual = type(value) is nn.Parameter or type(value).__name__ == "HabanaParameterWrapper"
     return is_usual and value.layout is torch.strided
 
 
 def as_stock_lays_it_out(tensor: Tensor) -> Tensor:
-    """Fused layers give channels-last maps, on which `view` fails."""
+    """Make a channels-last feature map contiguous. Fused layers give such maps, on which `view` fails."""
     return tensor.contiguous() if tensor.ndim == 4 and tensor.stride(1) == 1 else tensor

@@ -30,7 +30,7 @@ def check_is_list(data: bytes) -> None:
 
 
 def printable(text: str) -> str:
-    """One line. Control characters, and those that the terminal's encoding lacks, are spelt out."""
+    """Return the text as one line, escaping control characters and those that the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return one_plain_line(text).encode(encoding, "backslashreplace").decode(encoding)
 

@@ -22,7 +22,10 @@ def register_linear_assignment(device_type: str, solve: Callable[[Tensor, Tensor
 
 
 def register_deformable_attention(device_type: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-    """Both take any strides and return contiguous tensors of their inputs' types."""
+    """Register a device type's forward and backward kernels.
+
+    Both must take any strides and return contiguous tensors of their inputs' types.
+    """
     torch.library.impl(_FORWARD, device_type, forward)
     torch.library.impl(_BACKWARD, device_type, backward)
 

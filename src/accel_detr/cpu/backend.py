@@ -167,7 +167,7 @@ class CpuBackend(Backend):
         return super().max_pool(x, side, stride, padding) if y is None else y
 
     def _takes(self, *tensors: Tensor | None) -> bool:
-        """The dense kernels serve eager calls on plain fp32 tensors that need no gradient."""
+        """Tell whether the dense kernels can serve this call: an eager one, on plain fp32 tensors without gradients."""
         if not gate.allows_on(tensors, FastPath.KERNEL, float32_on=_CPU):
             return False
         plain = functional.are_plain(torch.float32, *tensors)

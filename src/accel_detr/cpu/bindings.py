@@ -66,12 +66,12 @@ def _call_with_workspace(kernels: Any, name: str, problem: ctypes.Structure) -> 
 
 
 def channels_last(x: Tensor) -> Tensor:
-    """[B,C,H,W] -> contiguous [B,H,W,C]."""
+    """Return [B,C,H,W] as a contiguous [B,H,W,C]."""
     return x.permute(0, 2, 3, 1).contiguous()
 
 
 def channels_first(output: Tensor) -> Tensor:
-    """The reverse, without a copy. Detached, since autograd restricts edits of views."""
+    """Return [B,H,W,C] as [B,C,H,W], without a copy. It is detached, since autograd restricts edits of views."""
     return output.permute(0, 3, 1, 2).detach()
 
 
@@ -80,7 +80,7 @@ def panel_columns() -> int:
 
 
 def pack(matrix: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
-    """[columns, depth] -> the panels of csrc/floats.h."""
+    """Pack a [columns, depth] matrix into the panels of csrc/floats.h."""
     (columns, depth), width = matrix.shape, panel_columns()
     panels = allocate(-(-columns // width), depth, width)
     _call(kernel_table.rows()[0].pack, matrix, columns, 1, depth, panels)
@@ -88,7 +88,7 @@ def pack(matrix: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
 
 
 def pack_taps(weights: Tensor, row: int) -> Tensor:
-    """Contiguous [columns, taps, depth] -> the panels of a row of the table."""
+    """Pack contiguous [columns, taps, depth] weights into the panels that a row of the kernel table reads."""
     (columns, taps, depth), kernels = weights.shape, kernel_table.rows()[row]
     count, size = -(-columns // kernels.tile_columns), kernels.panel_bytes(ctypes.c_int64(depth))
     panels = buffers.lasting(count, taps, size, dtype=torch.uint8)
@@ -101,7 +101,7 @@ def pack_for_winograd(matrix: Tensor) -> Tensor:
 
 
 def winograd_spectra(panels: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
-    """From what `pack` gave, in fp32 or rounded to bf16."""
+    """Return the Winograd transform of the panels that `pack` gave. They may be in fp32 or rounded to bf16."""
     count, depth, width = panels.shape
     spectra = allocate(36, count, depth // 9, width)
     _call(native.library().winograd_weights, Numbers.of(panels), count * width, depth // 9, spectra)
@@ -155,7 +155,7 @@ def winograd_gradient_patches(
 
 
 def winograd_gradient_taps(spectra: Tensor) -> Tensor:
-    """[36,K,C] -> [3,3,K,C]."""
+    """Transform a weight gradient from the Winograd domain, [36,K,C], to the filter's taps, [3,3,K,C]."""
     taps = spectra.new_empty(3, 3, *spectra.shape[1:])
     _call(native.library().winograd_gradient_taps, spectra, *spectra.shape[1:], taps)
     return taps
@@ -168,7 +168,7 @@ def max_pool(x: Tensor, output: Tensor, window: Sequence[int]) -> None:
 
 @_operator("Tensor x, Tensor weight, Tensor? bias, Tensor(a!) output, int activation")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activation: int) -> None:
-    """A 1x1 convolution."""
+    """Write a linear layer's result to `output`, computed as a 1x1 convolution."""
     problem = Convolution.of(x, output, (1, 1, 1, 1, 0, 0, 1, 1, x.shape[-1]), activation, weights=weight, bias=bias)
     _call_with_workspace(kernel_table.rows()[kernel_table.best("fp32", weight.shape[0])], "linear", problem)
 
@@ -189,7 +189,10 @@ def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tens
 
 
 def centre_tokens(x: Tensor, weight: Tensor, bias: Tensor | None, centre: Tensor, result: Tensor) -> None:
-    """Of contiguous tensors, with at least 32 tokens in `x`. The others are in fp32."""
+    """Write an estimate of the median token of `x` to `centre`, and the linear layer's output for it to `result`.
+
+    All tensors must be contiguous, and all but `x` in fp32. `x` needs at least 32 tokens.
+    """
     (columns, depth), kernel = weight.shape, native.library().centre_tokens
     _call(kernel, Numbers.of(x), x.numel() // depth, depth, weight, bias, columns, centre, result)
 
@@ -202,12 +205,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
 
 
 def repeat_multiply_add(steps: int) -> float:
-    """Keeps every thread's arithmetic units full, for benchmarks. Returns the number of floating-point operations."""
+    """Keep every thread's arithmetic units full, for benchmarks. Return the number of floating-point operations."""
     flops = ctypes.c_double()
     _call(native.library().repeat_multiply_add, steps, 0.5, flops)
     return flops.value
 
 
 def repeat_product(number_format: str, times: int) -> float:
-    """The same for the inner loop of a format's widest row."""
+    """Repeat the inner loop of a format's widest kernel, for benchmarks. Return the number of operations."""
     return _call(kernel_table.rows()[kernel_table.places_of(number_format)[-1]].repeat_product, times)

@@ -26,26 +26,32 @@ _this_thread = threading.local()
 
 
 def _aligned(count: int) -> Any:
-    """NumPy asks Linux for huge pages, and torch does not."""
+    """Allocate `count` bytes that start on a cache line. NumPy asks Linux for huge pages, and torch does not."""
     memory = np.empty(count + _LINE, np.uint8)
     start = -memory.ctypes.data % _LINE
     return memory[start : start + count]
 
 
 def _as_tensor(memory: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """It keeps `memory` alive until its last view is gone. Detached, since autograd restricts edits of views."""
+    """Return a tensor over `memory`, which stays alive until the last view is gone.
+
+    The tensor is detached, since autograd restricts edits of views.
+    """
     return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
 
 
 def _trim_heap() -> None:
-    """Folding and packing leave freed copies of the weights all over glibc's heap, which would stay resident."""
+    """Give the free memory of glibc's heap back to the system.
+
+    Folding and packing leave freed copies of the weights all over it, which would stay resident.
+    """
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager
 def for_one_call() -> Iterator[None]:
-    """Weights that are packed inside this block do not last, and come from the pool."""
+    """Make `lasting` allocate from the pool inside this block, for packed weights that serve only one call."""
     _this_thread.is_brief = True
     try:
         yield
@@ -54,7 +60,7 @@ def for_one_call() -> Iterator[None]:
 
 
 def lasting(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An uninitialised tensor outside any pool, for weights."""
+    """Return an uninitialised tensor outside any pool, for weights."""
     if getattr(_this_thread, "is_brief", False):
         return empty(*shape, dtype=dtype)
     if math.prod(shape) * dtype.itemsize >= SMALLEST_POOLED:
@@ -63,7 +69,7 @@ def lasting(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class _Block:
-    """Counts bytes."""
+    """One allocation that leases out parts of itself. Sizes are in bytes."""
 
     def __init__(self, count: int) -> None:
         self._memory = _aligned(count)
@@ -71,7 +77,7 @@ class _Block:
         self.served_lately = False
 
     def lease(self, count: int) -> Any:
-        """The first gap that is large enough, or None."""
+        """Lease `count` bytes from the first gap that is large enough. Return None if there is no such gap."""
         self._leases = [lease for lease in self._leases if lease[2]() is not None]
         start = 0
         for index, (limit, end, _) in enumerate([*self._leases, (self.size(), 0, None)]):
@@ -91,7 +97,10 @@ class _Block:
 
 
 class Pool:
-    """Memory comes back when nothing can see it any more, so its tensors may be kept, or passed between threads."""
+    """Allocates tensors from reusable blocks of memory.
+
+    Memory is reused only when nothing refers to it any more, so tensors may be kept, or passed between threads.
+    """
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
@@ -99,7 +108,7 @@ class Pool:
         self._lock = PerProcessLock()
 
     def size(self, dtype: torch.dtype = torch.float32) -> int:
-        """How many numbers of this type it has room for, whether in use or not."""
+        """Return how many elements of this type the pool has room for, whether in use or not."""
         return sum(block.size() for block in self._blocks) // dtype.itemsize
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -128,11 +137,14 @@ _pools: "weakref.WeakValueDictionary[None, Pool]" = weakref.WeakValueDictionary(
 
 
 def shared_pool() -> Pool:
-    """Lives for as long as someone holds it. Packed weights do, so its memory is given back together with theirs."""
+    """Return the process's pool, which lives for as long as someone holds it.
+
+    Packed weights hold it, so its memory is given back together with theirs.
+    """
     return _pools.get(None) or _pools.setdefault(None, Pool())
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An uninitialised tensor, from the pool if there is one."""
+    """Return an uninitialised tensor, from the pool if there is one."""
     pool = _pools.get(None)
     return torch.empty(shape, dtype=dtype, device="cpu") if pool is None else pool.empty(*shape, dtype=dtype)

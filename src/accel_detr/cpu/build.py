@@ -76,7 +76,10 @@ def _load_or_build(folder: Path, compiler: Compiler | None, flags: list[str]) ->
 
 
 def _find_library(folder: Path, compiler: Compiler | None) -> Path | None:
-    """Without a compiler, any compiler's build will do: an image can be built with one and shipped without."""
+    """Return an intact cached library that this compiler built, or None.
+
+    Without a compiler, any compiler's build will do: an image can be built with one and shipped without.
+    """
     for library in sorted(folder.glob(f"{compiler.key if compiler else '*'}-*.so")):
         if library.stem.endswith(digest(library.read_bytes())):
             return library

@@ -23,7 +23,10 @@ def reads_rows(conv: FoldedConv) -> bool:
 
 
 def _shares_scales(conv: FoldedConv) -> bool:
-    """With 8 bits, a scale for each line of pixels is fine enough, and a row of the kernel is then one integer sum."""
+    """Tell whether each line of pixels can share one int8 scale.
+
+    With 8-bit inputs that is fine enough, and a row of the kernel is then one integer sum.
+    """
     outputs, channels, _, width = conv.weight.shape
     suits = (
         conv.dilation[1] == 1 and channels % bindings.INT8_BLOCK == 0 and width * channels <= bindings.MAX_INT8_DEPTH
@@ -44,7 +47,7 @@ def suits_winograd(conv: FoldedConv) -> bool:
 
 
 class NativeConv:
-    """Holds one packed copy of the weights, which serves every input size.
+    """A convolution on our own kernels, with one packed copy of the weights that serves every input size.
 
     It multiplies in `number_format`, and its result has the type `dtype`.
     """

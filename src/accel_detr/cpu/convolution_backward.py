@@ -27,7 +27,10 @@ def convolve(conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor 
 
 
 def convolve_bf16(conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
-    """Under autocast. Our kernels have no bf16 gradients, so those are oneDNN's, of the folded convolution."""
+    """Run a convolution during training, under bf16 autocast.
+
+    Our kernels have no bf16 gradients, so where any is needed, oneDNN runs the folded convolution.
+    """
     conv = conv.scaled(gain)
     if not any(tensor is not None and tensor.requires_grad for tensor in (conv.weight, conv.bias, x, residual)):
         with buffers.for_one_call(), without_autocast(x.device):
@@ -77,7 +80,7 @@ class _Convolution(torch.autograd.Function):
 
 
 def _of_input(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
-    """Without a stride, this is a convolution too, with the weights mirrored."""
+    """Return the gradient of the input. Without a stride, this is a convolution too, with the weights mirrored."""
     spans = (gap * (taps - 1) for gap, taps in zip(conv.dilation, conv.weight.shape[2:], strict=True))
     padding, weight = (
         tuple(span - pad for span, pad in zip(spans, conv.padding, strict=True)),
@@ -94,7 +97,10 @@ def _of_input(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
 
 
 def _of_weight(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
-    """A product for each tap. oneDNN's own gradient reaches a third of that speed with channels last."""
+    """Return the gradient of the weights, by Winograd's method or by a matrix product for each tap.
+
+    With channels last, oneDNN's own gradient reaches a third of the speed of those products.
+    """
     pixels, rows, (top, left) = bindings.channels_last(x), bindings.channels_last(upstream), conv.padding
     if convolution.suits_winograd(conv):
         return _by_winograd(conv, pixels, rows)
@@ -104,7 +110,7 @@ def _of_weight(conv: FoldedConv, x: Tensor, upstream: Tensor) -> Tensor:
 
 
 def _taps(conv: FoldedConv, padded: Tensor, rows: Tensor) -> Iterator[Tensor]:
-    """For each tap, a view of the pixels that it reads."""
+    """Yield, for each tap of the filter, a view of the pixels that it reads."""
     for tap in itertools.product(*map(range, conv.weight.shape[2:])):
         down, across = (
             slice(i * gap, None, step) for i, gap, step in zip(tap, conv.dilation, conv.stride, strict=True)

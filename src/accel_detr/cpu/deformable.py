@@ -31,7 +31,7 @@ class _Gradients(ctypes.Structure):
 
 @lru_cache(maxsize=64)
 def _level_tables(sizes: tuple[int, ...], points: tuple[int, ...]) -> tuple[ctypes.Array[ctypes.c_int32], ...]:
-    """The width, height and first pixel of each point's level."""
+    """Return three C arrays: the width, height and first pixel of each point's level."""
     columns: tuple[list[int], ...] = ([], [], [])
     start = 0
     for height, width, count in zip(sizes[0::2], sizes[1::2], points, strict=True):

@@ -29,7 +29,7 @@ _INSTRUCTIONS = {Precision.INT8: "AVX2", Precision.BF16: "AVX-512 BF16"}
 
 
 def problem(precision: Precision) -> str | None:
-    """Why our kernels cannot run in it."""
+    """Return why our int8 or bf16 kernels cannot run in this precision, or None if they can."""
     if precision not in _INSTRUCTIONS:
         return f"there are no {precision} kernels of ours"
     if precision is Precision.BF16 and "amx_bf16" in cpu_flags():
@@ -39,7 +39,11 @@ def problem(precision: Precision) -> str | None:
 
 @cache
 def _check_rows(library: ctypes.CDLL, precision: Precision) -> str | None:
-    """Once, since what runs depends on the user's compiler and CPU."""
+    """Check this precision's kernels against the reference.
+
+    Return what is wrong, or None. This runs once in each process, since the code that runs depends on the user's
+    compiler and CPU.
+    """
     if not kernel_table.places_of(precision):
         return f"our {precision} kernels need a CPU with {_INSTRUCTIONS[precision]}, and a compiler that knows it"
 
@@ -62,7 +66,7 @@ def _check_rows(library: ctypes.CDLL, precision: Precision) -> str | None:
 
 
 def _takes(weight: Tensor, precision: Precision) -> bool:
-    """Whether a row of this precision can multiply by [out, in, ...] weights."""
+    """Tell whether this precision's kernels can and should multiply by these [out, in, ...] weights."""
     if not functional.is_plain(weight, precision.dtype) or weight.ndim < 2 or not weight.numel():
         return False
     outputs, inputs = weight.shape[:2]
@@ -73,7 +77,10 @@ def _takes(weight: Tensor, precision: Precision) -> bool:
 
 
 def _is_better_in_float32(conv: FoldedConv) -> bool:
-    """Winograd's method is almost three times as fast as a direct fp32 product. Only VNNI beats that."""
+    """Tell whether the convolution should run in fp32, and not in its lower precision.
+
+    Winograd's method is almost three times as fast as a direct fp32 product. Only VNNI beats that.
+    """
     if conv.precision is Precision.BF16:
         return convolution.suits_winograd(conv)
     outputs, inputs, height, width = conv.weight.shape
@@ -84,7 +91,10 @@ def _is_better_in_float32(conv: FoldedConv) -> bool:
 
 
 def fuse(conv: FoldedConv) -> NativeConv | None:
-    """For a precision that has no `problem`. None if the convolution is left to oneDNN."""
+    """Return the convolution on our own kernels, or None to leave it to oneDNN.
+
+    Its precision must have no `problem`.
+    """
     # Between our own convolutions, bf16 halves the memory traffic, and rounds less than int8 does.
     dtype = torch.bfloat16 if conv.is_private else conv.precision.dtype
     fits = conv.groups == 1 and conv.weight[0, 0].numel() <= bindings.MAX_TAPS and not convolution.reads_rows(conv)
@@ -98,7 +108,7 @@ def fuse(conv: FoldedConv) -> NativeConv | None:
 
 
 def on_float32(conv: FusedConv) -> FusedConv:
-    """A convolution of oneDNN's, among ones of ours that may hand it bf16."""
+    """Wrap a oneDNN convolution so that its inputs are cast to fp32, since our convolutions may hand it bf16."""
 
     def call(x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False) -> Tensor:
         return conv(x.float(), None if residual is None else residual.float(), overwrite_residual)

@@ -28,7 +28,7 @@ def _rows_of(library: ctypes.CDLL) -> list[KernelRow]:
 
 
 def rows() -> list[KernelRow]:
-    """Operators name a row by its place in this list. The first is fp32."""
+    """Return the rows of the kernel table. Operators name a row by its index in this list. The first is fp32."""
     return _rows_of(native.library())
 
 
@@ -37,7 +37,7 @@ def places_of(number_format: str) -> list[int]:
 
 
 def best(number_format: str, columns: int) -> int:
-    """The widest row that wastes no more columns than another."""
+    """Return the index of the format's row that wastes the fewest columns. Of equal ones, take the widest."""
     return _best(native.library(), number_format, columns)
 
 

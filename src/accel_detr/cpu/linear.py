@@ -15,7 +15,9 @@ _FEWEST_CENTRED_TOKENS = 64
 
 
 class NativeLinear:
-    """A transformer's tokens share a large offset in a few channels, which would use up most of int8's range. So each
+    """A linear layer in int8 or bf16, on our own kernels.
+
+    A transformer's tokens share a large offset in a few channels, which would use up most of int8's range. So each
     image's median token goes through the float weights, and only the differences from it are quantised. For that, an
     input with three dimensions must have the batch first.
     """

@@ -14,12 +14,12 @@ _lock = PerProcessLock()
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    """Of a struct."""
+    """Return ctypes struct fields of one type, for names that are separated by spaces."""
     return [(name, kind) for name in names.split()]
 
 
 class Threads(ctypes.Structure):
-    """Mirrors csrc/parallel.h."""
+    """The fork-join function and the number of threads that a kernel runs on. Mirrors csrc/parallel.h."""
 
     _fields_ = (("fork_join", ctypes.c_void_p), ("count", ctypes.c_int64))
 
@@ -45,7 +45,7 @@ def _attempt() -> ctypes.CDLL | str:
 
 
 def problem() -> str | None:
-    """Builds the library if need be, and says why that failed."""
+    """Load the library, building it if need be. Return why that failed, or None."""
     with _lock():
         outcome = _attempt()
     return outcome if isinstance(outcome, str) else None

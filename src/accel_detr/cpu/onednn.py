@@ -24,7 +24,10 @@ def fuse(conv: FoldedConv) -> FusedConv:
 
 
 class PackedConv:
-    """Stands on the private operators that Inductor uses; `onednn_problem` checks them first."""
+    """A fused oneDNN convolution with packed weights.
+
+    It uses the private operators that Inductor uses; `onednn_problem` checks them first.
+    """
 
     def __init__(self, conv: FoldedConv) -> None:
         self._geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
@@ -57,9 +60,10 @@ class PackedConv:
         return y if fused else self._activate(y)
 
     def _weight_for(self, x: Tensor) -> Tensor:
-        """Weights packed for the first size, or the last one that came twice in a row; plain ones for other sizes.
+        """Return the packed weights if they were packed for this input size, and else the plain ones.
 
-        oneDNN's layout depends on the size, and it converts between layouts 30 times as slowly as from plain weights.
+        They are packed for the first size, or the last one that came twice in a row. oneDNN's layout depends on the
+        size, and it converts between layouts 30 times as slowly as from plain weights.
         """
         call, packed = (x.shape, torch.get_num_threads()), self._packed
         if packed is None or packed[0] != call == self._previous_call:
@@ -73,7 +77,7 @@ class PackedConv:
 
 
 def onednn_problem(dtype: torch.dtype) -> str | None:
-    """Why `PackedConv` cannot be used for this type, if it cannot."""
+    """Return why `PackedConv` cannot be used for this type, or None if it can."""
     if not torch.backends.mkldnn.is_available():
         return "this torch was built without oneDNN"
     if not torch.backends.mkldnn.enabled:

@@ -26,7 +26,7 @@ def pays(multiplications: int) -> bool:
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices in fp32, without a gradient. The result may be laid out by columns."""
+    """Return `left @ right` for two matrices in fp32, without a gradient. The result may be laid out by columns."""
     if not pays(left.numel() * right.shape[1]):
         return left @ right
     if left.stride(1) != 1 and right.shape[1] < left.shape[0]:  # oneDNN copies its left one into rows
@@ -35,7 +35,10 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """With gradients. None where torch does as well, or should refuse in its own words."""
+    """Run a linear layer on oneDNN, with gradients.
+
+    Return None where torch does as well, or should raise its own error.
+    """
     if not (fit_a_linear_layer(x, weight, bias) and pays(x.numel() * len(weight))):
         return None
     return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
@@ -60,7 +63,7 @@ class _Linear(torch.autograd.Function):
 
 
 def is_ordinary(gradient: Tensor) -> bool:
-    """Not one that is differentiated again, or batched for a Jacobian."""
+    """Tell whether a gradient is a plain tensor: not differentiated again, and not batched for a Jacobian."""
     try:
         return not torch.is_grad_enabled() and type(gradient) is Tensor and bool(gradient.data_ptr())
     except RuntimeError:
@@ -74,7 +77,10 @@ def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def _works() -> bool:
-    """The operator is one of Inductor's private ones, which may change in any way."""
+    """Tell whether oneDNN's linear operator gives right results.
+
+    It is one of Inductor's private operators, which may change in any way.
+    """
     x = torch.arange(15, dtype=torch.float32, device="cpu").view(3, 5)
     try:
         return all(torch.equal(_by_onednn(m, m, m[:, 0]), m @ m.T + m[:, 0]) for m in (x, x.T))

@@ -19,7 +19,7 @@ class Product:
         return x if x.dtype in self.types else x.to(self.types[0])
 
     def __call__(self, x: Tensor, *arguments: Any) -> None:
-        """The arguments are those of `dense.convolve`, without the weights."""
+        """Convolve `x` with the weights. The arguments are those of `bindings.convolve`, without the weights."""
         raise NotImplementedError
 
 
@@ -34,13 +34,15 @@ class Direct(Product):
         self._panels = bindings.pack_taps(self.readable(weights), self._row)
 
     def __call__(self, x: Tensor, *arguments: Any, centre: Tensor | None = None) -> None:
-        """In int8, `centre` is taken off each row of `x`."""
+        """Convolve `x` with the weights. In int8, `centre` is first subtracted from each row of `x`."""
         self._kernel(x, self._panels, *arguments, self._row, self._gains, centre)
 
 
 def _input_gains(weights: Tensor) -> Tensor:
-    """Moves half of each input channel's size from the weights to the activations, which evens both out: channels with
-    large values tend to have small weights. Powers of two add no rounding.
+    """Return a gain for each input channel, which moves half of its magnitude from the weights to the activations.
+
+    That evens both out: channels with large values tend to have small weights. The gains are powers of two, which add
+    no rounding.
     """
     sizes = torch.linalg.vector_norm(weights, dim=(0, 1))
     relative = (sizes / sizes.median()).nan_to_num(1.0, 1.0)
@@ -48,7 +50,10 @@ def _input_gains(weights: Tensor) -> Tensor:
 
 
 class Winograd(Product):
-    """Its transformed weights take four times their own size. Compact ones are transformed again in each call."""
+    """Weights of a 3x3 convolution, packed for Winograd's method.
+
+    Transformed weights take four times the space, so compact ones are transformed again in each call.
+    """
 
     def __init__(self, weights: Tensor, is_compact: bool) -> None:
         self._is_compact = is_compact and 4 * weights.numel() > _LARGEST_KEPT_SPECTRA

@@ -47,7 +47,10 @@ def is_x86() -> bool:
 
 
 def targets() -> list[Target]:
-    """Best first. The last runs on every CPU of this architecture; on ARM, that includes NEON."""
+    """Return the instruction sets to build for, best first.
+
+    The last runs on every CPU of this architecture; on ARM, that includes NEON.
+    """
     return _X86_TARGETS if is_x86() else [Target("baseline", [], [])]
 
 
@@ -57,7 +60,7 @@ def folder_for(sources: Path) -> Path:
 
 
 def runnable(sources: Path) -> list[Path]:
-    """The libraries for these sources that this CPU can run, best first."""
+    """Return the libraries for these sources that this CPU can run, best first."""
     folder = folder_for(sources)
     try:
         has = ctypes.CDLL(os.fspath(folder / "probe.so")).has_extension

@@ -19,7 +19,10 @@ _zeros_by_count: dict[int, Any] = {}
 
 
 def _zeros(count: int) -> int:
-    """Never replaced or freed, since another thread's kernel may be reading them."""
+    """Return the address of `count` float zeros.
+
+    They are never replaced or freed, since another thread's kernel may be reading them.
+    """
     return ctypes.addressof(_zeros_by_count.get(count) or _zeros_by_count.setdefault(count, (ctypes.c_float * count)()))
 
 
@@ -49,7 +52,7 @@ class Convolution(ctypes.Structure):
         residual: Tensor | None = None,
         **operands: Tensor | None,
     ) -> "Convolution":
-        """`x` and `output` are [B,H,W,C], or for a linear layer [...,C]."""
+        """Describe a convolution of these tensors. `x` and `output` are [B,H,W,C], or for a linear layer [...,C]."""
         problem = cls.from_buffer_copy(_sizes(x.shape, output.shape, tuple(window), activation))
         problem.input, problem.output = Numbers.of(x), Numbers.of(output)
         if residual is not None:

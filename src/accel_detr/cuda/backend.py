@@ -174,7 +174,10 @@ class CudaBackend(Backend):
 
 
 def _tf32_settings() -> tuple[Any, Any]:
-    """Of convolutions and of products. Since 2.9, reading allow_tf32 raises if the newer setting was used."""
+    """Return the TF32 settings of convolutions and of matrix products.
+
+    Since torch 2.9, reading allow_tf32 raises if the newer setting was used.
+    """
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
     if hasattr(cudnn, "conv"):

@@ -37,7 +37,7 @@ def fuse(conv: FoldedConv) -> FusedConv:
 
 
 def summary() -> str | None:
-    """Of the timings in this process."""
+    """Summarise how cuDNN's fused convolution did in this process's timings. Return None if there were none."""
     counts = ", ".join(f"{verdict} for {count}" for verdict, count in Counter(_verdicts.values()).items())
     return f"cuDNN's fused convolution {counts} of the shapes timed" if counts else None
 
@@ -92,7 +92,10 @@ class CudaConv:
 
 
 def _may_take_any_kernel() -> bool:
-    """torch does not ask the fused operators to be deterministic, and a timing is not either."""
+    """Tell whether cuDNN is on and need not be deterministic.
+
+    torch does not ask the fused operators to be deterministic, and a choice by timing is not either.
+    """
     cudnn = torch.backends.cudnn
     return cudnn.enabled and not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
 
@@ -116,7 +119,10 @@ def _cudnn_is_faster(fused: Callable[[], Tensor], plain: Callable[[], Tensor], d
 
 @cache
 def _cudnn_is_right(device: torch.device, dtype: torch.dtype) -> bool:
-    """These two operators are undocumented, and what they support depends on the cuDNN release."""
+    """Tell whether cuDNN's two fused convolution operators give right results for this device and type.
+
+    They are undocumented, and what they support depends on the cuDNN release.
+    """
 
     def wave(*shape: int) -> Tensor:
         values = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device=device).sin().view(shape)

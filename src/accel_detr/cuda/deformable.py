@@ -55,7 +55,7 @@ def fits(value: Tensor, locations: Tensor, levels: int) -> bool:
 
 
 def _layout(dtype: torch.dtype, channels: int) -> tuple[int, int]:
-    """Channels for each thread, and threads for each group."""
+    """Return the number of channels for each thread, and of threads for each group."""
     width = 16 // dtype.itemsize
     if channels % width:
         return 1, 8
@@ -81,7 +81,7 @@ def _level_table(sizes: tuple[int, ...], points: tuple[int, ...]) -> ctypes.Arra
 
 
 def _team(rows: int, points: int, lanes: int) -> int:
-    """How many threads share a row."""
+    """Return how many threads share a row."""
     team = lanes
     while team < min(points, 32) and rows * team < _THREADS_THAT_FILL_A_GPU:
         team *= 2
@@ -92,7 +92,7 @@ def _team(rows: int, points: int, lanes: int) -> int:
 def _forward_problem(
     dtype: torch.dtype, shape: torch.Size, queries: int, sizes: tuple[int, ...], points: tuple[int, ...], discrete: bool
 ) -> tuple[bytes, int]:
-    """All but the addresses, and the number of blocks."""
+    """Return the bytes of a `Problem` with all but its addresses filled in, and the number of blocks to launch."""
     problem = Problem(queries=queries, points=sum(points), discrete=discrete, levels=_level_table(sizes, points))
     problem.batch, problem.pixels, problem.heads, problem.channels = shape
     rows, lanes = shape[0] * queries * shape[2], _layout(dtype, shape[3])[1]
@@ -122,7 +122,10 @@ def _forward(
 
 
 def fits_around(value: Tensor, shapes: reference.Shapes, placement: Placement) -> bool:
-    """What it declines, the separate steps compute or refuse in their own words."""
+    """Tell whether the `around` kernel can take these arguments.
+
+    What it declines, the separate steps compute or refuse with their own errors.
+    """
     references, offsets, scores, points, _, _, spread, visible = placement
     batch, queries, _, count = scores.shape
     if not (fits(value, offsets, len(shapes)) and value.dtype == offsets.dtype == scores.dtype and scores.numel()):
@@ -170,7 +173,7 @@ def _forward_around(
 
 
 class Launcher:
-    """The operator's arguments, bound to a loaded module."""
+    """Launches the forward and backward kernels of a loaded module, for one set of the operator's arguments."""
 
     def __init__(
         self,
@@ -291,7 +294,10 @@ def bind(
 def forward(
     value: Tensor, sizes: Sequence[int], locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
 ) -> Tensor:
-    """Training calls this from Python in every layer, so arguments of a kind that has passed are not checked again."""
+    """Run the forward kernel.
+
+    Training calls this from Python in every layer, so arguments of a kind that has passed are not checked again.
+    """
     sizes, points, device = tuple(sizes), tuple(points), value.device
     types = value.dtype, locations.dtype, weights.dtype
     kind = (value.shape, locations.shape, weights.shape, types, sizes, points)

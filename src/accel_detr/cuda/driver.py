@@ -26,7 +26,7 @@ def _call(name: str, *arguments: Any) -> Any:
 
 @cache
 def _primary_context(index: int) -> Any:
-    """The one that torch uses. Like torch, we hold it until the process ends."""
+    """Return the GPU's primary context, which torch uses too. Like torch, we hold it until the process ends."""
     _call("cuInit", 0)
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
@@ -36,13 +36,16 @@ def index_of(device: torch.device) -> int:
 
 
 def aligned(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous, and starting on 16 bytes, which a view into a larger tensor may not."""
+    """Return the tensor contiguous, in `dtype` if given, and aligned to 16 bytes, which a view may not be."""
     tensor = (tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)).contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def _current_stream(index: int) -> int:
-    """torch's private call spares making a Stream, which takes several microseconds."""
+    """Return the handle of torch's current stream.
+
+    torch's private call avoids making a Stream, which takes several microseconds.
+    """
     raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return torch.cuda.current_stream(index).cuda_stream if raw_stream is None else raw_stream(index)
 
@@ -58,14 +61,20 @@ class Module:
         self._kernels = {name: self._in_context("cuModuleGetFunction", module, name.encode()) for name in kernels}
 
     def launch(self, kernel: str, blocks: int, threads: int, argument: ctypes.Structure) -> None:
-        """The driver copies `argument` before this returns, also during a capture."""
+        """Launch a kernel on torch's current stream.
+
+        The driver copies `argument` before this returns, also during a capture.
+        """
         if blocks:
             pointer, stream = ctypes.c_void_p(ctypes.addressof(argument)), _current_stream(self._index)
             function, arguments = self._kernels[kernel], ctypes.addressof(pointer)
             self._in_context("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0)
 
     def _in_context(self, name: str, *arguments: Any) -> Any:
-        """A thread such as autograd's may have no context yet, and torch's current GPU may be another one."""
+        """Call a driver function in this module's context.
+
+        A thread such as autograd's may have no context yet, and torch's current GPU may be another one.
+        """
         status, current = _api().cuCtxGetCurrent()
         if not status and int(current) == int(self._context):
             return _call(name, *arguments)

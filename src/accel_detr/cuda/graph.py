@@ -14,7 +14,10 @@ from accel_detr.backend import TensorFunction
 
 @dataclass
 class _Turn:
-    """Graphs of one model share their working memory, so they must not overlap."""
+    """The state that one model's graphs share: the stream that was last used, and the latest graph.
+
+    They share their working memory, so they must not overlap.
+    """
 
     stream: torch.cuda.Stream
     #: The next capture takes its pool. None after a failure, which may leave torch unable to record to that pool again.
@@ -58,7 +61,11 @@ class CudaGraph:
         return outputs
 
     def _end_capture(self, pool: Any) -> None:
-        """When CUDA has invalidated a capture, torch leaves its random generator capturing, and some releases more."""
+        """End the capture.
+
+        If that fails, clean up torch's state and raise. When CUDA has invalidated a capture, torch leaves its random
+        generator capturing, and some releases leave more.
+        """
         try:
             return self._graph.capture_end()
         except RuntimeError:
@@ -92,13 +99,16 @@ class CudaGraph:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """The allocator shares memory between captures only if they use the same stream."""
+    """Return the one stream that all captures on this device use.
+
+    The allocator shares memory between captures only if they use the same stream.
+    """
     return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
 def _own_cublas_workspace() -> Iterator[None]:
-    """Has cuBLAS allocate its workspace in the graph's pool, as Inductor does. Others may free the usual one."""
+    """Make cuBLAS allocate its workspace in the graph's pool, as Inductor does. Others may free the usual one."""
     clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
     clear()
     try:

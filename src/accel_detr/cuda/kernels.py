@@ -25,7 +25,7 @@ _outcomes: dict[tuple[nvrtc.Variant, torch.device], driver.Module | str] = {}
 
 
 def must_wait(kernel: Kernel, device: torch.device) -> bool:
-    """Whether it has yet to be checked while a graph is being captured, which the check would spoil."""
+    """Tell whether the kernel is still unchecked and a graph is being captured, which the check would spoil."""
     if (kernel.variant, device) in _outcomes:
         return False
     with torch.cuda.device(device):
@@ -33,7 +33,10 @@ def must_wait(kernel: Kernel, device: torch.device) -> bool:
 
 
 def is_usable(kernel: Kernel, device: torch.device, strict: bool = False) -> bool:
-    """If not, that gives one notice, or with `strict` an error."""
+    """Tell whether the kernel can run on the device, and prepare it if need be.
+
+    A kernel that fails gives one notice, or with `strict` an error.
+    """
     outcome = _outcomes.get((kernel.variant, device))
     if isinstance(outcome, driver.Module):
         return True
@@ -45,7 +48,7 @@ def is_usable(kernel: Kernel, device: torch.device, strict: bool = False) -> boo
 
 
 def problems() -> list[str]:
-    """Of the kernels that this process has tried."""
+    """Return the distinct reasons for which kernels that this process has tried cannot be used."""
     return list(dict.fromkeys(outcome for outcome in _outcomes.values() if isinstance(outcome, str)))
 
 

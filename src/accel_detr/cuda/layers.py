@@ -69,7 +69,10 @@ def _normalise(module: driver.Module, norm: SummedNorm, dtype: torch.dtype) -> T
 
 
 def _finish(module: driver.Module, y: Tensor, bias: Tensor, residual: Tensor | None, activation: str | None) -> None:
-    """`y` is new and channels-last, and `residual` has its shape and type."""
+    """Apply the bias, residual and activation to `y`, in place.
+
+    `y` must be new and channels-last, and `residual` must have its shape and type.
+    """
     if residual is not None:
         residual = driver.aligned(residual.permute(0, 2, 3, 1))
     bias, elements = driver.aligned(bias), y.numel()

@@ -26,7 +26,7 @@ def _product_with_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @cache
 def _epilogue_is_right(device: torch.device, dtype: torch.dtype) -> bool:
-    """The operator is private to torch."""
+    """Tell whether the fused product and ReLU gives right results. The operator is private to torch."""
     values = torch.arange(48 * 16, dtype=torch.float32, device=device).sin().view(48, 16).to(dtype)
     x, linear = values[:24], FoldedLinear(values[24:40], values[40], "relu")
     try:

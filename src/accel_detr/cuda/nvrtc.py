@@ -56,7 +56,7 @@ def _fetch(what: str, program: Any) -> bytes:
 
 
 def target_for(architecture: int) -> str:
-    """Machine code for the GPU, or if it is newer than NVRTC, PTX that the driver compiles."""
+    """Return NVRTC's target: machine code for the GPU, or PTX for the driver if the GPU is newer than NVRTC."""
     supported = [number for number in _call("nvrtcGetSupportedArchs") if number >= OLDEST_ARCHITECTURE]
     known = [number for number in supported if number <= architecture]
     if not known:
@@ -90,7 +90,10 @@ def compile_variant(variant: Variant, target: str, *more_options: str) -> Compil
 
 
 def image_for(variant: Variant, architecture: int) -> bytes:
-    """From the cache if it is there and whole. Processes that race each compile, and rename equal files into place."""
+    """Return the compiled variant, from the cache if it is there and intact.
+
+    Processes that race each compile, and rename equal files into place.
+    """
     target = target_for(architecture)
     sources = (file.read_bytes() for file in sorted(SOURCES.glob("*.cu*")))
     key = kernel_cache.digest(repr((variant, target, _call("nvrtcVersion"))).encode(), *sources)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload_stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """On a stream of its own, so that it overlaps with the batch before."""
+    """Stack the tensors and copy them to the GPU on a separate stream, which overlaps with the batch before."""
     pinned = torch.empty((len(tensors), *tensors[0].shape), dtype=tensors[0].dtype, device="cpu", pin_memory=True)
     torch.stack(list(tensors), out=pinned)
     consumer, copier = torch.cuda.current_stream(device), _copy_stream(device)

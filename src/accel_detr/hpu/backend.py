@@ -21,7 +21,7 @@ _HIDDEN = -1e9  # what the bridge tests FusedSDPA with
 
 @torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
 def _is_first_gaudi() -> bool:
-    """It has neither fp16 nor FusedSDPA."""
+    """Tell whether the device is a first-generation Gaudi, which has neither fp16 nor FusedSDPA."""
     return bridge.get().device_name == "GAUDI"
 
 

@@ -18,7 +18,10 @@ def bilinear_with_gathered_gradient(level: Tensor, height: int, width: int, wher
 
 
 class _Bilinear(torch.autograd.Function):
-    """The forward is native. The backward gathers the four corners again, so that none is kept in between."""
+    """Bilinear sampling with the native forward and a backward of our own.
+
+    The backward gathers the four corners again, so that none is kept in between.
+    """
 
     @staticmethod
     def forward(ctx: Any, level: Tensor, height: int, width: int, where: Tensor) -> Tensor:

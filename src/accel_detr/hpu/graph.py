@@ -12,7 +12,10 @@ from accel_detr.hpu import bridge, lazy_lock
 
 
 class _Holder(nn.Module):
-    """`wrap_in_hpu_graph` replaces a module's forward for good, so it gets this one and not the user's."""
+    """A throwaway module whose forward calls a function once, to be recorded.
+
+    `wrap_in_hpu_graph` replaces a module's forward for good, so it gets this one and not the user's.
+    """
 
     def __init__(self, function: TensorFunction) -> None:
         super().__init__()
@@ -53,7 +56,7 @@ def is_in_callers_graph() -> bool:
 
 
 def unwrap(module: nn.Module) -> bool:
-    """Undoes `wrap_in_hpu_graph`, for which the bridge has no way."""
+    """Undo `wrap_in_hpu_graph`, which the bridge cannot do. Return whether the module was wrapped."""
     forward: Any = vars(module).get("forward")
     is_wrapped = getattr(forward, "__globals__", {}).get("__name__") == lazy_lock.BRIDGE_GRAPHS
     if not (is_wrapped and hasattr(forward, "__wrapped__")):
@@ -67,5 +70,5 @@ def unwrap(module: nn.Module) -> bool:
 
 
 def _plain_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The bridge would want another graph for a view."""
+    """Return contiguous copies of the tensors. The bridge would want another graph for a view."""
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]

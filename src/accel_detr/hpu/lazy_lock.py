@@ -24,7 +24,7 @@ def turn() -> Iterator[None]:
 
 
 def outside_captures(work: Callable[[], None]) -> None:
-    """Does it now, or when the turn is over. It never waits, since finalisers call it."""
+    """Run `work` now, or when the current turn is over. This never blocks, since finalisers call it."""
     _postponed.append(work)
     _catch_up()
 
@@ -39,7 +39,10 @@ def _catch_up() -> None:
 
 
 def graph_wrapper_caller() -> str | None:
-    """The module that called the bridge's graph code, if this thread is inside that. The bridge cannot be asked."""
+    """Return the name of the module that called the bridge's graph code, or None if this thread is not inside it.
+
+    This reads the call stack, since the bridge cannot be asked.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__") != BRIDGE_GRAPHS:
         frame = frame.f_back

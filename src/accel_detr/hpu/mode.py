@@ -10,7 +10,10 @@ VARIABLE = "PT_HPU_LAZY_MODE"
 
 
 def prefer_lazy() -> bool:
-    """Selects lazy mode, the only one with HPU graphs, if that is open and possible. Returns whether it did."""
+    """Select lazy mode, the only one with HPU graphs, if it is supported and no mode is fixed yet.
+
+    Return whether it was selected.
+    """
     if VARIABLE in os.environ or "torch" in sys.modules or not _supports_lazy():
         return False
     os.environ[VARIABLE] = "1"
@@ -18,7 +21,10 @@ def prefer_lazy() -> bool:
 
 
 def _supports_lazy() -> bool:
-    """It needs its own plugin, and Intel's fork of torch: 2.5.1a0+git6fc067b, or 2.7.1+hpu_1.22.0 and later."""
+    """Tell whether this installation can run in lazy mode.
+
+    It needs its own plugin, and Intel's fork of torch: 2.5.1a0+git6fc067b, or 2.7.1+hpu_1.22.0 and later.
+    """
     bridge = importlib.util.find_spec("habana_frameworks")
     folders = (bridge and bridge.submodule_search_locations) or []
     has_plugin = any(Path(folder, "torch", "lib", "libhabana_pytorch_plugin.so").exists() for folder in folders)

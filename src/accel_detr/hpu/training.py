@@ -9,7 +9,10 @@ from accel_detr.hpu import bridge
 
 
 def state_on_cpu(model: nn.Module) -> dict[str, Tensor]:
-    """Saving finds tied weights by their storage, which lazy tensors lack. So each is copied only once."""
+    """Return the model's state dict on the CPU, with tied weights still tied.
+
+    Saving finds tied weights by their storage, which lazy tensors lack. So each is copied only once.
+    """
     state = model.state_dict(keep_vars=True)
     copies = {key: tensor.detach().cpu() for key, tensor in {id(t): t for t in state.values()}.items()}
     return {name: copies[id(tensor)] for name, tensor in state.items()}

@@ -9,7 +9,10 @@ from accel_detr.errors import InputError
 
 @torch.compiler.disable
 def linear_assignment(cost: Tensor, counts: Tensor) -> Tensor:
-    """[N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none."""
+    """Assign queries to targets at the least total cost, with SciPy.
+
+    [N,Q,T] padded costs, [N] real target counts -> [N,T] query of each target, -1 where there is none.
+    """
     from scipy.optimize import linear_sum_assignment  # half a second that inference need not spend
 
     problems, queries, targets = cost.shape
@@ -47,7 +50,10 @@ def _to_host(cost: Tensor, counts: Tensor) -> tuple[np.ndarray, list[int]]:
 
 
 def _finite(cost: np.ndarray) -> np.ndarray:
-    """Non-finite entries become dearer than any choice among the rest, and no more: the rest must still count."""
+    """Return the costs, rescaled, with each non-finite entry dearer than any choice among the rest.
+
+    It is no dearer than that, since the rest must still count.
+    """
     usable = np.isfinite(cost)
     cost = np.where(usable, cost, 0).astype(np.float64)
     cost = np.ldexp(cost, -np.frexp(np.abs(cost).max())[1])  # exactly into (-1, 1), so that no sum overflows

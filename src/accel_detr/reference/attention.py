@@ -8,7 +8,7 @@ from torch.nn import functional as F
 def attention_with_weights(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
-    """`Backend.attention`, plus the [B,H,Q,K] weights that fused kernels never form."""
+    """Return what `Backend.attention` does, and the [B,H,Q,K] weights that fused kernels never form."""
     scores = query @ key.transpose(-1, -2) * scale
     if mask is not None:
         scores = scores + mask

@@ -5,18 +5,21 @@ from torch import Tensor
 
 
 def by_coordinate(boxes: Tensor) -> Tensor:
-    """[4,...], because a last dimension of 2 or 4 defeats vectorisation."""
+    """Return the boxes as [4,...], because a last dimension of 2 or 4 defeats vectorisation."""
     return boxes.movedim(-1, 0).contiguous()
 
 
 def corners(boxes: Tensor) -> Tensor:
-    """[...,4] as (left, top, right, bottom)."""
+    """Return the boxes [...,4] as (left, top, right, bottom)."""
     centre, size = boxes[..., :2], boxes[..., 2:]
     return torch.cat([centre - 0.5 * size, centre + 0.5 * size], -1)
 
 
 def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU of boxes that have as many dimensions and broadcast. Two without area give 0, not NaN."""
+    """Return the IoU and the generalised IoU of two sets of boxes.
+
+    The two must have the same number of dimensions, and broadcast. Two boxes without area give 0, not NaN.
+    """
     (low, high), (other_low, other_high) = _extent(first), _extent(second)
     intersection = _area((torch.minimum(high, other_high) - torch.maximum(low, other_low)).clamp(min=0))
     union = _area(high - low) + _area(other_high - other_low) - intersection

@@ -16,7 +16,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {"relu": F.relu, "si
 
 @dataclass(frozen=True, eq=False)
 class FoldedConv:
-    """`activation(conv2d(x) + residual)`."""
+    """A convolution's weights and settings. Calling it gives `activation(conv2d(x) + residual)`."""
 
     weight: Tensor  # [out, in / groups, kh, kw]
     bias: Tensor  # [out]
@@ -38,7 +38,10 @@ class FoldedConv:
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
     def output_shape(self, x: Tensor) -> tuple[int, ...]:
-        """Also checks the input, since the errors of fused kernels do not say what is wrong."""
+        """Return the output's shape.
+
+        Also check the input, since the errors of fused kernels do not say what is wrong.
+        """
         outputs, inputs, *kernel = self.weight.shape
         sides = [
             (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
@@ -57,18 +60,18 @@ class FoldedConv:
         return bool((self.weight.sum(dtype=torch.float32) + self.bias.sum(dtype=torch.float32)).isfinite())
 
     def normalised(self, mean: Tensor, variance: Tensor, eps: float, gain: Tensor, shift: Tensor) -> "FoldedConv":
-        """This convolution followed by a batch norm with fixed statistics."""
+        """Return this convolution with a following batch norm of fixed statistics folded in."""
         mean, variance, gain, shift = (t.to(self.weight.dtype) for t in (mean, variance, gain, shift))
         scale = gain * torch.rsqrt(variance + eps)
         weight, bias = self.weight * scale[:, None, None, None], (self.bias - mean) * scale + shift
         return replace(self, weight=weight, bias=bias, has_bias=True)
 
     def scaled(self, gain: Tensor | None) -> "FoldedConv":
-        """With each filter times its gain, and the same bias."""
+        """Return this convolution with each filter times its gain, and the same bias."""
         return self if gain is None else replace(self, weight=self.weight * gain[:, None, None, None])
 
     def plus(self, smaller: "FoldedConv") -> "FoldedConv":
-        """The sum of two branches whose kernels are centred on the same input pixels."""
+        """Return one convolution for the sum of two branches whose kernels are centred on the same input pixels."""
         rows, columns = ((a - b) // 2 for a, b in zip(self.weight.shape[2:], smaller.weight.shape[2:], strict=True))
         padded = F.pad(smaller.weight, (columns, columns, rows, rows))
         return replace(self, weight=self.weight + padded, bias=self.bias + smaller.bias, has_bias=True)

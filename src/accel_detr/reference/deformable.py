@@ -15,7 +15,7 @@ Sampler = Callable[[Tensor, int, int, Tensor], Tensor]
 
 
 def bilinear(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
-    """Pixel i covers [i, i + 1) / size, and the map is surrounded by zeros."""
+    """Sample a level bilinearly. Pixel i covers [i, i + 1) / size, and the map is surrounded by zeros."""
     return F.grid_sample(level.unflatten(-1, (height, width)), 2 * where - 1, padding_mode="zeros", align_corners=False)
 
 
@@ -28,7 +28,10 @@ def deformable_attention(
     discrete: bool,
     sampler: Sampler = bilinear,
 ) -> Tensor:
-    """[B,S,H,D], [B,Q,H,P,2] as (x, y) in [0, 1], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels."""
+    """Return multi-scale deformable attention.
+
+    [B,S,H,D], [B,Q,H,P,2] as (x, y) in [0, 1], [B,Q,H,P] -> [B,Q,H*D]. `points` divides P among the levels.
+    """
     batch, _, heads, channels = value.shape
     queries = locations.shape[1]
     exact = torch.promote_types(value.dtype, torch.float32)
@@ -55,7 +58,7 @@ def deformable_attention(
 
 
 def _nearest(level: Tensor, height: int, width: int, where: Tensor) -> Tensor:
-    """RT-DETRv2's rule: round location * size, and stay on the map."""
+    """Sample one pixel for each point, by RT-DETRv2's rule: round location * size, and stay on the map."""
     column = (where[..., 0] * width + 0.5).long().clamp(0, width - 1)
     row = (where[..., 1] * height + 0.5).long().clamp(0, height - 1)
     pixel = (row * width + column).flatten(1)[:, None].expand(-1, level.shape[1], -1)

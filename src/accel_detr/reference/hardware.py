@@ -17,7 +17,7 @@ _TORCH_PROBES = {"avx512_bf16": "_is_avx512_bf16_supported", "amx_fp16": "_is_am
 
 @cache
 def cpu_flags() -> frozenset[str]:
-    """Instruction-set extensions, under the names that Linux gives them."""
+    """Return the CPU's instruction-set extensions, under the names that Linux gives them."""
     try:
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             key, _, flags = line.partition(":")

@@ -12,7 +12,7 @@ from accel_detr.reference.convolution import ACTIVATIONS, Activation
 
 @dataclass(frozen=True, eq=False)
 class FoldedLinear:
-    """`activation(linear(x))`."""
+    """A linear layer's weights and settings. Calling it gives `activation(linear(x))`."""
 
     weight: Tensor  # [out, in]
     bias: Tensor | None

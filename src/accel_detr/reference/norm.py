@@ -21,7 +21,7 @@ class SummedNorm(NamedTuple):
     limit: float = math.inf
 
     def __call__(self) -> Tensor:
-        """In fp32 at least."""
+        """Return the layer norm of the sum, in fp32 at least."""
         total = gated_sum(widen(self.x), self.residual, self.gates, self.limit)
         return F.layer_norm(total, self.gain.shape, widen(self.gain), widen(self.shift), self.eps)
 

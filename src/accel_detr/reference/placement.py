@@ -25,7 +25,7 @@ class Placement(NamedTuple):
 
 
 def attend(value: Tensor, shapes: Shapes, placement: Placement) -> tuple[Tensor, Tensor]:
-    """[B,S,H,D] -> [B,Q,H*D], and the weights [B,Q,H,P]."""
+    """Place the samples and attend to `value` [B,S,H,D]. Return the output [B,Q,H*D] and the weights [B,Q,H,P]."""
     exact = torch.promote_types(value.dtype, torch.float32)
     levels = [level for level, count in enumerate(placement.points) for _ in range(count)]
     references = placement.references.to(exact).expand(-1, -1, len(shapes), -1)[:, :, None, levels]  # [B,Q,1,P,2 or 4]
