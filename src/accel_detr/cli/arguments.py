@@ -17,7 +17,10 @@ PRECISIONS = ("fp32", "bf16", "fp16", "int8", "auto")
 
 
 class Parser(argparse.ArgumentParser):
-    """A flag that is given twice adds to the first if it takes a list, and else must agree with it."""
+    """An argument parser that checks repeated flags.
+
+    A list flag adds to its earlier values; any other must agree with its first value.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -38,7 +41,7 @@ class _Store(argparse.Action):
 
 
 class Switch(argparse.BooleanOptionalAction):
-    """`--name` or `--no-name`, but not both."""
+    """A boolean flag that accepts `--name` or `--no-name`, but not both."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         earlier = getattr(namespace, self.dest)
@@ -102,7 +105,7 @@ def user_path(text: str) -> Path:
 
 
 def class_names(texts: list[str] | None) -> list[str] | None:
-    """Of --classes, whose names may be separated by spaces or by commas."""
+    """Return the names given to --classes, which may be separated by spaces or by commas."""
     if texts is None:
         return None
     names = [name.strip() for text in texts for name in text.split(",") if name.strip()]
@@ -112,7 +115,7 @@ def class_names(texts: list[str] | None) -> list[str] | None:
 
 
 def add_label_options(add: Callable[..., Any]) -> None:
-    """Those that `eval` and `train` share."""
+    """Add the label options that `eval` and `train` share."""
     add(
         "--crowds",
         choices=("auto", "regions", "objects"),

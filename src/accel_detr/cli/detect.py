@@ -135,7 +135,10 @@ def _load(arguments: argparse.Namespace, classes: str | list[str] | None) -> "De
 
 
 def _savers_for(arguments: argparse.Namespace) -> "list[Saver]":
-    """Return them in the order in which they claim their places. Each takes its own files out of the sources."""
+    """Return the requested savers, in the order in which they claim their targets.
+
+    Each takes its own files out of the sources.
+    """
     from accel_detr.detect_job.save_crops import CropSaver
     from accel_detr.detect_job.save_dataset import DatasetSaver
     from accel_detr.detect_job.save_images import ImageSaver

@@ -45,7 +45,7 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
 
 
 def resolved_precision(arguments: argparse.Namespace) -> str:
-    """What "auto" stands for here, since a run may be resumed on another machine."""
+    """Return the precision, with "auto" resolved for this machine, since a run may be resumed on another."""
     if arguments.precision != "auto":
         return arguments.precision
     import torch

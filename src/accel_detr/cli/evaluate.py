@@ -87,7 +87,7 @@ def _score_file(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evalu
 
 
 def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evaluation":
-    """Of several precisions, the first one's."""
+    """Evaluate the model at each requested precision, print the results, and return the first precision's."""
     with lasting_objects():
         from accel_detr.api import explain
         from accel_detr.evaluation.job import evaluate_in_turn

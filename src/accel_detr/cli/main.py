@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_plainly(job: Callable[[], int]) -> int:
-    """Runs a program, printing warnings and the errors that a user can fix as single lines."""
+    """Run a program and return its exit code, printing warnings and errors that a user can fix as single lines."""
 
     def show(message: Any, *details: Any, **more: Any) -> None:
         print(f"warning: {printable(str(message))}", file=sys.stderr)

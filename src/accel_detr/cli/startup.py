@@ -14,7 +14,7 @@ owns_process = False
 
 @contextmanager
 def lasting_objects() -> Iterator[None]:
-    """What exists by the end is never collected."""
+    """Pause garbage collection inside the block, then freeze all objects so that they are never collected."""
     if not (owns_process and gc.isenabled()):
         yield
         return

@@ -29,7 +29,7 @@ class _Log:
 
 
 def discard(stream: Any) -> None:
-    """All that is still written to it, so that Python can exit without another error."""
+    """Redirect the stream to the null device, so that Python can exit without another error."""
     with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

@@ -13,7 +13,10 @@ Records = Callable[[], Iterable[dict[str, Any]]]
 
 
 def write_csv(records: Records, path: Path) -> None:
-    """A row for each box, and one for each image that has none. The byte-order mark tells Excel that it is UTF-8."""
+    """Write a CSV row for each box, and one for each image that has none.
+
+    The byte-order mark tells Excel that it is UTF-8.
+    """
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         has_frames = any("frame" in record for record in records())
         columns = [*COLUMNS, *VIDEO_COLUMNS] if has_frames else [*COLUMNS]
@@ -26,12 +29,16 @@ def write_csv(records: Records, path: Path) -> None:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Prefix an apostrophe to a string that starts like a formula, which a spreadsheet would otherwise run."""
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 def write_coco(records: Records, path: Path) -> None:
-    """Ids are the numbers that the files are named by, as in COCO. Unless all have their own, they are the names."""
+    """Write the records as a COCO results file.
+
+    Image ids are the numbers that the files are named by, as in COCO. Unless every image has a unique number, the ids
+    are the names.
+    """
 
     def number(record: dict[str, Any]) -> int | None:
         stem = PurePath(record["image"]).stem

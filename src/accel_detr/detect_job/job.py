@@ -178,7 +178,7 @@ class _Run:
         return detector
 
     def _do_sources(self, detector: Detector, todo: list[Source]) -> list[Source]:
-        """Do them in order. Return those that did not get their turn, because a signal came."""
+        """Process the sources in order, and return those that were not reached because a signal came."""
         photos = sum(not source.is_video for source in todo)
         is_shown = self.job.progress and self.ranks.is_first and photos > 0
         with (
@@ -210,7 +210,10 @@ class _Run:
     def _lines_for(
         self, detector: Detector, photos: Sequence[Source]
     ) -> Generator[tuple[list[str], Stamp | None], None, None]:
-        """Yield the lines of each photo's pages, and its stamp. That is taken first, so that any change shows."""
+        """Yield the JSON lines of each photo's pages, and its stamp.
+
+        The stamp is taken before the photo is read, so that any change shows.
+        """
         stamps: deque[Stamp | None] = deque()
         workers = detector.workers
 

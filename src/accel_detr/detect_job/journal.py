@@ -87,7 +87,7 @@ class Journal(contextlib.ExitStack):
         self.notes = notes
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The whole lines. A last one that was cut off is passed over."""
+        """Yield the record on each complete line. A last line that was cut off is skipped."""
         return (record for record, _ in self._lines())
 
     def stamps(self) -> dict[str, Stamp]:
@@ -96,7 +96,7 @@ class Journal(contextlib.ExitStack):
         return {identity(self.rename(name)): stamp for name, stamp in stamps.items()}
 
     def is_ours(self) -> bool:
-        """Judged by its first line."""
+        """Tell whether the file is one of our journals, judging by how its first line starts."""
         with self.path.open("rb") as file:
             return _LINE_START.startswith(file.read(len(_LINE_START)).rstrip(b"\0"))
 
@@ -130,7 +130,7 @@ class Journal(contextlib.ExitStack):
         raise InputError(f"Line {number} of {self.path} is not a result of ours. Remove it, or choose another output.")
 
     def rewrite_without(self, images: Collection[str]) -> None:
-        """Drop the lines of these identities, and those that repeat another. The rest get their new names."""
+        """Rewrite the journal without these images' lines and without repeated lines. The rest get their new names."""
         if self.has_old_names:
             stamps = read_stamps(self._stamps_path)
             with replacing(self._stamps_path) as scratch:
@@ -147,7 +147,7 @@ class Journal(contextlib.ExitStack):
         self._whole_bytes = self.path.stat().st_size
 
     def begin(self) -> None:
-        """Keeps what `records` has read, and drops the rest."""
+        """Open the journal for appending. Keep the lines that `records` has read, and drop the rest."""
         with writing(self.path):
             self._file, self._stamps = (
                 self.enter_context(path.open("ab", buffering=0)) for path in (self.path, self._stamps_path)

@@ -43,7 +43,7 @@ class Mirror:
 
 
 def number_of(result: Detections) -> int | None:
-    """Return what tells a result from the others of its source: its frame or its page."""
+    """Return the result's frame or page number, which tells it from the others of its source."""
     return result.page if result.frame is None else result.frame
 
 

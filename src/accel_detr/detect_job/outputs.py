@@ -30,12 +30,12 @@ _JOURNAL_SUFFIXES = (".jsonl", ".ndjson")
 
 
 class Outputs(contextlib.ExitStack):
-    """The journal, and the CSV or COCO file that is made from it. Either may be absent. It holds the run's locks."""
+    """A run's journal, the CSV or COCO file that is made from it, and the run's locks. Either file may be absent."""
 
     def __init__(
         self, output: Path | None, settings: dict[str, Any], given: Sequence[str], resume: bool, overwrite: bool
     ) -> None:
-        """`given` has the sources as the user named them."""
+        """Choose the paths of the journal and the export. `given` has the sources as the user named them."""
         super().__init__()
         if output is None and resume:
             raise InputError("--resume needs the --output of the run to complete.")
@@ -108,7 +108,7 @@ class Outputs(contextlib.ExitStack):
             self._held = []
 
     def _note_unedited_export(self, journal: Journal) -> None:
-        """Note what the first release has written, which it did not do itself."""
+        """Record the checksum of the export as the first release would have written it. That release recorded none."""
         if self._export and self._write_export and self._export.exists():
             with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)):
                 self._write_export(journal.records, Path(scratch, "export"))
@@ -131,7 +131,10 @@ class Outputs(contextlib.ExitStack):
                 raise InputError(f"{path} is {'a folder' if path.is_dir() else 'a pipe or a device'}. Name a file.")
 
     def keep_to(self, flag: str, path: Path) -> bool:
-        """Tie a flag's place to the run, which replaces what it finds there. Return whether it was tied already."""
+        """Record a flag's path as the run's, and return whether it was recorded already.
+
+        The run replaces what it finds there. A path that differs from the recorded one is refused.
+        """
         if self._journal is None:
             return False
         place, earlier = self.place_of(path), self.notes.get(flag)
@@ -148,7 +151,7 @@ class Outputs(contextlib.ExitStack):
         return {"folder": os.path.realpath(path), "from the journal": os.path.relpath(os.path.realpath(path), home)}
 
     def progress(self, sources: list[Source], is_spoilt: Callable[[Source], bool], summary: Summary) -> Progress:
-        """Return what is left to do of the sources. The summary gets the rest."""
+        """Return what is left to do of the sources, and add the finished results to the summary."""
         journal = self._journal
         if journal is None or not self.is_resumed:
             return Progress(sources)
@@ -270,7 +273,7 @@ class Outputs(contextlib.ExitStack):
 
 
 def is_same_place(earlier: dict[str, Any], place: dict[str, str]) -> bool:
-    """Tell whether it is where it was, or has moved together with the journal."""
+    """Tell whether an output is where it was, or has moved together with the journal."""
     return any(earlier.get(key) == value for key, value in place.items())
 
 

@@ -16,7 +16,7 @@ from accel_detr.media.tiff import MOST_PAGES
 
 @dataclass
 class Progress:
-    """Sources are known by their identities here."""
+    """How far a run has come, and what is left to do. Sources are keyed by their identities."""
 
     todo: list[Source]
     #: Those that have any line.
@@ -79,7 +79,10 @@ def read_progress(
                 progress.advance(key, record)
 
     def is_done(source: Source) -> bool:
-        """A video is done once it has its error, or all the lines that its stamp counts. A stream never is."""
+        """Tell whether a source needs no more work.
+
+        A video is done once it has its error, or all the lines that its stamp counts. A stream never is.
+        """
         key = source.identity
         if source.is_live or key in progress.outdated:
             return False
@@ -115,5 +118,5 @@ def _lacking_pages(journal: Journal) -> set[str]:
 
 
 def _names_as_streams(sources: list[Source]) -> dict[str, str]:
-    """Map to its identity the name under which a photo's URL is refused if it turns out to be a stream."""
+    """Return each URL source's identity, keyed by the name that it is refused under if it is really a stream."""
     return {source.url.name(True, source.options): source.identity for source in sources if source.url}

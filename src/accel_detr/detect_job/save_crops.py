@@ -24,7 +24,7 @@ _JOINERS = "\u200c\u200d"
 
 
 class CropSaver(Saver):
-    """A run needs an empty folder, and then owns it."""
+    """Saves each detected object as a PNG file in its class's folder. A run needs an empty folder, and then owns it."""
 
     flag = "--save-crops"
 

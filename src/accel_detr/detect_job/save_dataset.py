@@ -29,7 +29,10 @@ _NOTE = "data set"
 
 
 class DatasetSaver(Saver):
-    """Writes the whole set at the end. It never replaces one, which may hold days of corrections."""
+    """Saves the detections as a labelled data set at the end of the run.
+
+    It never replaces a set, which may hold days of corrections.
+    """
 
     flag = "--save-dataset"
     needs_records = True
@@ -50,7 +53,7 @@ class DatasetSaver(Saver):
         return Path(os.path.realpath(self.target))
 
     def _tie_to_run(self, outputs: Outputs) -> bool:
-        """Leave it untied: any run's rows may be saved as a set, in any new folder."""
+        """Return False without recording the target: any run's rows may be saved as a set, in any new folder."""
         return False
 
     def claim(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
@@ -137,7 +140,10 @@ def _annotations(result: Detections) -> Iterator[Annotation]:
 
 
 def _free_stem(result: Detections, taken: set[str]) -> str:
-    """Label files go by the stem, and some file systems ignore case."""
+    """Return an unused file stem for the result, and add it to `taken`.
+
+    Label files go by the stem, and some file systems ignore case.
+    """
     name = result.image or ""
     stem = safe_name(PurePath(urllib.parse.urlsplit(name).path if is_remote(name) else name).stem).replace(".", "_")
     if result.frame is not None:
@@ -151,7 +157,10 @@ def _free_stem(result: Detections, taken: set[str]) -> str:
 
 
 def _copy(result: Detections, stem: Path) -> Path:
-    """Tools disagree about EXIF rotation and rarer formats, so such pictures are saved as they were seen."""
+    """Copy or re-encode the result's picture to `stem` plus a suffix, and return its path.
+
+    Tools disagree about EXIF rotation and rarer formats, so such pictures are saved as the model saw them.
+    """
     source = result.source
     if isinstance(source, str) and not result.levels and read_header(source) == ((result.width, result.height), 1):
         with open(source, "rb") as file:

@@ -23,7 +23,11 @@ _JPEG_END = b"\xff\xd9"
 
 
 class ImageSaver(Saver):
-    """The folder may be shared with other runs, and with the sources. So each picture's comment tells whose it is."""
+    """Saves each picture as a JPEG with its boxes drawn on it.
+
+    The folder may be shared with other runs and with the sources, so each picture's comment identifies its source and
+    settings.
+    """
 
     flag = "--save-images"
 

@@ -24,9 +24,10 @@ from accel_detr.runs.signals import uninterrupted
 
 
 class VideoSaver(Saver):
-    """The target is an .mp4 file for one video, or else a folder that mirrors the sources'.
+    """Saves each video or stream with its boxes drawn on it.
 
-    A file's video appears once it is whole, since it can be made again. A stream's cannot, so it is recorded in place.
+    The target is an .mp4 file for one video, or else a folder that mirrors the sources' folders. A file's video appears
+    once it is whole, since it can be made again. A stream's cannot, so it is recorded in place.
     """
 
     flag = "--save-video"

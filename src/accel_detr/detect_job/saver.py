@@ -22,7 +22,7 @@ Records = Callable[[], Iterable[dict[str, Any]]]
 
 
 class Saver:
-    """One kind of files that a run saves.
+    """The base class for saving one kind of file beside a run's rows.
 
     The first process calls the methods down to `clean` before the model is loaded, and `close` at the end. Under
     torchrun, the others get a pickled copy. All call `begin`, and then `save` from several threads.
@@ -123,10 +123,16 @@ class Saver:
 
 
 class EarlierFiles:
-    """The files that an earlier run made from sources that are done again. Each goes once its source has a new row."""
+    """Tracks the files that an earlier run made from sources that are processed again.
+
+    Each is deleted once its source has a new row.
+    """
 
     def __init__(self, progress: Progress, stems: Mapping[str, Source], found: Iterable[tuple[str, Path]]) -> None:
-        """`stems` has the sources that are left to do, and `found` each file with its stem."""
+        """Assign the files to their sources.
+
+        `stems` has the sources that are left to do, and `found` each file with its stem.
+        """
         #: By the source's name, each with its frame.
         self.files: dict[str, list[tuple[int | None, Path]]] = defaultdict(list)
         self._waiting: list[str] = []
@@ -140,7 +146,7 @@ class EarlierFiles:
                 self.files[whole.name].append((frame, path))
 
     def remove_for(self, source: Source, result: Detections, is_resumed: bool) -> None:
-        """Remove this source's. As with rows, errors alone replace nothing under --overwrite."""
+        """Delete this source's earlier files. As with rows, errors alone replace nothing under --overwrite."""
         with _REMOVING:
             self._waiting.append(source.name)
             self._has_succeeded = self._has_succeeded or not result.error

@@ -17,7 +17,10 @@ class Stamp(NamedTuple):
     lines: int | None = None
 
     def fits(self, name: str) -> bool:
-        """A copy, which has a new time, fits. So does a file that is gone: nothing better can be had for it."""
+        """Tell whether the file still matches this stamp.
+
+        A copy, which has a new time, matches. So does a file that is gone: nothing better can be had for it.
+        """
         try:
             now = os.stat(name)
         except (OSError, ValueError):
@@ -25,12 +28,12 @@ class Stamp(NamedTuple):
         return now.st_size == self.size and (now.st_mtime_ns == self.modified or checksum(name) == self.checksum)
 
     def line(self, name: str) -> bytes:
-        """The line break comes first, and so ends one that was cut off."""
+        """Return the stamp as a JSON line. The line break comes first, so that it ends a line that was cut off."""
         return b"\n" + json.dumps([name, *self[: 3 if self.lines is None else 4]]).encode()
 
 
 def stamp_of(name: str) -> Stamp | None:
-    """None for a URL, or a file that is missing."""
+    """Return the file's size, modification time and checksum, or None for a URL or a missing file."""
     try:
         status = os.stat(name)
     except (OSError, ValueError):

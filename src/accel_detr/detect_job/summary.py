@@ -41,5 +41,5 @@ class Summary:
             self.first_errors = [*self.first_errors, record["error"]][:_ERRORS_KEPT]
 
     def tracks(self) -> Counter[str]:
-        """Each counts for the class that it had most often."""
+        """Return the number of tracks of each class. A track counts for the class that it had most often."""
         return Counter(votes.most_common(1)[0][0] for votes in self.votes.values())

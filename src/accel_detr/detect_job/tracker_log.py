@@ -27,7 +27,7 @@ class TrackerLog:
         self._file: BinaryIO | None = None
 
     def read(self) -> Iterator[Detections]:
-        """Yield the whole frames. What is appended afterwards follows them."""
+        """Yield the frames that were logged completely. What is appended afterwards follows them."""
         if not self.path.is_file():
             return
         size, last_frame = self.path.stat().st_size, -1

@@ -47,7 +47,7 @@ class Renamer:
         self._sources = {name: source for name, (source, *others) in meanings.items() if not others}
 
     def __call__(self, name: str, record: dict[str, Any] | None = None) -> str:
-        """Return the name for a line, or without one for a stamp."""
+        """Return the current name for a journal line's source, or for a stamp's if no `record` is given."""
         source = self._sources.get(name)
         if source is None or source.url is None:
             return name

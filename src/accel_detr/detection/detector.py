@@ -183,7 +183,7 @@ class Detector:
         return dict(self.readout(classes).names)
 
     def readout(self, classes: Classes = None) -> Readout:
-        """Return what prompts the model, and turns its outputs into candidates."""
+        """Return the `Readout` that prompts the model and turns its outputs into candidates."""
         return self._request(classes=classes).readout
 
     @overload
@@ -197,7 +197,7 @@ class Detector:
 
     @overload
     def __call__(self, images: Any, **options: Unpack[CallOptions]) -> Any:
-        """What a name, a file or an array gives depends on its contents."""
+        """Detect objects in a name, a file or an array. The return type depends on its contents."""
 
     def __call__(
         self,
@@ -271,7 +271,7 @@ class Detector:
                 yield from self._detect((take(image, request.preprocessing.decoding) for image in run), request)
 
     def for_videos(self, options: VideoOptions) -> VideoDetector:
-        """Return what follows videos with this detector's settings, also from where an earlier run stopped."""
+        """Return a `VideoDetector` with this detector's settings. It can go on from where an earlier run stopped."""
         return self._for_videos(self._request(), options)
 
     def _for_videos(self, request: Request, options: VideoOptions) -> VideoDetector:
@@ -328,7 +328,10 @@ class Detector:
 
     @contextmanager
     def for_one_image(self) -> Iterator[None]:
-        """Inside, a CPU packs each layer's weights as it reaches them, and keeps no copy for calls that never come."""
+        """Keep no packed weights inside the block, if the model will run only once on a CPU.
+
+        Each layer's weights are packed as they are reached, since a kept copy would never be used.
+        """
         runtime = self.model._runtime
         runs_once = self.tile is None and not (self._prompted or runtime.graphs or runtime.compile)
         runtime.keeps_weights = not (runs_once and self.model.device.type == "cpu" and not runtime.cache.values())

@@ -56,7 +56,10 @@ def is_one_image(value: Any) -> bool:
 
 
 def take(image: Any, decoding: Decoding = DEFAULT_DECODING) -> ImageInput | InputError:
-    """Copies an image in memory at once, since a video reader may reuse it for the next frame."""
+    """Return the image in a form that is safe to read later, or the `InputError` that it causes.
+
+    An image in memory is copied at once, since a video reader may reuse it for the next frame.
+    """
     try:
         if isinstance(image, str | os.PathLike | Source | bytes):
             return image

@@ -26,7 +26,10 @@ _SHOWN_SIDE = 1024
 
 @dataclass(eq=False)
 class Detections:
-    """The most confident first. Iterating gives (label, label_id, score, box) tuples. A slice or a mask selects."""
+    """The objects found in one image, the most confident first.
+
+    Iterating gives (label, label_id, score, box) tuples. A slice or a mask selects.
+    """
 
     #: The path, or the URL without its secrets. None for an image that was given in memory.
     image: str | None
@@ -60,7 +63,7 @@ class Detections:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Detections":
-        """The reverse of `to_dict`."""
+        """Build a result from a record that `to_dict` made."""
         found = record.get("detections", [])
         boxes, scores, label_ids = (np.array([one[key] for one in found]) for key in ("box", "score", "label_id"))
         tracks = [-1 if one["track_id"] is None else one["track_id"] for one in found if "track_id" in one]
@@ -89,12 +92,12 @@ class Detections:
 
     @property
     def xywh(self) -> np.ndarray:
-        """Left, top, width and height, as in COCO."""
+        """Return the boxes as left, top, width and height, as in COCO."""
         return np.hstack([self.boxes[:, :2], self.boxes[:, 2:] - self.boxes[:, :2]])
 
     @property
     def cxcywh(self) -> np.ndarray:
-        """The centre, width and height, which Ultralytics calls xywh."""
+        """Return the boxes as centre, width and height, which Ultralytics calls xywh."""
         return np.hstack([(self.boxes[:, :2] + self.boxes[:, 2:]) / 2, self.xywh[:, 2:]])
 
     @property
@@ -107,7 +110,7 @@ class Detections:
 
     @property
     def cxcywhn(self) -> np.ndarray:
-        """As in YOLO's label files."""
+        """Return `cxcywh` in fractions of the image's size, as in YOLO's label files."""
         return self._as_fractions(self.cxcywh)
 
     def _as_fractions(self, boxes: np.ndarray) -> np.ndarray:
@@ -150,7 +153,7 @@ class Detections:
         return "\n".join([f"Detections({name}: {summary})", *lines])
 
     def _repr_jpeg_(self) -> bytes | None:
-        """For notebooks, which show the text where there is no picture."""
+        """Return the annotated picture as a JPEG for notebooks, or None to make them show the text."""
         try:
             picture = self.draw()
         except AccelDetrError:
@@ -176,11 +179,11 @@ class Detections:
         return place | {"width": self.width, "height": self.height, "detections": detections}
 
     def to_json(self) -> str:
-        """One line, as `accel-detr detect` writes it."""
+        """Return the result as one line of JSON, as `accel-detr detect` writes it."""
         return json_line(self.to_dict())
 
     def to_coco(self, image_id: int | str) -> list[dict[str, Any]]:
-        """Entries of a COCO results file. `category_id` is the model's label id."""
+        """Return the boxes as entries of a COCO results file. `category_id` is the model's label id."""
         return coco_results(self.to_dict(), image_id)
 
     def to_supervision(self) -> Any:
@@ -194,11 +197,11 @@ class Detections:
         )
 
     def draw(self) -> Image.Image:
-        """The upright picture with its boxes. A file is read again."""
+        """Return the upright picture with its boxes drawn on it. A file is read again."""
         return draw_detections(self.picture(), self, None if self.track_ids is None else self.track_ids.tolist())
 
     def crops(self, margin: int = 0) -> list[Image.Image]:
-        """Each object at the picture's full resolution, with `margin` pixels around it as far as the picture goes."""
+        """Return a full-resolution crop of each object, with `margin` pixels around it as far as the picture goes."""
         check_whole_numbers(least=0, margin=margin)
         picture, size = self.picture(), np.array([self.width, self.height])
         low = np.clip(np.floor(self.boxes[:, :2]) - margin, 0, size - 1)
@@ -226,13 +229,13 @@ def json_line(record: dict[str, Any]) -> str:
 
 
 def table_rows(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """One for each box, or one for an image that has none."""
+    """Yield a table row for each box, or one row for an image that has none."""
     for found in record.get("detections") or [{}]:
         yield record | found | dict(zip(COLUMNS[6:10], found.get("box", ()), strict=False))
 
 
 def to_table(results: Detections | Iterable[Detections]) -> Any:
-    """A pandas DataFrame with the rows and columns of `detect`'s CSV."""
+    """Return a pandas DataFrame with the rows and columns of `detect`'s CSV."""
     try:
         import pandas
     except ImportError:

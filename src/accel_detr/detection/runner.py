@@ -24,7 +24,7 @@ _LARGEST_SIDE_TRIED = 4096
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked about an image."""
+    """The settings for detecting in an image: preprocessing, readout, and which boxes to keep."""
 
     preprocessing: Preprocessing
     readout: Readout

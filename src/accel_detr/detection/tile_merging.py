@@ -23,7 +23,10 @@ _AS_CLOSE = 1.3
 
 
 def merge(parts: Sequence[Detections], regions: Sequence[Region]) -> tuple[Detections, np.ndarray]:
-    """The last part is of the whole picture. Also tells for each object whether another view has seen all of it."""
+    """Merge the detections from all views of a picture into one result.
+
+    The last part is of the whole picture. Also return for each object whether another view has seen all of it.
+    """
     areas, whole = np.array(regions, np.float32), len(parts) - 1
     view = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     scores, classes = (np.concatenate([getattr(part, name) for part in parts]) for name in ("scores", "label_ids"))
@@ -71,7 +74,10 @@ def merge(parts: Sequence[Detections], regions: Sequence[Region]) -> tuple[Detec
 def _agreements(
     boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, view: np.ndarray, areas: np.ndarray
 ) -> Iterator[tuple[float, int, int]]:
-    """Pairs of boxes from two views, with a weight that lets the confident and close ones pair first."""
+    """Yield (weight, row, row) for each pair of boxes from two views that agree in class and position.
+
+    The weight lets the confident and close ones pair first.
+    """
     rows_of = np.split(np.arange(len(view)), np.searchsorted(view, np.arange(1, len(areas))))
     for first, area in enumerate(areas):
         shared = _inside(areas, area)

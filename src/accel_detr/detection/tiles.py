@@ -31,7 +31,10 @@ class _Plan(NamedTuple):
 
 
 def regions_of(size: Size, tile: int) -> list[Region]:
-    """The whole picture comes last. Tiles are spread evenly and have one size, so that they share batches."""
+    """Return the regions of a picture's tiles, and last the whole picture.
+
+    Tiles are spread evenly and have one size, so that they share batches.
+    """
 
     def starts(side: int) -> list[int]:
         count = max(0, math.ceil((side - tile) / (tile * (1 - OVERLAP)))) + 1
@@ -47,7 +50,10 @@ def regions_of(size: Size, tile: int) -> list[Region]:
 
 
 def views_around(boxes: np.ndarray, size: Size, tile: int, most: int) -> list[Region]:
-    """Regions that hold these boxes with a margin, the first ones first. The largest are left to the whole picture."""
+    """Return up to `most` regions that hold these boxes with a margin, serving the first boxes first.
+
+    The largest boxes are left to the whole picture.
+    """
     views = np.empty((0, 4), int)
     for box in boxes:
         side = max(tile, _SURROUNDINGS * (box[2:] - box[:2]).max())

@@ -90,7 +90,7 @@ class TrackLabeller:
         return replace(result, label_ids=label_ids, labels=labels, track_ids=track_ids)[is_kept]
 
     def _id_of(self, track: Track) -> int:
-        """Return its id. Only the tracks that are shown are counted."""
+        """Return the track's id, assigning the next one if it has none. Only the tracks that are shown are counted."""
         if track.number is None:
             self._last_id += 1
             track.number = self._last_id

@@ -48,7 +48,7 @@ def lowest_score(threshold: float) -> float:
 
 @dataclass(eq=False)
 class Track:
-    """One object. Times are the video's, in seconds."""
+    """One tracked object. Times are the video's, in seconds."""
 
     last_seen: float
     last_confident: float
@@ -132,7 +132,7 @@ class Tracker:
 
 
 class _Similarity:
-    """The IoU of tracks and boxes, or 0 where a track may not take the box.
+    """Computes the IoU of tracks and boxes, or 0 where a track may not take the box.
 
     ByteTrack passes coordinates alone, so tracks and boxes are known by those.
     """

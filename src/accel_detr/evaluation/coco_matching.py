@@ -27,7 +27,7 @@ def bit_of(area: int, overlap: int) -> np.uint64:
 
 
 def in_areas(areas: np.ndarray) -> np.ndarray:
-    """[N] -> [N,4]."""
+    """Return [N,4] flags that say which of COCO's area ranges each of N areas lies in."""
     return (areas[:, None] >= AREAS[:, 0]) & (areas[:, None] <= AREAS[:, 1])
 
 
@@ -44,14 +44,17 @@ def within_limit(image: LabelledImage, scores: np.ndarray, most: int) -> np.ndar
 
 
 def counted_rows(rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `most` confident of each class, class by class, and their ranks in it."""
+    """Return the `most` highest-scoring rows of each class, sorted by class, and their ranks within it."""
     rows = rows[np.lexsort((-rows[:, 4], rows[:, 5]))].astype(np.float64)
     rank = np.arange(len(rows)) - np.searchsorted(rows[:, 5], rows[:, 5])
     return rows[rank < most], rank[rank < most]
 
 
 def overlaps_with(image: LabelledImage, corners: np.ndarray) -> np.ndarray:
-    """[N,4] -> [N,labels]. With a crowd, it is the share of the detection that lies inside."""
+    """Return the [N,labels] IoU of [N,4] boxes with the image's labels.
+
+    For a crowd, it is the share of the detection that lies inside.
+    """
     if not (len(corners) and image.annotations):
         return np.zeros((len(corners), len(image.annotations)))
     labels = np.array([note.box for note in image.annotations], np.float64)
@@ -59,7 +62,10 @@ def overlaps_with(image: LabelledImage, corners: np.ndarray) -> np.ndarray:
 
 
 def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
-    """`rows` is [N,6]: corners, score and class. Gives a VERDICT for the `most` confident of each class."""
+    """Match an image's detections to its labels, and return a VERDICT for the `most` best-scoring of each class.
+
+    `rows` is [N,6]: corners, score and class.
+    """
     rows, rank = counted_rows(rows, limit_for(image, most))
     verdicts = np.zeros(len(rows), VERDICT)
     verdicts["score"], verdicts["category"], verdicts["rank"] = rows[:, 4], rows[:, 5], rank
@@ -74,7 +80,10 @@ def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
 
 
 def _match(image: LabelledImage, overlaps: np.ndarray, verdicts: np.ndarray) -> None:
-    """The most confident first, each takes the free label that it overlaps most; one that counts, if there is one."""
+    """Match detections to labels greedily, and fill in the verdicts' `found` and `void` bits.
+
+    The most confident first, each takes the free label that it overlaps most, preferring labels that count.
+    """
     notes = image.annotations
     is_crowd = [note.is_crowd for note in notes]
     counted = in_areas(np.array([note.area if note.counts else -1 for note in notes])) @ _BITS_OF_AREA

@@ -19,7 +19,10 @@ _RECALLS = np.linspace(0, 1, 101)
 def coco_metrics(
     dataset: LabelledSet, found: Sequence[np.ndarray], max_detections: int = MAX_DETECTIONS
 ) -> tuple[Metrics, list[Metrics]]:
-    """Overall, and for each class. `found` has [N,6] for each image: corners, score and class."""
+    """Return the COCO metrics overall and for each class.
+
+    `found` has [N,6] for each image: corners, score and class.
+    """
     tally = Tally(dataset, max_detections)
     for image, rows in zip(dataset.images, found, strict=True):
         tally.add(judge(image, rows, max_detections))
@@ -27,7 +30,7 @@ def coco_metrics(
 
 
 class Tally:
-    """The verdicts on a set's images, which are added in order."""
+    """Collects the verdicts on a set's images, which are added in order, and computes the metrics from them."""
 
     def __init__(self, dataset: LabelledSet, max_detections: int = MAX_DETECTIONS) -> None:
         self._most, self._verdicts = max_detections, bytearray()
@@ -78,7 +81,7 @@ class Tally:
 
 
 def precisions(is_right: np.ndarray, labels: int) -> np.ndarray:
-    """At each of 101 recalls, the best precision at that recall or above. `is_right` has the most confident first."""
+    """Return the best precision at or above each of 101 recalls. `is_right` has the most confident first."""
     places = np.flatnonzero(is_right)
     right = np.arange(1, len(places) + 1)
     best = np.maximum.accumulate(np.append(right / (places + 1), 0)[::-1])[::-1]

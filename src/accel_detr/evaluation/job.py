@@ -42,7 +42,7 @@ def evaluate(
     report: str | os.PathLike[str] | None = None,
     keep_detections: bool = False,
 ) -> Evaluation:
-    """COCO metrics on all of the model's boxes, whatever the detector's threshold and classes.
+    """Return COCO metrics on all of the model's boxes, whatever the detector's threshold and classes.
 
     Classes are matched by name; `class_map` gives the model's name for those of the set that differ. A model with text
     prompts is asked for the set's classes. Under torchrun the images are shared, and every process gets the result.
@@ -80,7 +80,7 @@ def evaluate_in_turn(
     crowds: str = "auto",
     keep_detections: bool = False,
 ) -> list[Evaluation]:
-    """`evaluate` for several forms of one model. They take turns on the images, so that their times compare."""
+    """Run `evaluate` for several forms of one model. They take turns on the images, so that their times compare."""
     check_whole_numbers(max_detections=max_detections)
     dataset = annotations
     if not isinstance(dataset, LabelledSet):
@@ -152,7 +152,7 @@ class _Judged(NamedTuple):
 
 
 def _caps(dataset: LabelledSet, offered: int, max_detections: int, queries: float) -> Iterator[str]:
-    """Why even a faultless model could not score 1."""
+    """Yield a warning for each limit that would keep even a faultless model from scoring 1."""
     counts = {image.path: Counter(n.category for n in image.annotations if n.counts) for image in dataset.images}
     in_all = {path: classes.total() for path, classes in counts.items()}
     of_a_class = {path: max(classes.values(), default=0) for path, classes in counts.items()}

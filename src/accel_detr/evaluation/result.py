@@ -43,7 +43,7 @@ class Evaluation:
 
 
 def wanted_classes(dataset: LabelledSet, class_map: Mapping[str, str]) -> dict[int, str]:
-    """The name that a detector should have for each class with boxes."""
+    """Return the name that a detector should have for each class with boxes."""
     boxes = dataset.box_counts()
     if not boxes:
         raise InputError("The annotations hold no boxes, so there is nothing to measure. Check that file.")
@@ -53,7 +53,7 @@ def wanted_classes(dataset: LabelledSet, class_map: Mapping[str, str]) -> dict[i
 
 
 class ClassMatch:
-    """A set, with those of its classes that a detector with these `names` can find."""
+    """Matches a set's classes to a detector's `names`. Its `dataset` keeps only those that the detector can find."""
 
     def __init__(self, dataset: LabelledSet, names: Mapping[int, str], class_map: Mapping[str, str]) -> None:
         wanted, boxes, own = wanted_classes(dataset, class_map), dataset.box_counts(), dataset.classes

@@ -55,7 +55,7 @@ def evaluate_predictions(
     report: Location | None = None,
     **reading: Any,
 ) -> Evaluation:
-    """`evaluate` for `detect`'s .jsonl or .csv, or for COCO results. `reading` is as for `evaluate`."""
+    """Score the detections in `detect`'s .jsonl or .csv, or in COCO results. `reading` is as for `evaluate`."""
     check_whole_numbers(max_detections=max_detections)
     if isinstance(annotations, LabelledSet):
         dataset = annotations
@@ -136,7 +136,10 @@ def _collect(file: Path, dataset: LabelledSet) -> tuple[dict[int, str], list[np.
 
 
 def _finder(dataset: LabelledSet) -> Callable[[str, bool], int | None]:
-    """By id, by the file itself, or by the longest end of its path that only one image has."""
+    """Return a function that finds an image's index in the set.
+
+    It goes by id, by the file itself, or by the longest end of its path that only one image has.
+    """
     keys = {image.key: place for place, image in enumerate(dataset.images) if image.key is not None}
     files = {os.path.realpath(image.path): place for place, image in enumerate(dataset.images)}
     endings: dict[str, list[int]] = {}
@@ -220,7 +223,10 @@ def _from_table(file: Path, _: LabelledSet) -> Entries:
 
 
 def _from_coco(file: Path, dataset: LabelledSet) -> Entries:
-    """Ids are the labels' own, unless the file or `detect`'s journal beside it says what they mean."""
+    """Yield a description and a parsing function for each result in a COCO file.
+
+    Ids are the labels' own, unless the file or `detect`'s journal beside it says what they mean.
+    """
     document, names, files = read_json(file), dataset.class_ids, {}
     journal = Path(f"{file}.jsonl")
     try:

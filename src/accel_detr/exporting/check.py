@@ -29,7 +29,7 @@ def pictures(count: int, size: Size) -> list[Image.Image]:
 
 
 def model_inputs(settings: Preprocessing, count: int, canvas: Size, masked: bool) -> dict[str, Tensor]:
-    """With a mask, all pictures but the first are padded."""
+    """Return the model's inputs for `count` test pictures. With a mask, all pictures but the first are padded."""
     pixels = torch.stack([torch.from_numpy(np.array(picture)) for picture in pictures(count, canvas)])
     sizes = torch.tensor([canvas, *[(canvas[0] * 3 // 4, canvas[1] * 2 // 3)] * (count - 1)]) if masked else None
     inputs = Normaliser(settings, pixels.device)(pixels, sizes, torch.float32)
@@ -38,7 +38,10 @@ def model_inputs(settings: Preprocessing, count: int, canvas: Size, masked: bool
 
 
 class _SameSelection(TorchFunctionMode):
-    """Rounding may rank near scores differently. So the model takes the file's picks, which must be as good."""
+    """Makes the model's `topk` return the ONNX file's picks, and records their scores beside the best ones.
+
+    Rounding may rank near scores differently, so the picks need only be as good as the model's own.
+    """
 
     def __init__(self, picks: list[Tensor]) -> None:
         super().__init__()
@@ -72,7 +75,10 @@ class Check:
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def __call__(self, count: int, size: Size) -> dict[str, Difference]:
-        """`size` is the pictures' for a file that resizes them, and else the canvas."""
+        """Run the file and the model on `count` pictures, and return the difference in each output.
+
+        `size` is the pictures' for a file that resizes them, and else the canvas.
+        """
         images = pictures(count, size)
         given = {"images": torch.from_numpy(np.array(images))}
         if not self._prepared:
@@ -104,7 +110,10 @@ class Check:
         )
 
     def _compare_pixels(self, image: Image.Image, prepared: dict[str, Tensor]) -> Difference:
-        """In levels of 255. A side may be one step off, since the file works its size out in integers."""
+        """Return the mean difference between the file's resized pixels and ours, in levels of 255.
+
+        A side may be one step off, since the file works its size out in integers.
+        """
         settings, values, (spanned, original) = self._settings, prepared["pixel_values"][0], prepared["extent"][:, :2]
         width, height = (torch.tensor(values.shape[:0:-1]) * original / spanned).round().int().tolist()
         if np.abs(np.subtract((width, height), settings.sizing.resized(image.size))).max() > settings.sizing.multiple:

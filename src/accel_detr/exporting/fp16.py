@@ -21,7 +21,11 @@ _LARGEST = 6e4  # a mask's "minus infinity" stays finite
 
 
 def to_half(graph: Any, heads: Collection[str], samplers: Collection[str]) -> None:
-    """Module paths: all inside `heads` stays in fp32, and of `samplers` all but their projections."""
+    """Convert the graph's feature layers to fp16 in place.
+
+    `heads` and `samplers` are module paths. All inside `heads` stays in fp32, and of `samplers` all but their
+    projections.
+    """
     casts: dict[tuple[Any, Any], Any] = {}
     rounded: set[Any] = set()
 

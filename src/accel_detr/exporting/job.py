@@ -90,7 +90,7 @@ def _check_request(path: Path, precision: str, overwrite: bool) -> None:
 
 
 def _detector_for(model: Any, size: int | None, classes: Classes, allow_pickle: bool) -> Detector:
-    """On plain PyTorch, in fp32, on the CPU."""
+    """Return a detector for the model that runs on plain PyTorch, in fp32, on the CPU."""
     if isinstance(model, str | os.PathLike):
         options: Any = {"backend": "reference", "graphs": False, "buckets": False, "allow_pickle": allow_pickle}
         return Detector.from_pretrained(model, size=size, classes=classes, **options)

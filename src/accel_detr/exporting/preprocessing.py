@@ -24,7 +24,7 @@ def check_expressible(settings: Preprocessing) -> None:
 
 
 def prepend(model: Any, settings: Preprocessing) -> None:
-    """To an `onnx.ModelProto`, whose inputs it then computes from `images`."""
+    """Put the preprocessing in front of an `onnx.ModelProto`, which then computes its inputs from `images`."""
     needed = [value.name for value in model.graph.input]
     graph = onnx.parser.parse_graph(_text(settings, needed))
     read = set(needed)
@@ -45,7 +45,7 @@ def _numbers(name: str, *values: int) -> str:
 
 
 def _text(settings: Preprocessing, needed: list[str]) -> str:
-    """Sizes are pairs of height and width."""
+    """Return the preprocessing graph in ONNX's text syntax. Sizes are pairs of height and width."""
     sizing, averages = settings.sizing, settings.antialias and settings.resample != Image.Resampling.NEAREST
     filtering = "antialias = 1, exclude_outside = 1, cubic_coeff_a = -0.5" if averages else "antialias = 0"
     gain, offset = (", ".join(f"{number:.9e}" for number in part) for part in (settings.gain, settings.offset))
@@ -86,7 +86,7 @@ def _text(settings: Preprocessing, needed: list[str]) -> str:
 
 
 def _resized(sizing: Sizing) -> list[str]:
-    """`Sizing.resized`, in integers."""
+    """Return the ONNX lines that compute `Sizing.resized` in integers."""
     if sizing.rule == "exactly":
         lines = [_numbers("wanted", sizing.second, sizing.first)]
     elif sizing.rule == "within":
@@ -115,7 +115,10 @@ def _resized(sizing: Sizing) -> list[str]:
 
 
 def _within(size: str, bounds: tuple[int, ...], result: str) -> list[str]:
-    """Each side is the lesser of its bound, and of what the other side's bound allows."""
+    """Return the ONNX lines that scale `size` to fit within `bounds`.
+
+    Each side is the lesser of its bound, and of what the other side's bound allows.
+    """
     return [
         _numbers(f"{result}_bounds", *bounds),
         _numbers(f"{result}_other_bounds", *bounds[::-1]),

@@ -17,14 +17,20 @@ OPSET = 18
 
 
 class Traced(nn.Module):
-    """Gives logits and boxes. With `extent` it gives the final boxes, scores and labels, the most confident first."""
+    """The module that is exported, which returns logits and boxes.
+
+    With `extent` it returns the final boxes, scores and labels, the most confident first.
+    """
 
     def __init__(self, model: Any, readout: Readout) -> None:
         super().__init__()
         self.model, self.readout = model, readout
 
     def forward(self, pixel_values: Tensor, pixel_mask: Tensor | None = None, extent: Tensor | None = None) -> Any:
-        """`extent` is [2,4]: the pixels of the original that the canvas spans, and the original's own, as corners."""
+        """Run the model and its readout.
+
+        `extent` is [2,4]: the pixels of the original that the canvas spans, and the original's own, as corners.
+        """
         mask = {} if pixel_mask is None else {"pixel_mask": pixel_mask}
         text = self.readout.text_inputs(pixel_values.shape[0])
         outputs = self.model(pixel_values=pixel_values, **mask, **text, return_dict=True)
@@ -37,7 +43,7 @@ class Traced(nn.Module):
 
 
 def to_onnx(traced: Traced, example: dict[str, Tensor], free_size: bool) -> Any:
-    """An `onnx_ir.Model`, whose batch is free."""
+    """Export the module as an `onnx_ir.Model` with a dynamic batch size."""
     free = torch.export.Dim.DYNAMIC
     sides: dict[str, tuple[int, ...]] = {"pixel_values": (2, 3), "pixel_mask": (1, 2)}
     if not free_size:
@@ -51,7 +57,7 @@ def to_onnx(traced: Traced, example: dict[str, Tensor], free_size: bool) -> Any:
 
 
 def _exportable(traced: Traced) -> Traced:
-    """A copy whose frozen batch norms are ones that ONNX's optimizer folds into the convolutions."""
+    """Return a copy with plain batch norms for the frozen ones, which ONNX's optimizer folds into convolutions."""
     traced = copy.deepcopy(traced)
     if hasattr(traced.model, "get_language_embedding"):
         _embed_prompts_now(traced.model, traced.readout.text_inputs(1))
@@ -67,7 +73,10 @@ def _exportable(traced: Traced) -> Traced:
 
 
 def _embed_prompts_now(model: Any, text: dict[str, Tensor]) -> None:
-    """OmDet-Turbo looks its prompts up in a cache, by their values."""
+    """Replace OmDet-Turbo's prompt embedding with constants.
+
+    The model looks its prompts up in a cache by their values.
+    """
     classes, tasks, mask = model.get_language_embedding(**text)
 
     def known(*inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,7 +88,10 @@ def _embed_prompts_now(model: Any, text: dict[str, Tensor]) -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters report much that the user cannot act on. The file is checked afterwards."""
+    """Silence logs, warnings and output inside the block.
+
+    The exporters report much that the user cannot act on. The file is checked afterwards.
+    """
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

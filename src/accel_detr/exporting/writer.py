@@ -38,7 +38,7 @@ class Exported:
 
 
 class Unfaithful(Exception):
-    """The file cannot be made, or does not do what the model does."""
+    """Raised when the file cannot be made, or does not do what the model does."""
 
 
 @dataclass
@@ -157,7 +157,7 @@ def _excess(difference: Difference) -> float:
 
 
 def _name_lengths(graph: Any) -> None:
-    """In place of the exporter's symbols."""
+    """Give the dynamic dimensions of the inputs and outputs readable names, in place of the exporter's symbols."""
     del graph.value_info[:]
     for value in (*graph.input, *graph.output):
         lengths = value.type.tensor_type.shape.dim

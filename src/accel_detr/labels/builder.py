@@ -78,7 +78,7 @@ class Collector:
 
     @contextmanager
     def entry(self, name: str) -> Iterator[None]:
-        """A fault inside leaves this entry out, or stops the reading."""
+        """Report an `InputError` inside the block as this entry's fault, which skips the entry or stops the reading."""
         try:
             yield
         except _Stopped:
@@ -100,7 +100,7 @@ class Collector:
         image.annotations.append(Annotation(entry, category, box, width * height, is_crowd, is_ignored))
 
     def remark(self, template: str, example: object) -> None:
-        """Each template is said once, with how often it applied and the first example."""
+        """Count a remark. Each template is reported once, with how often it applied and the first example."""
         self._counts[template] += 1
         self._examples.setdefault(template, str(example))
 
@@ -111,7 +111,7 @@ class Collector:
 
 
 class _Stopped(InputError):
-    """A refusal on its way through the entries around its own."""
+    """An error that stops the reading. Enclosing `entry` blocks pass it on without reporting it again."""
 
 
 class Listings:
@@ -163,7 +163,7 @@ def folders_in(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path, suffixes: str | tuple[str, ...], depth: int = 8) -> Iterator[Path]:
-    """Sorted, without hidden ones, down to `depth` levels of folders."""
+    """Yield the files with these suffixes, sorted and without hidden ones, down to `depth` levels of folders."""
     for entry in _entries(folder):
         if entry.is_dir():
             is_loop = entry.is_symlink() and Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(entry))

@@ -29,6 +29,6 @@ def canonical(name: str) -> str:
 
 
 def ids_named(name: str, names: Mapping[int, str]) -> list[int]:
-    """Those with exactly this name, or failing that with another spelling of it."""
+    """Return the ids with exactly this name, or failing that with another spelling of it."""
     exact = [number for number, other in names.items() if other == name]
     return exact or [number for number, other in names.items() if canonical(other) == canonical(name)]

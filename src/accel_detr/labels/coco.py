@@ -131,7 +131,7 @@ def _read(file: Path, folders: list[Path], reading: Reading, on_fault: OnFault) 
 
 
 def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
-    """An annotation without its mask, which is nine tenths of a file."""
+    """Return an annotation without its mask, which is nine tenths of a file. Other JSON objects are unchanged."""
     is_image = "bbox" not in entry and ("file_name" in entry or "coco_url" in entry)
     if is_image or "image_id" not in entry or "category_id" not in entry:
         return entry
@@ -272,9 +272,10 @@ class _Reader:
 
 
 def _label_studios_moves(upright: tuple[int, int], stated: tuple[float, float]) -> tuple[Move, Move]:
-    """Return the moves for rectangles and polygons. Both were drawn upright, but it states the stored size.
+    """Return the coordinate transforms for Label Studio's rectangles and polygons.
 
-    Its rectangles are in upright pixels, and its polygons are upright fractions times the stated size.
+    Both were drawn upright, but it states the stored size. Its rectangles are in upright pixels, and its polygons are
+    upright fractions times the stated size.
     """
     across, down = (real / (side or real) for real, side in zip(upright, stated, strict=True))
     return lambda box: box, lambda box: (box[0] * across, box[1] * down, box[2] * across, box[3] * down)

@@ -43,7 +43,10 @@ def files_by_split(root: Path, as_released: bool = False) -> dict[str, list[Path
 
 
 def is_for_another_task(file: Path) -> bool:
-    """Tell captions, keypoints and the like. Datumaro also writes each picture's tags to a file of their own."""
+    """Tell whether the file holds captions, keypoints or the like.
+
+    That includes the file of picture tags that Datumaro writes.
+    """
     is_tags = file.name.startswith("labels_") and file.with_name(f"instances{file.name[6:]}").is_file()
     return is_tags or file.name.startswith(_OTHER_TASKS)
 
@@ -53,7 +56,10 @@ def _json_files(root: Path) -> list[Path]:
 
 
 def split_of(file: Path) -> Split:
-    """For a file that was named by itself. Its images are beside it, or where its data set's layout has them."""
+    """Return the split for a file that was named by itself.
+
+    Its images are beside it, or where its data set's layout has them.
+    """
     if file.absolute().parent.name.lower() != "annotations":
         root, inside = file.parent, Path(file.name)
     else:
@@ -67,7 +73,7 @@ def has_coco_files(root: Path, files: list[Path]) -> bool:
 
 
 def split_named(path: Path | str) -> str | None:
-    """The split that the last of its parts to name one names."""
+    """Return the split that the path names, or None. The last part that names one decides."""
     return next((name for part in Path(path).parts[::-1] for name in _WORDS if _belongs(Path(part), name)), None)
 
 
@@ -112,7 +118,10 @@ def split_in(root: Path, file: Path, split: str) -> Split:
 
 
 def _places(folder: Path, file_name: str) -> Iterator[str]:
-    """Tools write paths from their own machine, so leading folders are dropped one by one."""
+    """Yield the paths where an image may be.
+
+    Tools write paths from their own machine, so leading folders are dropped one by one.
+    """
     plain = file_name.replace("\\", "/")
     for spelling in (plain, urllib.parse.unquote(plain), *(unicodedata.normalize(f, plain) for f in ("NFC", "NFD"))):
         parts = [part for part in spelling.split("/") if part]

@@ -20,7 +20,7 @@ CROWDS = ("auto", "regions", "objects")
 
 @dataclass(frozen=True)
 class Reading:
-    """What users say about their labels."""
+    """The user's options for reading labels."""
 
     #: What `iscrowd` marks: "regions" of many objects, or single "objects". With "auto", regions but in CVAT's masks.
     crowds: str = "auto"
@@ -51,7 +51,7 @@ class Annotation(NamedTuple):
 
     @property
     def counts(self) -> bool:
-        """Whether a model must find it, and is trained on it."""
+        """Tell whether a model must find this object, and is trained on it."""
         return not (self.is_crowd or self.is_ignored)
 
 
@@ -80,13 +80,13 @@ class LabelledSet:
     description: list[str] = field(default_factory=list, compare=False)
 
     def warn(self) -> None:
-        """Of all that was not taken literally."""
+        """Warn about everything in the labels that was not taken literally."""
         moved = [f"{first} (images adjusted: {len(self.adjustments)})" for first in self.adjustments[:1]]
         for line in (*moved, *self.remarks):
             warnings.warn(f"{line}.", stacklevel=2)
 
     def regrouped(self, new_names: Mapping[int, str], classes: list[str]) -> "LabelledSet":
-        """With these `classes`. Boxes move to their class's new name, and without one are dropped."""
+        """Return a copy with these `classes`. Boxes move to their class's new name, and without one are dropped."""
         moves = {index: classes.index(name) for index, name in new_names.items()}
 
         def moved(notes: list[Annotation]) -> list[Annotation]:
@@ -102,7 +102,7 @@ class LabelledSet:
         return replace(self, classes=classes, images=images)
 
     def box_counts(self) -> Counter[int]:
-        """For each class, without crowds and ignored boxes."""
+        """Return the number of boxes of each class, without crowds and ignored boxes."""
         return Counter(note.category for image in self.images for note in image.annotations if note.counts)
 
 
@@ -111,7 +111,7 @@ def refuse(fault: str) -> None:
 
 
 def check_on_picture(box: Box, size: tuple[int, int]) -> None:
-    """A box may pass the edge. One that misses the picture, or dwarfs it, belongs to another."""
+    """Refuse a box that misses the picture or dwarfs it, and so belongs to another. A box may pass the edge."""
     left, top, right, bottom = box
     is_off = right < 0 or bottom < 0 or left > size[0] or top > size[1]
     if is_off or not max(right - left, bottom - top) <= 10 * max(size):

@@ -14,7 +14,10 @@ _MIRRORS_X, _MIRRORS_Y = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
 def to_upright(path: str, header: Header, width: float, height: float, collector: Collector) -> Move:
-    """Return what moves boxes onto the upright picture. A stated size can show that they were drawn on another."""
+    """Return a function that moves boxes onto the upright picture.
+
+    A stated size can show that they were drawn on a rotated or scaled one.
+    """
     is_stated = min(width, height) > 0
     if is_stated and not 1 <= min(width, height) <= max(width, height) <= MAX_SIDE:
         raise InputError(f"it is stated to be {width:g}x{height:g}, which no picture is")
@@ -38,7 +41,7 @@ def to_upright(path: str, header: Header, width: float, height: float, collector
 
 
 def from_fractions(path: str, header: Header, collector: Collector) -> Move:
-    """Return what turns boxes in fractions of the picture into upright ones in pixels."""
+    """Return a function that turns boxes in fractions of the picture into upright ones in pixels."""
     return _move(1, 1, header.orientation if _is_said_to_be_stored(path, header, collector) else 1, header.size)
 
 
@@ -66,7 +69,7 @@ def _move(width: float, height: float, orientation: int, size: tuple[int, int]) 
 
 
 def around_turned(left: float, top: float, width: float, height: float, degrees: float) -> Box:
-    """The left, top, width and height of what encloses a box that is turned about its centre."""
+    """Return the left, top, width and height of the box that encloses one rotated about its centre."""
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     wide, high = width * cos + height * sin, width * sin + height * cos
     return left + (width - wide) / 2, top + (height - high) / 2, wide, high

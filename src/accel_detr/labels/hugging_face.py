@@ -58,12 +58,12 @@ class _Table(NamedTuple):
 
 
 def is_saved(folder: Path) -> bool:
-    """By `save_to_disk`."""
+    """Tell whether the folder holds a data set that `save_to_disk` wrote."""
     return any((folder / name).is_file() for name in _SAVED) and any(files_in(folder, ".arrow", depth=1))
 
 
 def is_hub_id(path: Path) -> bool:
-    """`owner/name`, or `owner/name:configuration`."""
+    """Tell whether the path has the form `owner/name` or `owner/name:configuration`, and `owner` is no local path."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", path.as_posix())) and not os.path.lexists(path.parts[0])
 
 
@@ -197,7 +197,7 @@ def _inner(feature: Any) -> dict[str, Any]:
 
 
 def _objects_of(objects: Any) -> Iterator[dict[str, Any]]:
-    """Some sets have a list of objects, and others a list for each of their fields."""
+    """Yield each object of a row as a dict. Some sets have a list of objects, and others a list for each field."""
     if not isinstance(objects, dict):
         if not isinstance(objects, list | None) or not all(isinstance(one, dict | None) for one in objects or []):
             raise InputError(f"its objects are {shown(objects)}, and not a list or a table of them")
@@ -225,7 +225,10 @@ def _numbers(box: Any) -> list[float]:
 
 
 def _file_of(image: dict[str, Any] | None, cache: Path, row: int) -> str:
-    """Pictures that lie inside the table are unpacked once, into datasets' own cache."""
+    """Return the path of a row's image.
+
+    Pictures that lie inside the table are unpacked once, into datasets' own cache.
+    """
     data = (image or {}).get("bytes")
     if not data:
         path = (image or {}).get("path") or ""
@@ -248,7 +251,10 @@ def _file_of(image: dict[str, Any] | None, cache: Path, row: int) -> str:
 
 
 def _corners(source: Path, objects: list[_Object], chosen: list[str | None]) -> list[Any]:
-    """A convention is ruled out by the boxes that it would turn inside out, or put over the picture's edge."""
+    """Return the objects' corners in pixels, inferring the box format into `chosen[0]` if that is not set.
+
+    A format is ruled out by the boxes that it would turn inside out, or put over the picture's edge.
+    """
     numbers, sizes = np.array([thing.numbers for thing in objects]), np.array([thing.seen for thing in objects])
     are_fractions = np.quantile(numbers.max(1), 0.99) <= 1.5
     first, second, unit = numbers[:, :2], numbers[:, 2:], np.tile(sizes, 2) if are_fractions else 1

@@ -17,7 +17,7 @@ def is_set(flag: Any) -> bool:
 
 
 def as_id(value: Any) -> str:
-    """7, 7.0 and "7" are one id. What can be none gives ""."""
+    """Return an id as text, so that 7, 7.0 and "7" are one id. A value that cannot be an id gives ""."""
     if type(value) is int:
         return str(value)
     return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) if isinstance(value, str | int | float) else ""

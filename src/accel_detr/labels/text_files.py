@@ -47,7 +47,7 @@ def lines_of(file: Path, limit: int = MAX_TEXT_BYTES) -> list[tuple[int, str]]:
 
 
 def lines_of_list(file: Path) -> list[tuple[int, str]]:
-    """Return the same for a list of images, which may be far longer."""
+    """Return the numbered, non-empty lines of a list of images, which may be far longer than a label file."""
     data = read_bytes(file, MAX_LIST_BYTES)
     check_is_list(data)
     return _numbered_lines(decoded(data))
@@ -60,7 +60,7 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 
 @contextmanager
 def naming(file: Path) -> Iterator[None]:
-    """For a file that all others depend on."""
+    """Add the file's name to an `InputError` raised inside the block. Use it for a file that all others depend on."""
     try:
         yield
     except InputError as fault:
@@ -80,7 +80,10 @@ def check_json_size(file: Path) -> None:
 
 
 def read_json(file: Path, slimmed: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """`slimmed` replaces each object as soon as it is parsed, so that what it drops never piles up."""
+    """Parse a JSON file, raising `InputError` if that fails.
+
+    `slimmed` replaces each object as soon as it is parsed, so that what it drops never piles up.
+    """
     try:
         check_json_size(file)
         return json.loads(file.read_bytes(), object_hook=slimmed)

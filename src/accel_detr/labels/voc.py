@@ -91,12 +91,12 @@ def layout_of(root: Path, reading: Reading) -> Layout:
 
 
 def _refuse_empty(file: Path, _: OnFault) -> LabelledSet:
-    """Refuse it, or the training images would pass for the only ones, and be scored."""
+    """Refuse an empty split, or the training images would pass for the only ones, and be scored."""
     raise EmptySplitError(file)
 
 
 def _with_subfolders(root: Path) -> list[Path]:
-    """As far down as VOCdevkit/VOC2012."""
+    """Return the root and two levels of folders below it, which reaches VOCdevkit/VOC2012."""
     return [root, *(folder for child in folders_in(root) for folder in (child, *folders_in(child)))]
 
 
@@ -188,7 +188,10 @@ def _read(root: Path, files: list[Path], are_listed: bool, reading: Reading, on_
     owners: dict[Path, Path] = {}
 
     def image_for(file: Path, stated: str) -> Path:
-        """The file's own name comes first. People rename both files, and leave `filename` as it was."""
+        """Return the image that an XML file labels, trying the file's own name before the stated one.
+
+        People rename both files, and leave `filename` as it was.
+        """
         own = [*(file.stem + suffix for suffix in IMAGE_EXTENSIONS), file.stem]
         stated = stated.replace("\\", "/").rpartition("/")[2]
         if Path(stated).stem == file.stem:
@@ -253,7 +256,7 @@ def _image_folders(labels: Path, root: Path) -> list[Path]:
 
 
 class _Builder(TreeBuilder):
-    """Lowers the tags, and notes each element's line."""
+    """Builds an XML tree with lower-case tags and each element's line number, within limits of size and depth."""
 
     expat: Any
     _count = _depth = 0

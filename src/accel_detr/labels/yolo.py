@@ -35,7 +35,7 @@ _FARTHEST_BOX, _FARTHEST_POINT = 2, 1.5
 
 
 class _Shape(Enum):
-    """What a line's numbers are."""
+    """The kind of shape that a line's numbers describe."""
 
     BOX = "a box"
     #: A box, and then keypoints or a score and a track's id.
@@ -238,7 +238,7 @@ def _parsed(line: str, description: Description) -> _Line:
 
 
 def _shapes_of(numbers: list[float]) -> frozenset[_Shape]:
-    """Return what six or more numbers can be."""
+    """Return the shapes that a line of six or more numbers can describe."""
     shapes = set()
     after_the_box = numbers[4:]
     are_keypoints = len(after_the_box) % 3 == 0 and set(after_the_box[2::3]) <= {0, 1, 2}  # each with its visibility

@@ -76,7 +76,7 @@ def yaml_files_in(folder: Path) -> list[Path]:
 
 
 def name_lists_in(folder: Path) -> list[Path]:
-    """Return them, the nearest first."""
+    """Return the files in a folder that list class names, the least deeply nested first."""
     found = [file for file in files_in(folder, NAME_LISTS, depth=2) if file.name.lower() in NAME_LISTS]
     others = [file for file in files_in(folder, ".names", depth=0) if file not in found]
     in_data_files = [settings.get("names", "") for settings in map(_darknet_settings, files_in(folder, ".data", 0))]
@@ -126,7 +126,10 @@ def _from_name_lists(root: Path, lists: list[Path], as_released: bool) -> Descri
 
 
 def _label_studios_ids(beside: Path) -> tuple[Path, dict[str, str]]:
-    """Return its notes.json, and the classes in it by their ids. There are none if it is absent or another tool's."""
+    """Return the path of Label Studio's notes.json, and the classes in it by their ids.
+
+    There are none if it is absent or another tool's.
+    """
     file = beside.with_name("notes.json")
     if not file.is_file():
         return file, {}
@@ -137,7 +140,10 @@ def _label_studios_ids(beside: Path) -> tuple[Path, dict[str, str]]:
 
 
 def _follow_label_studios_ids(description: Description) -> None:
-    """Take the ids in its notes.json, which its label files use. Its classes.txt may be in another order."""
+    """Use the class ids in Label Studio's notes.json, as its label files do.
+
+    Its classes.txt may be in another order.
+    """
     file, names = _label_studios_ids(description.file)
     if not names:
         return

@@ -26,14 +26,14 @@ _running: set["_Transfer"] = set()
 
 @dataclass(frozen=True)
 class Downloaded:
-    """What a URL gave. A camera's gives another picture each time, so it is not asked twice."""
+    """The body that a URL returned. A camera's URL gives another picture each time, so it is not fetched twice."""
 
     name: str
     body: bytes = field(repr=False)
 
 
 class IsAStreamError(InputError):
-    """The URL leads to a live stream. `name` is its name as one, which lacks the path."""
+    """Raised when a picture's URL leads to a live stream. `name` is its name as a stream, which lacks the path."""
 
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} is a video stream. Pass --live (live=True in Python).")
@@ -42,7 +42,7 @@ class IsAStreamError(InputError):
 
 @dataclass(frozen=True)
 class Request:
-    """How a URL is asked for."""
+    """The options for fetching a URL."""
 
     headers: dict[str, str] = field(default_factory=dict)
     cookies: CookieJar | None = None
@@ -79,7 +79,7 @@ def fetch(source: Source, request: Request) -> Reply:
 
 
 def abandon_downloads() -> None:
-    """End all that are under way, so that a program that is stopping need not wait for a server."""
+    """End all running downloads, so that a program that is stopping need not wait for a server."""
     for transfer in list(_running):
         transfer.abandon()
 

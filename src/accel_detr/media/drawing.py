@@ -21,7 +21,7 @@ class Detection(NamedTuple):
 def draw_detections(
     image: Image.Image, detections: Iterable[Detection], track_ids: Iterable[int] | None = None
 ) -> Image.Image:
-    """A copy of `image` with the boxes on it, the most confident on top. A track has a colour of its own."""
+    """Return a copy of `image` with the boxes on it, the most confident on top. A track has a colour of its own."""
     picture = image.convert("RGB")
     canvas = ImageDraw.Draw(picture)
     sized = cache(ImageFont.truetype)

@@ -157,7 +157,7 @@ def _walk(folder: str, ancestors: frozenset[str], followed: set[str]) -> Iterato
 
 
 def _glob(pattern: str) -> Iterator[str]:
-    """Python's own `**` follows a loop of links until the system stops it."""
+    """Yield the paths that match a pattern. Python's own `**` follows a loop of links until the system stops it."""
     parts = pattern.replace(os.sep, "/").split("/")
     if "**" not in parts:
         yield from glob.iglob(pattern)
@@ -176,7 +176,10 @@ def _glob(pattern: str) -> Iterator[str]:
 
 
 def _is_image(path: str) -> bool:
-    """Tell a picture by its name or its contents. A broken link counts, so that it is reported. A pipe does not."""
+    """Tell whether a file is a picture, by its name or its contents.
+
+    A broken link counts, so that it is reported. A pipe does not.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         return False
     return path.lower().endswith(IMAGE_EXTENSIONS) or has_image_header(path)

@@ -10,7 +10,10 @@ from accel_detr.common.text import one_plain_line
 
 @lru_cache(4096)
 def lettering(label: str, label_id: int) -> tuple[str, str]:
-    """The text to draw, and its font's file. A letter that no font has becomes "?", and the id is added."""
+    """Return the text to draw for a label, and its font's file.
+
+    A letter that no font has becomes "?", and the id is added.
+    """
     text = one_plain_line(label)
     needed, best, lacking = {*text, *"0123456789. "}, "", None
     for font in _fonts():
@@ -23,7 +26,10 @@ def lettering(label: str, label_id: int) -> tuple[str, str]:
 
 
 def _fonts() -> Iterator[str]:
-    """matplotlib ships one for Latin, Greek and Cyrillic. The machine's own are searched only if that lacks some."""
+    """Yield the font files to try, first matplotlib's for Latin, Greek and Cyrillic.
+
+    The machine's own are searched only if that lacks some letters.
+    """
     import matplotlib
 
     yield os.path.join(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")

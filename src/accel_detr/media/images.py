@@ -34,7 +34,7 @@ _IN_MEMORY = "given in memory"
 
 @dataclass(frozen=True)
 class Decoding:
-    """What users choose about how pictures and frames are read."""
+    """The user's options for reading pictures and frames."""
 
     max_pixels: int = MAX_PIXELS
     #: Of pictures with more than 8 bits. By default each one's own values decide.
@@ -100,13 +100,16 @@ def read_picture(
 
 
 def file_behind(source: Any) -> bytes | None:
-    """The contents of a file with deep colours that the caller has opened, and Pillow would cut to 8 bits."""
+    """Return the file's bytes behind an undecoded PIL image with 16-bit colours, or else None.
+
+    Pillow would cut such an image, which the caller has opened, to 8 bits.
+    """
     is_unread = isinstance(source, Image.Image) and getattr(source, "fp", None) and getattr(source, "tile", None)
     return _contents(source.fp) if is_unread and not source.tell() and is_deep_colour(source) else None
 
 
 def read_header(source: ImageInput) -> Header:
-    """Return the first page's."""
+    """Return the upright size and the EXIF orientation of the first page."""
     with _opened(source) as image:
         if image is not source and image.format == "TIFF" and not tiff.is_page(image):
             image.seek(tiff.page_places(_identify(image.fp), _name_of(source))[0])
@@ -139,7 +142,7 @@ def check_size(name: str, size: Size, max_pixels: int = MAX_PIXELS) -> None:
 
 
 def fetched(source: ImageInput) -> str | Downloaded | bytes | Image.Image:
-    """Return what the picture can be read from more than once, and holds no secret: a URL's bytes, or else itself."""
+    """Return the source in a form that can be read again and holds no secret: a URL's bytes, or else itself."""
     if not isinstance(source, str | os.PathLike | Source):
         return source
     source = Source.of(source)
@@ -219,7 +222,10 @@ def _contents(file: IO[bytes]) -> bytes:
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
-    """`Image.open` refuses a 200-megapixel photo, unless its limit is raised for the whole process."""
+    """Open an image as `Image.open` does, but without its pixel limit.
+
+    `Image.open` refuses a 200-megapixel photo, unless its limit is raised for the whole process.
+    """
     _register_formats()
     file.seek(0)
     prefix = file.read(16)

@@ -74,7 +74,7 @@ def to_rgb(image: Image.Image, levels: Levels | None = None) -> Image.Image:
 
 
 def is_deep_colour(image: Any) -> bool:
-    """Whether a file that is not yet decoded has 16 bits for each colour. Pillow keeps the high 8."""
+    """Tell whether a file that is not yet decoded has 16 bits for each colour. Pillow keeps the high 8."""
     is_deep = 16 in getattr(image, "tag_v2", {}).get(_BITS, ())
     return image.mode in ("RGB", "RGBA") and (is_deep or any(_raw_mode(t)[-4:] in _OTHER_BYTE for t in image.tile))
 

@@ -19,7 +19,10 @@ _IN_TORCH = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "b
 
 @dataclass(frozen=True)
 class Sizing:
-    """One of a processor's rules: `first` and `second` are the shortest and longest edge, or a width and height."""
+    """A processor's rule for resizing pictures.
+
+    `first` and `second` are the shortest and longest edge, or a width and height.
+    """
 
     rule: Literal["edges", "within", "exactly", "unchanged"]
     first: int = 0
@@ -41,7 +44,7 @@ class Sizing:
         return min(_THINNEST, self.first or _THINNEST, self.second or _THINNEST)
 
     def fitted(self) -> "Sizing":
-        """With a fixed size or canvas that the model can take."""
+        """Return the sizing with any fixed size or canvas rounded to a multiple that the model can take."""
         if self.frame:
             return replace(self, frame=(_up(self.frame[0], self.multiple), _up(self.frame[1], self.multiple)))
         if self.rule == "exactly":
@@ -75,7 +78,7 @@ class Sizing:
         return self.frame or (self._bucket(*resized) if self.is_padded else resized)
 
     def _in_proportion(self, width: int, height: int) -> Size:
-        """Rounds as transformers does."""
+        """Return the size that the rule gives while keeping the aspect ratio, rounded as transformers does."""
         if self.rule == "unchanged":
             return width, height
         if self.rule == "within":
@@ -89,7 +92,10 @@ class Sizing:
         return (short, long) if width < height else (long, short)
 
     def _bucket(self, width: int, height: int) -> Size:
-        """For DETR's 800 and 1333: 800 by one of 896, 1024, 1152, 1280 and 1344, either way round."""
+        """Return the bucket that a resized picture falls in.
+
+        For DETR's 800 and 1333, that is 800 by one of 896, 1024, 1152, 1280 and 1344, either way round.
+        """
         if self.rule == "unchanged":
             return _up(width, 8 * _STRIDE), _up(height, 8 * _STRIDE)
         least, most = sorted((self.first, self.second))
@@ -112,7 +118,10 @@ def _nearest(length: float, step: int) -> int:
 
 
 def resize(image: Image.Image, size: Size, resample: Image.Resampling, antialias: bool = True) -> Tensor:
-    """[H,W,3] uint8. torch's AVX2 kernel follows Pillow's filters to within a level, and is faster."""
+    """Return the resized image as [H,W,3] uint8.
+
+    torch's AVX2 kernel follows Pillow's filters to within a level, and is faster.
+    """
     needs_torch = not antialias  # Pillow always averages
     mode = _IN_TORCH.get(resample) if needs_torch or torch.backends.cpu.get_cpu_capability().startswith("AVX") else None
     if mode is None or image.size == size:

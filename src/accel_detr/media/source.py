@@ -47,7 +47,7 @@ class Source:
 
     @classmethod
     def of(cls, given: "str | os.PathLike[str] | Source", options: UrlOptions | None = None) -> "Source":
-        """Tell what a path, URL or camera is. A picture with a video's name is a picture."""
+        """Return the `Source` for a path, URL or camera. A picture with a video's name is a picture."""
         if isinstance(given, Source):
             return given
         text, options = os.fsdecode(given), options or UrlOptions()
@@ -64,7 +64,7 @@ class Source:
 
     @property
     def is_video(self) -> bool:
-        """Whether it has frames: a video file, a camera or a stream."""
+        """Tell whether the source has frames: a video file, a camera or a stream."""
         return self.kind is not Kind.PICTURE
 
     @property
@@ -81,7 +81,7 @@ class Source:
 
     @property
     def lasting_identity(self) -> str:
-        """The same with and without `keep_query`, for the files that are made from it."""
+        """Return an identity that is the same with and without `keep_query`, for the files made from this source."""
         if self.url is None:
             return self.identity
         return self.url.name(self.is_live, replace(self.options, keep_query=False)) + self.mark

@@ -36,7 +36,10 @@ class UrlOptions:
     key: str | None = field(default=None, repr=False)
 
     def code_for(self, secret: str) -> str:
-        """Return what stands for a secret. Without the key, not even a short password can be guessed from it."""
+        """Return a keyed hash to show in place of a secret.
+
+        Without the key, not even a short password can be guessed from it.
+        """
         key = self.key or own_key()
         return HIDDEN + hmac.digest(key.encode(), secret.encode(errors="surrogatepass"), "sha256").hex()[:16]
 
@@ -65,7 +68,7 @@ class Url:
 
     @property
     def whole(self) -> str:
-        """The URL with its login escaped, so that every parser finds the same host."""
+        """Return the URL with its login escaped, so that every parser finds the same host."""
         if not self.login:
             return self.without_login
         login = urllib.parse.quote(self.login, safe="%:", errors="surrogateescape")
@@ -86,7 +89,7 @@ class Url:
         return origin + self.rest[: first_value.end()] + options.code_for(self.without_login)
 
     def login_mark(self, options: UrlOptions) -> str:
-        """Return what tells it from the same URL with another login."""
+        """Return a suffix that tells this URL from the same one with another login."""
         return f"#{options.code_for(self.whole)}"
 
     def _may_be_a_login(self) -> bool:

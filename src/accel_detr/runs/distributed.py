@@ -29,7 +29,7 @@ class Ranks:
         return self.rank == 0
 
     def from_first(self, work: Callable[[], T]) -> T:
-        """Runs on the first process. All get its result, or its error."""
+        """Run `work` on the first process, and give all processes its result or its error."""
         if self.count == 1:
             return work()
         box: list[Any] = [None]
@@ -44,7 +44,10 @@ class Ranks:
         return box[0]
 
     def share(self, items: Sequence[Any], work: Callable[[Sequence[Any]], Iterable[T]]) -> Iterator[T]:
-        """Each process works on its part. The first gets all results, in order and as they come; the others none."""
+        """Divide the items among the processes, and yield all results on the first, in order and as they come.
+
+        The other processes yield none.
+        """
         results = iter(work(items[self.rank :: self.count]))
         if self.count == 1:
             yield from results
@@ -58,12 +61,15 @@ class Ranks:
 
 @cache
 def _host_group(world: Any) -> Any:
-    """The others wait in it while the first lists or checks a whole data set."""
+    """Return a Gloo process group with a timeout of a day.
+
+    The other processes wait in it while the first lists or checks a whole data set.
+    """
     return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
 def leave() -> None:
-    """At the end of a program. Without it, torch may abort while Python exits."""
+    """Destroy the process group at the end of a program. Without this, torch may abort while Python exits."""
     if dist.is_available() and dist.is_initialized():
         # Gloo's threads need the GIL to free the last tensors, and torch 2.7 holds it while it waits for them.
         time.sleep(0.5)

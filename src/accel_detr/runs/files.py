@@ -23,7 +23,10 @@ _SCRATCH_ENDING = re.compile(r"\.[0-9a-f]+\.tmp$")
 
 @contextlib.contextmanager
 def writing(target: Path, also: tuple[type[Exception], ...] = (), resumable: bool = True) -> Iterator[None]:
-    """`also` names the errors in which a library wraps the system's."""
+    """Turn an `OSError` inside the block into an `AccelDetrError` that names the target.
+
+    `also` names the errors in which a library wraps the system's.
+    """
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
@@ -92,7 +95,7 @@ def digest(text: str) -> str:
 
 @contextlib.contextmanager
 def exclusive(target: Path, shown_as: Path | None = None, resumable: bool = True) -> Iterator[None]:
-    """Keeps other runs away from `target`. The system releases the lock if its holder dies."""
+    """Lock `target` against other runs inside the block. The system releases the lock if its holder dies."""
     lock, name = filelock.FileLock(beside(target, "lock"), timeout=0), shown_as or target
     with writing(name, resumable=resumable):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +111,10 @@ def exclusive(target: Path, shown_as: Path | None = None, resumable: bool = True
 
 @contextlib.contextmanager
 def replacing_alone(target: Path, overwrite: bool = True) -> Iterator[Path]:
-    """As `replacing`, for a single file outside any run. It also removes what an attempt that was killed has left."""
+    """Lock and replace a single file outside any run, as `replacing` does.
+
+    Also remove what a killed attempt has left.
+    """
     with exclusive(target, resumable=False):
         remove_scratch(target)
         try:
@@ -120,12 +126,12 @@ def replacing_alone(target: Path, overwrite: bool = True) -> Iterator[Path]:
 
 
 def followed(path: Path) -> Path:
-    """A link stands for its target, which is what gets locked and replaced."""
+    """Return a symbolic link's target, which is what gets locked and replaced. Return any other path as it is."""
     return Path(os.path.realpath(path)) if os.path.islink(path) else path
 
 
 def read_settings(path: Path) -> dict[str, Any] | None:
-    """None if the file is missing, or holds no JSON object."""
+    """Return the JSON object in a file, or None if the file is missing or holds none."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         if path.is_file():
             settings = json.loads(path.read_bytes())
@@ -135,7 +141,7 @@ def read_settings(path: Path) -> dict[str, Any] | None:
 
 
 def changed_setting(path: Path, settings: dict[str, Any]) -> str | None:
-    """How `settings` differ from those in the JSON file, if they do and it is there."""
+    """Describe how `settings` differ from those in the JSON file. Return None if they agree or it cannot be read."""
     earlier = read_settings(path)
     return None if earlier is None else difference(earlier, settings)
 
@@ -146,7 +152,7 @@ def difference(earlier: dict[str, Any], settings: dict[str, Any]) -> str | None:
 
 
 def checksum(path: str | Path) -> int | None:
-    """Tells whether a file has changed. None if it is no file that can be read."""
+    """Return a file's CRC-32, to tell whether it has changed, or None if it is no file that can be read."""
     if not os.path.isfile(path):
         return None
     total = 0

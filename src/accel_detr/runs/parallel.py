@@ -49,9 +49,10 @@ def map_in_started_batches(
     size: int,
     overlaps: bool,
 ) -> Iterator[Result]:
-    """Only items with equal keys share a batch. One that has waited for 16 batches' worth of others goes as it is.
+    """Yield each item's result in order, computing them in batches of items with equal keys.
 
-    `start` returns a function that waits for the batch. With `overlaps`, the next batch is started before that.
+    An item that has waited for 16 batches' worth of others goes in an incomplete batch. `start` returns a function that
+    waits for the batch. With `overlaps`, the next batch is started before that.
     """
     waiting: dict[Hashable, dict[int, Item]] = {}  # the oldest group first
     started: deque[tuple[list[int], Callable[[], list[Result]]]] = deque()

@@ -25,7 +25,7 @@ def exit_code_for(interruption: KeyboardInterrupt) -> int:
 
 @contextlib.contextmanager
 def terminating_as_ctrl_c() -> Iterator[None]:
-    """Inside, SIGTERM and SIGHUP raise `Terminated`, unless they are ignored, as under `nohup`, or handled."""
+    """Make SIGTERM and SIGHUP raise `Terminated` inside the block, unless handled or ignored, as under `nohup`."""
 
     def terminate(number: int, _: Any) -> None:
         raise Terminated(number)

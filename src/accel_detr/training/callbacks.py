@@ -17,7 +17,7 @@ from accel_detr.training.sampler import Schedule
 
 
 class Randomness(TrainerCallback):
-    """Draws everything from the seed and the step, so that a resumed run repeats an unbroken one."""
+    """Derives all randomness from the seed and the step, so that a resumed run repeats an unbroken one."""
 
     def __init__(self, schedule: Schedule, seed: int) -> None:
         self._schedule, self._seed = schedule, seed
@@ -38,7 +38,10 @@ class Averaging(TrainerCallback):
 
 
 class Patience(TrainerCallback):
-    """Reads the whole log each time, so that a resumed run stops where an unbroken one does."""
+    """Stops training once validation no longer improves.
+
+    It reads the whole log each time, so that a resumed run stops where an unbroken one does.
+    """
 
     def __init__(self, epochs: int | None) -> None:
         self._epochs = epochs
@@ -53,7 +56,10 @@ class Checkpoints(TrainerCallback):
     def __init__(
         self, folder: RunFolder, steps_per_epoch: int, save_every: int, detects: Callable[[], bool] | None = None
     ) -> None:
-        """`detects` tries the model that would be saved. Weights can be finite, and too large to compute with."""
+        """Store the schedule for saving.
+
+        `detects` tries the model that would be saved, since weights can be finite and still too large to compute with.
+        """
         self._folder, self._steps_per_epoch, self._save_every = folder, steps_per_epoch, save_every
         self._detects = detects
 
@@ -86,7 +92,7 @@ class Checkpoints(TrainerCallback):
 
 
 class Progress(TrainerCallback):
-    """One bar, and a line for each validation, in place of Trainer's printed dictionaries."""
+    """Shows one bar, and a line for each validation, in place of Trainer's printed dictionaries."""
 
     def __init__(self, steps_per_epoch: int) -> None:
         self._steps_per_epoch = steps_per_epoch

@@ -20,7 +20,10 @@ _LEAST_SCORE = 0.1
 
 
 def find_lookalikes(detector: Detector, dataset: LabelledSet, new: Collection[int]) -> dict[int, int]:
-    """The set's class -> the model's label id, for those of `new` on whose boxes the model finds anything."""
+    """Map each class in `new` to the label id that the model most often sees in its boxes, weighted by score.
+
+    A class on whose boxes the model finds nothing is left out.
+    """
     examples = [[image for image in dataset.images if any(n.category == c for n in image.annotations)] for c in new]
     in_turn = (images[turn] for turn in range(_IMAGES_PER_CLASS) for images in examples if turn < len(images))
     images = list({image.path: image for image in in_turn}.values())[:_IMAGES]

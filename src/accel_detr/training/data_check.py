@@ -30,7 +30,7 @@ class CheckedData:
 
     @property
     def has_corrections(self) -> bool:
-        """Whether anything was not taken as the files have it."""
+        """Tell whether anything was not taken as the files have it."""
         return bool(self.findings) or any("to be ignored" in line for line in self.summary)
 
 

@@ -18,7 +18,7 @@ _LARGEST_DECAY = 0.9998
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """Of the batch norms that are not frozen."""
+    """Return the running means and variances of the batch norms that are not frozen, by name."""
     return {
         f"{name}.{kind}": getattr(module, kind)
         for name, module in model.named_modules()
@@ -28,14 +28,20 @@ def running_statistics(model: nn.Module) -> dict[str, Tensor]:
 
 
 class WeightAverage:
-    """It spans about the last tenth of the steps so far, so one rule suits short runs and long ones."""
+    """An exponential moving average of a model's weights.
+
+    It spans about the last tenth of the steps so far, so one rule suits short runs and long ones.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._averages = [tensor.detach().clone() for tensor in self._changing().values()]
 
     def _changing(self) -> dict[str, Tensor]:
-        """Looked up each time, since a Trainer may replace tensors when it moves or wraps the model."""
+        """Return the trainable parameters and the running statistics, by name.
+
+        They are looked up each time, since a Trainer may replace tensors when it moves or wraps the model.
+        """
         learning = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         return {**learning, **running_statistics(self._model)}
 
@@ -45,7 +51,7 @@ class WeightAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model holds the average inside this block."""
+        """Give the model the averaged weights inside the block."""
         self._swap()
         try:
             yield
@@ -60,7 +66,7 @@ class WeightAverage:
             self._averages[index] = held
 
     def save_unaveraged(self, checkpoint: Path) -> None:
-        """A checkpoint's model is the average. Training goes on from these."""
+        """Save the unaveraged weights, which training resumes from. A checkpoint's model is the average."""
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self._changing().items()}
         save_file(tensors, checkpoint / _FILE)
 

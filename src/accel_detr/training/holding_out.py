@@ -97,7 +97,7 @@ def hold_out(dataset: LabelledSet, looks: dict[str, Look]) -> tuple[LabelledSet,
 
 
 def held_out_by_seed(dataset: LabelledSet, seed: int) -> tuple[LabelledSet, LabelledSet]:
-    """Return the two sides as a run of format 1 or 2 drew them."""
+    """Return the training and validation sets as a run of format 1 or 2 drew them."""
     paths: set[str] = set()
     for has_boxes in (True, False):
         group = [image.path for image in dataset.images if bool(image.annotations) == has_boxes]

@@ -20,7 +20,7 @@ from accel_detr.training.settings import Settings
 
 
 def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool) -> tuple[Any, Any, list[str]]:
-    """The model, its processor, and a line for each change to their settings that the user did not ask for.
+    """Return the model, its processor, and a line for each change to their settings that the user did not ask for.
 
     Both are saved with the weights, so they must describe the images that training and validation see.
     """
@@ -51,7 +51,7 @@ def takes_prompts(model: Any) -> bool:
 
 
 def prompt_for(model: Any, processor: Any, classes: Sequence[str]) -> Tensor:
-    """The tokens that name all classes. The config keeps the names, as the model's default prompt."""
+    """Return the token ids of a prompt that names all classes. The config keeps the names as the default prompt."""
     readout = PhraseReadout(model, processor.tokenizer, classes)
     passes = readout.passes()
     if len(passes) > 1:
@@ -64,7 +64,10 @@ def prompt_for(model: Any, processor: Any, classes: Sequence[str]) -> Tensor:
 
 
 def rows_by_name(model: Any, classes: Sequence[str], renames: Mapping[str, str] | None) -> list[int | None]:
-    """The model's label id for each class that it knows, by its name or by the one name that it had in the labels."""
+    """Return the model's label id for each class, or None if the model does not know it.
+
+    A class is found by its name, or by the one name that it had in the labels.
+    """
     rows = known_rows(model, classes)
     for index, name in enumerate(classes):
         earlier = [old for old, new in (renames or {}).items() if new == name]
@@ -76,7 +79,7 @@ def rows_by_name(model: Any, classes: Sequence[str], renames: Mapping[str, str] 
 def class_sources(
     model: Any, processor: Any, dataset: LabelledSet, known: Sequence[int | None]
 ) -> tuple[list[int | None], str]:
-    """The old class that each class starts from, and a line that says so."""
+    """Return the model's label id that each class is initialised from, and a summary line."""
     new = [index for index, row in enumerate(known) if row is None]
     lookalikes = find_lookalikes(Detector(model, processor), dataset, new)
     starts = [

@@ -222,7 +222,7 @@ def _set_up_learning(
 
 @contextlib.contextmanager
 def _errors_of_workers() -> Iterator[None]:
-    """torch's loader puts the whole traceback of a worker process into the message."""
+    """Re-raise a loader worker's `InputError` without the traceback that torch puts into its message."""
     try:
         yield
     except InputError as error:
@@ -233,7 +233,10 @@ def _errors_of_workers() -> Iterator[None]:
 
 
 def _share_statistics(model: Any, ranks: Ranks) -> None:
-    """Each process has batch norm statistics of its own, and the first one's are saved. So all validate with those."""
+    """Copy the first process's batch norm statistics to all others.
+
+    Each process has its own, and the first one's are saved, so all validate with those.
+    """
     if ranks.count > 1:
         statistics = list(running_statistics(model).values())
         for own, first in zip(statistics, ranks.from_first(lambda: [part.cpu() for part in statistics]), strict=True):

@@ -11,7 +11,10 @@ from accel_detr.training.run_folder import FORMAT
 
 
 def describe_origin(model: loading.Location, data: CheckedData) -> dict[str, Any]:
-    """Without the data's folders, so that a data set may move."""
+    """Return the model's name, and fingerprints of its files, the labels and the pictures.
+
+    The data's folders are left out, so that a data set may move.
+    """
     labels, pictures = hashlib.sha256(ascii(data.train.classes).encode()), hashlib.sha256()
     for image in (*data.train.images, *data.validation.images):
         labels.update(ascii((os.path.basename(image.path), [note[1:3] for note in image.annotations])).encode())
@@ -25,7 +28,7 @@ def describe_origin(model: loading.Location, data: CheckedData) -> dict[str, Any
 
 
 def reconciled(origin: dict[str, Any], earlier: dict[str, Any], may_read_otherwise: bool) -> dict[str, Any]:
-    """`origin` in the terms of an earlier description, wherever they mean the same or cannot be compared.
+    """Return `origin` with an earlier description's values wherever they mean the same or cannot be compared.
 
     `may_read_otherwise` says that the labels have the same classes, and faults that an earlier release did not see.
     """

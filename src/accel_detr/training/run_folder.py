@@ -41,7 +41,7 @@ class RunFolder:
         self._format = FORMAT
 
     def description(self) -> dict[str, Any] | None:
-        """None unless run.json is ours. Other tools use that name too."""
+        """Return the contents of run.json, or None unless it is ours. Other tools use that name too."""
         found = read_settings(self._description)
         return found if found and {"format", "labels", "images in a step"} <= found.keys() else None
 
@@ -50,11 +50,14 @@ class RunFolder:
         return max(whole, key=_step_of, default=None)
 
     def _numbered(self) -> list[Path]:
-        """A copy that the user has made under another name is neither read nor deleted."""
+        """Return the checkpoint-N folders.
+
+        A copy that the user has made under another name is neither read nor deleted.
+        """
         return [path for path in self.checkpoints.glob("*") if re.fullmatch("checkpoint-(0|[1-9][0-9]*)", path.name)]
 
     def check_free(self, resume: bool) -> Path | None:
-        """The checkpoint to go on from, if any."""
+        """Refuse a folder that this run may not use, and return the checkpoint to resume from, if any."""
         with writing(self.path):
             latest, is_ours = self.latest(), self.description() is not None
             names = (
@@ -109,7 +112,10 @@ class RunFolder:
         self._keep_only(checkpoint)
 
     def best_step(self, scores: dict[int, float]) -> int | None:
-        """Of the model in the output: 0 if no epoch beats the start, unless the run is too old to have kept that."""
+        """Return the step of the model that belongs in the output.
+
+        It is 0 if no epoch beats the start, unless the run's format is too old to have kept that model.
+        """
         best, has_start = best_step(scores), self._format > 1
         return 0 if has_start and 0 in scores and (best is None or scores[best] <= scores[0]) else best
 
@@ -134,7 +140,10 @@ def _step_of(checkpoint: Path) -> int:
 
 
 def _check_whole(checkpoint: Path) -> None:
-    """Without its optimizer or schedule, Trainer would begin them again in silence."""
+    """Refuse a checkpoint with a missing file or unreadable training state.
+
+    Without its optimizer or schedule, Trainer would begin them again in silence.
+    """
     for name in ("trainer_state.json", "optimizer.pt", "scheduler.pt", "config.json", "model.safetensors"):
         try:
             (checkpoint / name).stat()
@@ -159,7 +168,10 @@ def _seal(checkpoint: Path) -> None:
 
 
 def _publish(checkpoint: Path, target: Path) -> None:
-    """As copies: a user who writes over one must not change the others."""
+    """Copy a checkpoint's model files to the target.
+
+    They are not links: a user who writes over one must not change the others.
+    """
     for name in [name for name in (*_TEXT_FILES, *_MODEL_FILES) if (checkpoint / name).exists()]:
         with replacing(target / name) as scratch:
             shutil.copyfile(checkpoint / name, scratch)
@@ -171,16 +183,16 @@ def read_history(checkpoint: Path) -> list[dict[str, Any]]:
 
 
 def validation_scores(history: list[dict[str, Any]]) -> dict[int, float]:
-    """Step -> AP. Step 0 is before any training."""
+    """Return the validation AP by step. Step 0 is before any training."""
     return {entry["step"]: entry["eval_AP"] for entry in history if "eval_AP" in entry}
 
 
 def best_step(scores: dict[int, float]) -> int | None:
-    """Of those after the start; the latest among equals."""
+    """Return the step after the start with the best score, the latest among equals."""
     return max(filter(None, scores), key=lambda step: (scores[step], step), default=None)
 
 
 def is_stale(scores: dict[int, float], patience: int | None) -> bool:
-    """Whether none of the last `patience` validations beat all before it."""
+    """Tell whether none of the last `patience` validations beat all before it."""
     values = list(scores.values())
     return patience is not None and len(values) > patience and max(values[-patience:]) <= max(values[:-patience])

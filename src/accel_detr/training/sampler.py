@@ -27,9 +27,10 @@ class Draw(NamedTuple):
 
 
 class Schedule(Sampler[Draw]):
-    """There is a wide canvas, a tall one and two label buckets, so an epoch has four shapes at most.
+    """Samples the images and the canvas of each training step.
 
-    A step's images, over all processes and accumulated batches, share a canvas. The last step is filled with repeats.
+    There is a wide canvas, a tall one and two label buckets, so an epoch has four shapes at most. A step's images, over
+    all processes and accumulated batches, share a canvas. The last step is filled with repeats.
     """
 
     def __init__(

@@ -75,7 +75,7 @@ class Settings:
             raise InputError(f"augment must be 'full', 'no-flip' or 'none', not {self.augment!r}.")
 
     def of_the_result(self) -> dict[str, Any]:
-        """Those that change the weights, apart from the size of a step."""
+        """Return the settings that change the weights, apart from the size of a step."""
         names = ("epochs", "lr", "backbone_lr", "freeze_backbone", "size", "augment", "precision", "seed")
         return {name: getattr(self, name) for name in names} | {
             "trainer_arguments": repr(sorted(self.trainer_arguments.items())),

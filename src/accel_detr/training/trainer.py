@@ -33,7 +33,7 @@ def kit_of(backend: Backend) -> TrainerKit:
 
 
 def make_arguments(kit: TrainerKit, settings: Settings, folder: Path, device: torch.device) -> Any:
-    """Under torchrun, this also joins the other processes."""
+    """Return the Trainer's arguments for these settings. Under torchrun, this also joins the other processes."""
     on_cpu, processes = device.type == "cpu", int(os.environ.get("WORLD_SIZE", "1"))
     if settings.precision == "fp16" and device.type != "cuda":
         raise InputError("Training in fp16 needs loss scaling, which Trainer has on NVIDIA GPUs only. Use bf16.")
@@ -96,7 +96,10 @@ def make_trainer(
     average: WeightAverage | None = None,
     **parts: Any,
 ) -> Any:
-    """Each checkpoint gets the `recipe`. With an `average`, that is what is validated and saved."""
+    """Return a Trainer that samples by `schedule` and evaluates with `validate`.
+
+    Each checkpoint gets the `recipe`. With an `average`, that is what is validated and saved.
+    """
     averaged = average.applied if average else nullcontext
 
     class DetectionTrainer(kit.trainer):  # type: ignore[name-defined]
@@ -129,10 +132,13 @@ def make_trainer(
                 self.save_model(str(folder), _internal_call=True)  # which pushes nothing to the hub
 
         def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
-            """`from_pretrained` has done it. Trainer would skip the weights that transformers 5 renames on saving."""
+            """Do nothing, since `from_pretrained` has loaded the weights.
+
+            Trainer would skip those that transformers 5 renames on saving.
+            """
 
         def _save_rng_state(self, *_: Any) -> None:
-            """Each step is seeded afresh."""
+            """Do nothing, since each step is seeded afresh."""
 
         _load_rng_state = _save_rng_state
 

@@ -75,21 +75,21 @@ def _by_threshold(detections: np.ndarray, labels: int) -> dict[str, np.ndarray]:
 
 
 def _best(curves: dict[str, np.ndarray]) -> dict[str, float]:
-    """Among equals the middle one, which is the safest for other pictures."""
+    """Return the curves' values at the best F1. Among ties it takes the middle one, the safest for other pictures."""
     places = np.flatnonzero(curves["F1"] == curves["F1"].max())
     place = places[len(places) // 2] if curves["F1"].any() else 0
     return {name: round(float(values[place]), 4) for name, values in curves.items()}
 
 
 def _ap50(detections: np.ndarray, counts: np.ndarray) -> float:
-    """A class without labels is left out, unless it has detections."""
+    """Return the mean AP50 over the classes. A class without labels is left out, unless it has detections."""
     pairs = zip(_by_class(detections, len(counts)), counts, strict=True)
     scores = [precisions(own["kind"] == Kind.RIGHT, max(n, 1)).mean() for own, n in pairs if n or len(own)]
     return float(np.mean(scores)) if scores else 0.0
 
 
 def _costs(mistakes: Mistakes, kept: np.ndarray, counts: np.ndarray) -> dict[str, dict[str, Any]]:
-    """How much AP50 would rise if one kind were mended, and how often it occurs at the best threshold."""
+    """Return for each kind of mistake the AP50 that fixing it would gain, and its count at the best threshold."""
     (detections, labels), base = mistakes, _ap50(mistakes.detections, counts)
     # Of the near misses of a label that nothing found, the most confident can become right. The others go.
     is_open = ~np.append(mistakes.found_by(detections), True)
@@ -107,7 +107,7 @@ def _costs(mistakes: Mistakes, kept: np.ndarray, counts: np.ndarray) -> dict[str
 
 
 def _confusion(mistakes: Mistakes, kept: np.ndarray) -> Counter[tuple[int, int]]:
-    """(label's class, detection's class) -> count, with -1 for the background. Each label counts once."""
+    """Count the pairs of (label's class, detection's class), with -1 for the background. Each label counts once."""
     classes, is_taken = mistakes.labels["category"].tolist(), mistakes.found_by(kept)
     pairs: Counter[tuple[int, int]] = Counter()
     for kind, label, seen in zip(*(kept[name].tolist() for name in ("kind", "label", "category")), strict=True):

@@ -54,7 +54,7 @@ class Mistakes(NamedTuple):
         return self.detections[self.detections["score"] >= np.float32(threshold)]
 
     def found_by(self, detections: np.ndarray) -> np.ndarray:
-        """For each label, whether one of these is right about it."""
+        """Return for each label whether one of these detections matches it correctly."""
         return np.isin(np.arange(len(self.labels)), detections["label"][detections["kind"] == Kind.RIGHT])
 
 

@@ -28,7 +28,10 @@ _PICTURE_SIDE, _CROP_SIDE = 640, 256
 
 
 def check_report_folder(folder: Path) -> None:
-    """Before the work begins. An earlier report may be replaced, and nothing else."""
+    """Create the report's folder, and refuse it if anything but an earlier report would be replaced.
+
+    Call it before the work begins.
+    """
     with writing(folder, resumable=False):
         folder.mkdir(parents=True, exist_ok=True)
         for path in filter(os.path.lexists, (folder / PAGE, folder / FIGURES)):
@@ -38,7 +41,7 @@ def check_report_folder(folder: Path) -> None:
 
 
 def write_report(evaluation: Evaluation, folder: Path, title: str) -> dict[str, Any]:
-    """`evaluation` must have kept its detections. Returns the figures."""
+    """Write the report as HTML and JSON, and return its figures. `evaluation` must have kept its detections."""
     import jinja2
 
     scored = evaluation.detections
@@ -70,7 +73,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _line(values: Sequence[float], start: float = 0) -> str:
-    """SVG's points, in a square of 100."""
+    """Return the values as the points of an SVG line, in a square of side 100."""
     return " ".join(f"{start + index:g},{100 - 100 * value:.3g}" for index, value in enumerate(values))
 
 
@@ -137,7 +140,7 @@ def _crop(found: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _frame(box: Any, region: Sequence[float]) -> str:
-    """CSS that places a box on a picture of the region."""
+    """Return the CSS that places a box on a picture of the region."""
     left, top, right, bottom = (
         100 * min(max((box[i] - region[i % 2]) / (region[i % 2 + 2] - region[i % 2]), 0), 1) for i in range(4)
     )

@@ -42,7 +42,10 @@ class HlsFetcher:
             raise
 
     def _file_for(self, address: str, flags: int, options: dict[str, str]) -> io.BytesIO:
-        """Return what FFmpeg asks for, or an empty file. FFmpeg goes on after an exception, and PyAV prints it."""
+        """Return the file that FFmpeg asks for, or an empty one on failure.
+
+        FFmpeg goes on after an exception, and PyAV prints it.
+        """
         try:
             return io.BytesIO(self._contents(address, options))
         except InputError as failure:

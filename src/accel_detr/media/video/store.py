@@ -84,7 +84,7 @@ class FrameStore:
 
 @dataclass(frozen=True)
 class StoredFrame:
-    """What a result has in place of its frame."""
+    """A reference to a frame in a `FrameStore`, which a result holds in place of the picture."""
 
     store: FrameStore
     number: int
