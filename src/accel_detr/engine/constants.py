@@ -18,8 +18,9 @@ _this_thread = threading.local()
 def constant(
     module: Any, key: tuple[Hashable, ...], device: torch.device, make: Callable[[], T], of: nn.Module | None = None
 ) -> T:
-    """`make()`, which may also read the weights of the module `of`. Nobody may edit it or hand it to the caller.
+    """Return `make()`, cached by `key` in inference.
 
+    `make` may also read the weights of the module `of`. Never edit the result or return it to the model's caller.
     `module` is any optimized module of the model.
     """
     # A graph of the caller's keeps its first inputs as buffers, and would overwrite a constant among them.
@@ -45,7 +46,7 @@ def constant(
 
 @contextmanager
 def holding(held: dict[Hashable, Any]) -> Iterator[None]:
-    """Collects the constants that this thread uses, for a graph to keep."""
+    """Collect in `held` the constants that this thread uses, so that a graph can keep them alive."""
     _this_thread.held = held
     try:
         yield

@@ -7,7 +7,7 @@ from accel_detr.engine import fusion
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it, or read its fields."""
+    """A report of what is optimized in a model, what is not, and why. Print it, or read its fields."""
 
     model: str
     family: str

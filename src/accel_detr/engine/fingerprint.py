@@ -24,7 +24,10 @@ def _with_addresses(tensors: list[Tensor]) -> list[Tensor]:
 
 
 class Fingerprint:
-    """Catches replaced modules and tensors, hooks, mode switches, moved storage and in-place edits."""
+    """A snapshot of a module tree that detects later changes.
+
+    It catches replaced modules and tensors, hooks, mode switches, moved storage and in-place edits.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         modules = list(root.modules())

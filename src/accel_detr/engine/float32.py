@@ -11,7 +11,10 @@ from accel_detr.engine.overrides import Override
 
 
 class Float32Head(Override):
-    """Runs in the type of its own weights. bf16 has 8 bits of precision: 2 pixels in an image that is 1,000 wide."""
+    """A head that runs in the dtype of its own weights, with autocast off.
+
+    bf16 has 8 bits of precision: 2 pixels in an image that is 1,000 wide.
+    """
 
     summary = "heads kept in fp32"
 
@@ -25,7 +28,10 @@ class Float32Head(Override):
 
 
 def float32_loss(loss_function: Callable[..., Any], after_islands: bool = False) -> Callable[..., Any]:
-    """Islands leave tensors in half precision although autocast is off."""
+    """Wrap a loss function so that it runs in at least fp32, with autocast off.
+
+    `after_islands` forces the cast, because islands leave tensors in half precision although autocast is off.
+    """
 
     def loss_in_float32(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (after_islands or is_autocasting(logits.device) or logits.dtype in HALF_TYPES):

@@ -12,7 +12,7 @@ from accel_detr.common.autocast import is_autocasting
 
 
 class FastPath(IntEnum):
-    """Each asks for all that those before it ask for."""
+    """The kinds of fast path. Each requires all the conditions of those before it."""
 
     #: One of our registered operators, which autograd and torch.compile understand.
     OPERATOR = 0
@@ -29,7 +29,7 @@ def allows(path: FastPath, *modules: nn.Module, float32_on: torch.device | None 
 
 
 def obstacle(path: FastPath, *modules: nn.Module, float32_on: torch.device | None = None) -> str | None:
-    """Why this call may not take the path.
+    """Return the reason that this call may not take the path, or None if it may.
 
     `modules` are those that a shortcut would not call, or the one whose weights were prepared. `float32_on` is for
     paths that have fp32 only.
@@ -63,7 +63,10 @@ def obstacle(path: FastPath, *modules: nn.Module, float32_on: torch.device | Non
 
 
 def allows_on(tensors: Iterable[Any], path: FastPath, *modules: nn.Module, **options: Any) -> bool:
-    """`allows`, for work on these tensors alone. If none needs a gradient, a training step's call is like any other."""
+    """Tell whether work on these tensors alone may take the path, as `allows` does for a call.
+
+    If none of them needs a gradient, the work counts as having gradients off, even in a training step.
+    """
     if is_being_recorded() or not torch.is_grad_enabled() or any(t is not None and t.requires_grad for t in tensors):
         return allows(path, *modules, **options)
     with torch.no_grad():
@@ -71,31 +74,34 @@ def allows_on(tensors: Iterable[Any], path: FastPath, *modules: nn.Module, **opt
 
 
 def allows_learning() -> bool:
-    """Whether a call with gradients may run a fused plan, whose backward is our own."""
+    """Tell whether a call with gradients may run a fused plan, whose backward is our own."""
     if is_being_recorded() or not torch.is_grad_enabled():
         return False
     return allows(FastPath.OPERATOR) and not (has_global_hooks() or _has_global_backward_hooks())
 
 
 def obstacle_inside(module: nn.Module, harmless: tuple[str, ...] = (), assume_eval: bool = False) -> str | None:
-    """Why a plan or graph may not stand in for this module, which lies inside the one that it was prepared for."""
+    """Return the reason that a plan or graph may not stand in for this module, or None if it may.
+
+    The module lies inside the one that the plan or graph was prepared for.
+    """
     if module.training and not assume_eval:
         return "is in training mode"
     return "has a hook, which a replay would skip" if is_intercepted(module, harmless) else None
 
 
 def is_being_recorded() -> bool:
-    """By a compiler, an exporter or a tracer, none of which could follow our bookkeeping."""
+    """Tell whether a compiler, exporter or tracer is recording the call. None of them could follow our bookkeeping."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def is_intercepted(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
-    """Whether calling the module runs more than its class's forward, and hooks from the `harmless` packages."""
+    """Tell whether the module has a replaced `forward`, or forward hooks from outside the `harmless` packages."""
     return "forward" in module.__dict__ or _has_forward_hooks(module, harmless)
 
 
 def is_observed(module: nn.Module) -> bool:
-    """Whether a hook of the user's would see this call of the module, going forward or backward."""
+    """Tell whether a forward or backward hook of the user's would see this call of the module."""
     if _has_forward_hooks(module, ("transformers.",)) or has_global_hooks():
         return True
     has_own = bool(module._backward_hooks or module._backward_pre_hooks)
@@ -108,7 +114,7 @@ def _has_global_backward_hooks() -> bool:
 
 
 def is_observed_inside(module: nn.Module) -> bool:
-    """By a forward hook. `modules()` would also build the name of each."""
+    """Tell whether a descendant has a forward hook of the user's. It avoids `modules()`, which also builds names."""
     pending = list(module._modules.values())
     while pending:
         part = pending.pop()

@@ -31,7 +31,7 @@ def in_precision(runtime: Runtime, precision: Precision) -> Iterator[None]:
 
 
 def precision_now(runtime: Runtime, device: torch.device) -> Precision:
-    """What a block would run in, also if this is asked between islands."""
+    """Return the precision that a block would run in, even between islands, where autocast is off."""
     return getattr(_this_thread, "precision", None) or runtime.precision.in_effect(device)
 
 

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class FreeLengths(TorchFunctionMode):
-    """That exporter takes the shape after an `unflatten` for a constant."""
+    """Replaces `unflatten` with `reshape`. The older ONNX exporter treats the shape after `unflatten` as a constant."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (Tensor.unflatten, torch.unflatten) or kwargs:

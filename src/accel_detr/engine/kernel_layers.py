@@ -47,7 +47,7 @@ class Linear(Override):
 
 
 class FloatLinear(Linear):
-    """In an int8 model, a layer whose rounding would move boxes, or that is too small to gain."""
+    """A linear layer that stays in float in an int8 model: rounding would move boxes, or it is too small to gain."""
 
     def _precision(self, device: torch.device) -> Precision:
         return Precision.FP32.in_effect(device)
@@ -82,12 +82,12 @@ def _may_skip(override: type[Override], module: Any) -> bool:
 
 
 def is_plain_linear(layer: Any) -> bool:
-    """Ours and nothing more, so that its weights may be used in place of calling it."""
+    """Tell whether the layer has only our `Linear` override and no hooks, so that its weights can replace a call."""
     return _may_skip(Linear, layer) and is_plain_parameter(layer.weight)
 
 
 def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:
-    """`activation(layer(x))`."""
+    """Return `activation(layer(x))`, as one fused step where possible."""
     if is_plain_linear(layer):
         name = activation_of(activation)
         if name and gate.allows(FastPath.SHORTCUT, activation):
@@ -96,7 +96,7 @@ def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:
 
 
 def normalised_sum(backend: Backend, norm: Any, x: Tensor, residual: Tensor) -> Tensor:
-    """`norm(x + residual)`."""
+    """Return `norm(x + residual)`, as one fused step where possible."""
     if _may_skip(LayerNorm, norm) and norm.bias is not None:
         return backend.add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
     return norm(x + residual)

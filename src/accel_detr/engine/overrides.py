@@ -43,12 +43,12 @@ class Override(nn.Module):
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
-        """Facts about the stock class, looked up once."""
+        """Return extra attributes for the generated subclass: facts about the stock class, looked up once."""
         return {}
 
     @classmethod
     def _fits(cls, module: nn.Module) -> bool:
-        """Whether the module is what its name suggests, in this version of transformers."""
+        """Tell whether the module is what its name suggests, in this version of transformers."""
         return True
 
     def _on_install(self) -> None:
@@ -72,7 +72,10 @@ class _OnlyInCopies(tuple):
 
 
 def by_name(module: Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments under the stock forward's names. Unlike `Signature.bind`, torch.compile can trace it."""
+    """Return a call's arguments, keyed by the stock forward's parameter names.
+
+    Unlike `Signature.bind`, torch.compile can trace it.
+    """
     names = module._argument_names
     if len(args) > len(names) or any([name in kwargs for name in names[: len(args)]]):  # noqa: C419
         raise TypeError(f"{type(module).__name__}.forward got too many arguments, or one of them twice.")
@@ -105,14 +108,17 @@ def subclass_with(overrides: Any, stock: Any) -> type[Override]:
 
 
 def install(module: Any, runtime: Runtime, *overrides: type[Override]) -> None:
-    """The first override is the outermost."""
+    """Move the module to a subclass with these overrides. The first override is the outermost."""
     module.__dict__["_runtime"] = runtime
     module.__class__ = subclass_with(overrides, module.__class__)  # type: ignore[arg-type]
     module._on_install()
 
 
 def add(module: Any, runtime: Runtime, override: type[Override]) -> None:
-    """One more override, innermost, on a module that may have some already. It gets no `_on_install`."""
+    """Add an override to a module that may have some already.
+
+    Behind existing overrides, it is the innermost and its `_on_install` is not called.
+    """
     if isinstance(module, Override):
         module.__class__ = subclass_with((*module._overrides, override), module._stock_class)  # type: ignore[arg-type]
     else:

@@ -15,7 +15,7 @@ from accel_detr.errors import Notice
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `optimize`, but for the backend."""
+    """The arguments of `optimize`, except the backend."""
 
     precision: str
     graphs: bool | None

@@ -79,7 +79,10 @@ class DeviceSamples:
         return self._read_versions() != self._versions
 
     def start(self) -> Callable[[], bool]:
-        """Send the values on their way. The result waits for them, and tells whether they differ from the first."""
+        """Start copying the values to the host.
+
+        Return a function that waits for them and tells whether they differ from the first copy.
+        """
         if not self._views:
             return lambda: False
         copy = self._backend.download(torch.cat(self._views))

@@ -30,9 +30,10 @@ _STOCK = ("transformers.models.", "transformers.activations", "torch.nn.modules.
 
 
 def stack_of(owner: Any, module: nn.Module, x: Tensor) -> "Stack | None":
-    """For `module`, inside the optimized module `owner`, on the device of `x`. None if its layers must be called.
+    """Return the `Stack` for `module` on the device of `x`, or None if its layers must be called.
 
-    The caller sees to it that nobody has asked transformers for the outputs of single layers.
+    `owner` is an optimized module that is or contains `module`. The caller sees to it that nobody has asked
+    transformers for the outputs of single layers.
     """
     if not gate.allows(FastPath.PREPARED, owner, module) or (module is not owner and _is_watched(module)):
         return None
@@ -60,7 +61,10 @@ def _is(kind: type, module: Any) -> bool:
 
 
 class Stack:
-    """Lives in the weight cache, so what it has prepared goes when a weight changes."""
+    """Runs a module's layers from their weights, in one precision on one device.
+
+    It lives in the weight cache, so what it has prepared is dropped when a weight changes.
+    """
 
     def __init__(self, runtime: Runtime, precision: Precision, device: torch.device, stored: torch.dtype) -> None:
         self.backend, self._precision, self._device = runtime.backend, precision, device
@@ -72,7 +76,7 @@ class Stack:
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, which reads only the module's weights."""
+        """Return `make()`, cached by `key`. `make` may read only the module's weights."""
         value = self._derived.get(key)
         if value is None:
             with without_autocast(self._device):
@@ -86,7 +90,10 @@ class Stack:
         return x.to(self.dtype)
 
     def normed_type(self, x: Tensor, norm: Any = None) -> torch.dtype:
-        """What stock's layers return when `x` enters them. Autocast's rules differ by device and kind of norm."""
+        """Return the dtype that the stock layers return for the input `x`.
+
+        Autocast's rules differ by device and kind of norm.
+        """
 
         def probe() -> torch.dtype:
             total = x.new_zeros(1, x.shape[-1], dtype=torch.promote_types(x.dtype, self.dtype))
@@ -95,14 +102,17 @@ class Stack:
         return self.derived((x.dtype, norm), probe)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """For a part that we do not know."""
+        """Call a module or function that has no fast path here, in this stack's precision."""
         with self._precision.applied(self._device):
             return function(*args)
 
     def linear(
         self, x: Tensor, layer: Any, activation: Activation | _Step | None = None, is_private: bool = False
     ) -> Tensor:
-        """`is_private` is `FoldedLinear`'s. The layer may also be a 1x1 convolution, with channels last in `x`."""
+        """Apply a linear layer, and the activation if there is one.
+
+        `is_private` is passed to `FoldedLinear`. The layer may also be a 1x1 convolution, with channels last in `x`.
+        """
         if callable(activation):
             name = activation_of(activation) if isinstance(activation, nn.Module) else None
             return self.linear(x, layer, name, is_private) if name else self.call(activation, self.linear(x, layer))
@@ -110,14 +120,17 @@ class Stack:
         return (self._derived.get(key) or self.derived(key, lambda: self._prepare([layer], activation, is_private)))(x)
 
     def linears(self, x: Tensor, *layers: Any, is_private: bool = False) -> Sequence[Tensor]:
-        """Each layer's result, from one product where that pays."""
+        """Return each layer's result for `x`, from one joined matrix product where that pays."""
         if len(layers) == 1 or not self.derived(layers, lambda: self._may_join(layers)):
             return [self.linear(x, layer, None, is_private) for layer in layers]
         joined = self.derived((layers, is_private), lambda: self._prepare(layers, None, is_private))(x)
         return joined.split([layer.weight.shape[0] for layer in layers], -1)
 
     def _may_join(self, layers: Sequence[Any]) -> bool:
-        """In fp32, dense kernels read the weights where they lie, and a joined copy would only cost memory."""
+        """Tell whether the layers may run as one matrix product.
+
+        In fp32, dense kernels read the weights in place, and a joined copy would only cost memory.
+        """
         if self.backend.has_dense_kernels() and self._precision is Precision.FP32:
             return False
         return all(_is(nn.Linear, layer) and not isinstance(layer, FloatLinear) for layer in layers)
@@ -149,7 +162,7 @@ class Stack:
         gates: Tensor | None = None,
         limit: float = math.inf,
     ) -> Tensor:
-        """`norm(x + residual)` as `dtype`, by default that of products. `SummedNorm` explains the last two."""
+        """Return `norm(x + residual)` as `dtype`, by default `self.dtype`. See `SummedNorm` for `gates` and `limit`."""
         dtype = dtype or self.dtype
         if not _is(nn.LayerNorm, norm) or norm.bias is None:
             return self.call(norm, gated_sum(x, residual, gates, limit)).to(dtype)

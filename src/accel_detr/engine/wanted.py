@@ -12,7 +12,7 @@ _this_thread = threading.local()
 
 @contextmanager
 def only(names: tuple[str, ...] | None) -> Iterator[None]:
-    """Inside this block, a model returns a dict of these outputs. None asks for everything."""
+    """Make models return a dict of only these outputs inside the block. None asks for everything."""
     outer, _this_thread.names = names_now(), names
     try:
         yield

@@ -32,7 +32,7 @@ class _Entry:
 
 
 class RecentTensors:
-    """Drops the least recently used values, since a folder of photos may have any number of shapes."""
+    """An LRU cache of tensors with a size limit, since a folder of photos may have any number of shapes."""
 
     def __init__(self) -> None:
         self._values: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -84,7 +84,7 @@ class WeightCache:
             return entry.variants[variant]
 
     def samples(self, model: nn.Module, backend: Backend) -> DeviceSamples:
-        """Return what watches the values of a model's weights on a device, since the last change that was noticed."""
+        """Return the sampler of the model's weights on a device. It is made anew after each change that is noticed."""
         with self._lock():
             if self._samples is None or self._samples.are_outdated():
                 self._samples = DeviceSamples(model, backend)
@@ -124,7 +124,10 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _before_replacing(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """PEFT wraps a layer, merges its adapter through `.data` and puts the layer back, which leaves no other trace."""
+    """Clear the caches that depend on a module that is being replaced.
+
+    PEFT wraps a layer, merges its adapter through `.data` and puts the layer back, which leaves no other trace.
+    """
     old = vars(parent).get("_modules", {}).get(name)
     if old is not None and old is not child:
         _drop_all_that_hold(old.parameters())

@@ -51,7 +51,7 @@ class Criterion:
 
     @staticmethod
     def classes_of(config: Any) -> int:
-        """How many a label may choose from."""
+        """Return the number of classes that a label may choose from."""
         return config.num_labels
 
     def _queries(self, logits: Tensor, extras: dict[str, Any]) -> int:
@@ -73,7 +73,10 @@ class Criterion:
 def _solve_or_blame_labels(
     solve: Solver, padded: PaddedTargets, faulty: Tensor, num_classes: int, cost: Tensor, counts: Tensor
 ) -> Tensor:
-    """Bad labels on a device travel with the solver's own transfer, as counts that it refuses."""
+    """Solve the assignment, or raise the labels' own error if the solver refuses because of them.
+
+    Bad labels on a device travel with the solver's own transfer, as counts that it refuses.
+    """
     try:
         return solve(cost, counts.masked_fill(faulty, -1))
     except InputError as refusal:
@@ -85,7 +88,10 @@ def _solve_or_blame_labels(
 
 
 def name_terms(terms: dict[str, Tensor], suffixes: list[str]) -> dict[str, Tensor]:
-    """[L] tensors -> scalars, named as transformers names them. A shorter tensor covers the first suffixes only."""
+    """Split [L] tensors into scalars, named as transformers names them.
+
+    A shorter tensor covers the first suffixes only.
+    """
     return {
         name + suffix: values[layer]
         for layer, suffix in enumerate(suffixes)

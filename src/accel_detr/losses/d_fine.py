@@ -13,9 +13,10 @@ _TEMPERATURE = 5
 
 
 class DFineCriterion(VarifocalCriterion):
-    """The model stacks one more layer of logits and boxes (its pre-head's, in front) than of distributions.
+    """D-FINE's loss: RT-DETR's, plus fine-grained localisation (FGL) and distillation (DDF).
 
-    transformers pairs the stacks from the front all the same, and so does this, to give the same loss.
+    The model stacks one more layer of logits and boxes (its pre-head's, in front) than of distributions. transformers
+    pairs the stacks from the front all the same, and so does this, to give the same loss.
     """
 
     summary = "static-shape varifocal and distribution losses"
@@ -53,7 +54,7 @@ def _teacher(decoder: Layers) -> Layers:
 
 
 def _bin_positions(config: Any, like: Tensor) -> Tensor:
-    """The offsets that the bins stand for: dense near 0, and twice the range at both ends."""
+    """Return the offsets that the bins stand for: dense near 0, and twice the range at both ends."""
     reach, half = abs(config.up * config.reg_scale), config.max_num_bins // 2
     steps = torch.arange(-half, half + 1, dtype=like.dtype, device=like.device)
     growth = ((reach + 1) ** (2 / (config.max_num_bins - 2))) ** steps.abs() - 1
@@ -61,7 +62,10 @@ def _bin_positions(config: Any, like: Tensor) -> Tensor:
 
 
 def _localisation(config: Any, edges: Tensor, references: Tensor, matches: Matches, iou: Tensor) -> Tensor:
-    """FGL: cross-entropy with the two bins around each true edge, shared by nearness and weighted by IoU."""
+    """Return the FGL sums: cross-entropy with the two bins around each true edge.
+
+    It is shared between the two by nearness, and weighted by IoU.
+    """
     scale, box = abs(config.reg_scale), corners(matches.boxes)
     centre, unit = references[..., :2], (references[..., 2:] / scale + 1e-16).repeat(1, 1, 1, 2)
     offsets = torch.cat([centre - box[..., :2], box[..., 2:] - centre], -1) / unit - 0.5 * scale
@@ -76,7 +80,10 @@ def _localisation(config: Any, edges: Tensor, references: Tensor, matches: Match
 
 
 def _distillation(edges: Tensor, matches: Matches, iou: Tensor, part: Part) -> Tensor:
-    """DDF: divergence from the last layer, averaged over matched and unmatched queries apart, then blended."""
+    """Return the DDF loss: the KL divergence from the last layer's distributions.
+
+    It is averaged over matched and unmatched queries apart, then blended.
+    """
     teacher = (part.layers["teacher_corners"].detach().unflatten(-1, edges.shape[-2:]) / _TEMPERATURE).log_softmax(-1)
     divergence = (teacher.exp() * (teacher - (edges / _TEMPERATURE).log_softmax(-1))).sum(-1).mean(-1)  # [L,B,Q]
     confidence = part.layers["teacher_logits"].detach().amax(-1).sigmoid()

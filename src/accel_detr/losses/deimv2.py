@@ -20,7 +20,10 @@ class Deimv2Criterion(DFineCriterion):
         return "loss_mal", config.weight_loss_mal, sums
 
     def _shared_targets(self, config: Any, index: Tensor) -> Tensor | None:
-        """A query gets the target that most layers gave it; among equals, the first."""
+        """Return for each query the target that most layers gave it, or None without `use_dense_one_to_one`.
+
+        Among equals, the first target wins.
+        """
         if not config.use_dense_one_to_one:
             return None
         votes = ((index[:, None] == index) & (index >= 0)).sum(1)

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
     @property
     def target_of_query(self) -> Tensor:
-        """[B,N]: positives are matched to the box that they were made from; the rest get -1."""
+        """Return each slot's target [B,N]: for a positive, the box that it was made from, and otherwise -1."""
         return self.target.expand_as(self.occupied).masked_fill(self.negative | ~self.occupied, -1)
 
 
@@ -67,7 +67,10 @@ def make_denoising_group(targets: Targets, config: Any, embed: Callable[[Tensor]
 
 
 def _jitter(boxes: Tensor, negative: Tensor, scale: float) -> Tensor:
-    """Moves each edge by up to half the box's size, or for a negative by between a half and the whole."""
+    """Return noisy boxes.
+
+    Each edge moves by up to half the box's size, or for a negative by between a half and the whole, times `scale`.
+    """
     reach = torch.rand_like(boxes) + negative[:, None]
     sign = 2 * (torch.rand_like(boxes) < 0.5) - 1
     edges = corners(boxes) + sign * reach * (0.5 * scale * boxes[..., 2:]).repeat(1, 1, 2)
@@ -76,7 +79,7 @@ def _jitter(boxes: Tensor, negative: Tensor, scale: float) -> Tensor:
 
 
 def _attention_mask(group: Tensor, queries: int) -> Tensor:
-    """Everyone sees the ordinary queries. A denoising query is seen by its own group only."""
+    """Return the additive mask in which all see the ordinary queries, and only its own group sees a denoising query."""
     group = torch.cat([group, group.new_full((queries,), -1)])
     hidden = (group[:, None] != group) & (group >= 0)
     return torch.zeros_like(hidden, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)

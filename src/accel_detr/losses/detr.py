@@ -18,7 +18,7 @@ Classification = tuple[Matches, terms.Sums, Tensor, Tensor]
 
 
 class CrossEntropyCriterion(Criterion):
-    """DETR and Table Transformer."""
+    """The loss of DETR and Table Transformer: softmax cross-entropy, L1 and GIoU."""
 
     summary = "static-shape cross-entropy loss"
     _focal_cost: tuple[float, float] | None = None
@@ -76,7 +76,7 @@ class CrossEntropyCriterion(Criterion):
 
 
 class FocalCriterion(CrossEntropyCriterion):
-    """Conditional, DAB- and Deformable DETR."""
+    """The loss of Conditional, DAB- and Deformable DETR: sigmoid focal loss, L1 and GIoU."""
 
     summary = "static-shape focal loss"
     _focal_cost = (0.25, 2.0)  # whatever config.focal_alpha says, as in transformers

@@ -38,7 +38,7 @@ class Targets(NamedTuple):
         return cls(classes.masked_fill(unusable, 0), boxes.masked_fill(unusable[..., None], _FILLER), counts, faulty)
 
     def for_queries(self, index: Tensor) -> "Matches":
-        """`index` [L,B,Q] gives each query's target, or -1."""
+        """Gather each query's class and box. `index` [L,B,Q] gives each query's target, or -1."""
         matched, index = index >= 0, index.clamp(min=0)
         layers = len(index)
         classes = self.classes.int().expand(layers, -1, -1).gather(2, index).long()  # Gaudi cannot gather int64
@@ -68,11 +68,11 @@ class Matcher:
     groups: int = 1
 
     def __call__(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Matches:
-        """[L,B,Q,C], [L,B,Q,4]."""
+        """Match the predicted logits [L,B,Q,C] and boxes [L,B,Q,4] to the targets."""
         return targets.for_queries(self.assign(logits, boxes, targets, solve))
 
     def assign(self, logits: Tensor, boxes: Tensor, targets: Targets, solve: Solver) -> Tensor:
-        """[L,B,Q]: each query's target, or -1."""
+        """Return each query's target [L,B,Q], or -1 if it has none."""
         layers, batch, queries, _ = logits.shape
         cost, size = self.costs(logits.detach(), boxes.detach(), targets).flatten(0, 1), queries // self.groups
         counts = targets.counts.repeat(layers)
@@ -89,13 +89,16 @@ class Matcher:
         return (F.pad(index, (0, queries % self.groups), value=-1) if queries % self.groups else index).long()
 
     def class_costs(self, logits: Tensor, targets: Targets) -> Tensor:
-        """[L,B,T,Q]."""
+        """Return the classification cost of each pair of target and query, as [L,B,T,Q]."""
         classes = targets.classes[None, :, None].expand(*logits.shape[:3], -1)
         scores = logits.gather(3, classes).transpose(2, 3)
         return -scores if self.focal is None else focal_cost(scores.contiguous(), *self.focal)
 
     def costs(self, logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
-        """[L,B,T,Q]: each image against its own targets only. Queries come last, as the longer side."""
+        """Return the matching costs [L,B,T,Q], each image against its own targets only.
+
+        Queries come last, as the longer side.
+        """
         class_cost = self.class_costs(logits, targets)
         predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]  # [L,B,1,Q,4], [1,B,T,1,4]
         distance = (by_coordinate(predicted) - by_coordinate(wanted)).abs_().sum(0)
@@ -106,7 +109,7 @@ class Matcher:
 
 
 def focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
-    """What a score loses as an object's, less what it loses as background."""
+    """Return each logit's focal loss as an object, less its focal loss as background."""
     p = logits.sigmoid()
     rest = 1 - p
     as_background = (rest + 1e-8).log_().mul_(p**gamma).mul_(1 - alpha)

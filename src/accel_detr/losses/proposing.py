@@ -17,7 +17,7 @@ _FOCAL_COST = (0.25, 2.0)  # whatever config.focal_alpha says, as in transformer
 
 @dataclass
 class _Sets:
-    """The decoder's earlier layers, its final one, and the proposals."""
+    """The stacked predictions of the decoder's earlier layers, its final one, and the proposals."""
 
     logits: list[Tensor]  # each [n,B,Q,C]
     boxes: Tensor  # [L,B,Q,4]
@@ -26,7 +26,7 @@ class _Sets:
 
     @classmethod
     def of(cls, config: Any, final: tuple[Tensor, Tensor], layers: Any, proposals: Any) -> "_Sets":
-        """Each is a pair of logits and boxes."""
+        """Stack the predictions. `final`, `layers` and `proposals` are each a pair of logits and boxes."""
         parts, suffixes, auxiliary = [[tensor[None] for tensor in final]], [""], None
         if config.auxiliary_loss:
             auxiliary = [{"logits": layers[0][i], "pred_boxes": layers[1][i]} for i in range(len(layers[0]) - 1)]
@@ -53,7 +53,10 @@ def _cardinality_error(logits: Tensor, targets: Targets) -> Tensor:
 
 
 class GroupedCriterion(Criterion):
-    """LW-DETR and RF-DETR. As in transformers, the queries are split into groups in eval mode too."""
+    """The loss of LW-DETR and RF-DETR, which matches each group of queries separately.
+
+    As in transformers, the queries are split into groups in eval mode too.
+    """
 
     summary = "static-shape IoU-aware loss"
 
@@ -97,14 +100,15 @@ class _PhraseMatcher(Matcher):
 
 
 class PhraseCriterion(Criterion):
-    """The Grounding DINOs. A label's class counts the phrases of its image's prompt."""
+    """The loss of the Grounding DINOs. A label's class is the index of a phrase in its image's prompt."""
 
     summary = "static-shape token-level focal loss"
 
     def __call__(self, *arguments: Any, **extras: Any) -> LossResult:
-        """After the config come each token's phrase [B,tokens], or -1, and which tokens are text [B,tokens].
+        """Compute the loss, with two more positional arguments after the config.
 
-        transformers' own forms of the two are taken too, and read on the host.
+        They are each token's phrase [B,tokens], or -1, and which tokens are text [B,tokens]. transformers' own forms of
+        the two are taken too, and read on the host.
         """
         phrases, is_text = arguments[5:]
         if not isinstance(phrases, Tensor):  # for each image [phrases,max_text_len], and [B,Q,max_text_len]

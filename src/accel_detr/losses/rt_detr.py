@@ -17,7 +17,7 @@ Layers = dict[str, Tensor]
 
 
 class Part(NamedTuple):
-    """The ordinary queries or the denoising ones."""
+    """The predictions, matches and counts of either the ordinary queries or the denoising ones."""
 
     layers: Layers
     matches: Matches
@@ -99,7 +99,10 @@ class VarifocalCriterion(Criterion):
         return torch.cat(sums).sum(), named, auxiliary
 
     def _terms(self, config: Any, part: Part, for_boxes: Part) -> dict[str, Tensor]:
-        """The two differ in their matches at most."""
+        """Return the weighted loss terms by name: classification from `part`, and the rest from `for_boxes`.
+
+        The two differ at most in their matches and the counts of those.
+        """
         boxes, logits = part.layers["pred_boxes"], part.layers["logits"]
         l1, giou, iou = terms.box_terms(boxes, for_boxes.matches)
         own_iou = iou if part is for_boxes else overlaps(boxes.detach(), part.matches.boxes)[0]
@@ -112,13 +115,16 @@ class VarifocalCriterion(Criterion):
         } | self._extra_terms(config, for_boxes, iou)
 
     def _classification(self, config: Any, part: Part, iou: Tensor) -> tuple[str, float, terms.Sums]:
-        """The term's name, its weight and its sums."""
+        """Return the classification term's name, its weight and its sums."""
         alpha, gamma = config.focal_loss_alpha, config.focal_loss_gamma
         sums = terms.varifocal(part.layers["logits"], part.matches, iou, alpha, gamma, part.counted)
         return "loss_vfl", config.weight_loss_vfl, sums
 
     def _shared_targets(self, config: Any, index: Tensor) -> Tensor | None:
-        """[B,Q], if the box terms of all layers use one matching. `index` [L,B,Q] has each layer's own."""
+        """Return the one matching [B,Q] that the box terms of all layers use, or None if each uses its own.
+
+        `index` [L,B,Q] has each layer's own.
+        """
         return None
 
     def _decoder_layers(self, logits: Tensor, boxes: Tensor, extras: dict[str, Any]) -> Layers:
@@ -132,7 +138,7 @@ class VarifocalCriterion(Criterion):
         return boxes
 
     def _extra_layers(self, decoder: Layers, count: int) -> Layers:
-        """What `_extra_terms` needs for the first `count` layers."""
+        """Return the tensors that `_extra_terms` needs for the first `count` layers."""
         return {}
 
     def _extra_terms(self, config: Any, part: Part, iou: Tensor) -> dict[str, Tensor]:

@@ -19,7 +19,10 @@ _COMPILING_DEVICES = ("hpu", "lazy")
 
 
 class PaddedTargets(TypedDict):
-    """A plain dict, so that data loaders pin it and Trainer moves it. What lies past a count is ignored."""
+    """A batch's labels, padded to one length. What lies past a count is ignored.
+
+    It is a plain dict, so that data loaders pin it and Trainer moves it.
+    """
 
     class_labels: Tensor  # [B,T] integers
     boxes: Tensor  # [B,T,4]: centre x, centre y, width and height, as fractions of the unpadded image
@@ -76,7 +79,7 @@ def _unpack(label: Any, image: int) -> tuple[Tensor, Tensor]:
 
 
 def prepare_targets(labels: Any, num_classes: int, num_queries: int) -> PaddedTargets:
-    """Either form of labels, padded and checked."""
+    """Return the labels padded and checked, whether they come as a list or already padded."""
     if isinstance(labels, Mapping):
         targets = _check_layout(labels)
         check_values(targets, num_classes)
@@ -108,7 +111,7 @@ def _check_layout(labels: Mapping[str, Any]) -> PaddedTargets:
 
 
 def _is_readable(*tensors: Tensor) -> bool:
-    """Whether reading these costs no synchronisation and no graph break."""
+    """Tell whether reading these tensors costs no synchronisation and no graph break."""
     return not torch.compiler.is_compiling() and all(tensor.is_cpu for tensor in tensors)
 
 
@@ -145,7 +148,7 @@ def check_on_host(targets: PaddedTargets, num_classes: int | None) -> None:
 
 
 def unpad_targets(targets: PaddedTargets) -> list[dict[str, Tensor]]:
-    """transformers' list again, for code of its own. This reads the counts on the host."""
+    """Return the labels as the list that transformers' own code takes. This reads the counts on the host."""
     return [
         {"class_labels": targets["class_labels"][image, :count], "boxes": targets["boxes"][image, :count]}
         for image, count in enumerate(targets["counts"].tolist())

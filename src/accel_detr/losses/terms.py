@@ -21,7 +21,7 @@ class Sums(NamedTuple):
     gradient: Tensor  # [L,B,Q,C]
 
     def of(self, logits: Tensor) -> Tensor:
-        """The last `len(logits)` values, as a differentiable function of `logits`."""
+        """Return the last `len(logits)` values, as a differentiable function of `logits`."""
         count = len(logits)
         return _KnownGradient.apply(logits, self.values[-count:], self.gradient[-count:])
 
@@ -43,7 +43,7 @@ def _total(values: Tensor) -> Tensor:
 
 
 def box_terms(boxes: Tensor, matches: Matches) -> tuple[Tensor, Tensor, Tensor]:
-    """The L1 and GIoU sums, and each query's IoU with its target [L,B,Q], which has no gradient.
+    """Return the L1 and GIoU sums, and each query's IoU with its target [L,B,Q], which has no gradient.
 
     Unmatched queries are multiplied by 0 and not left out, so that a diverged box still shows in the loss.
     """
@@ -53,7 +53,10 @@ def box_terms(boxes: Tensor, matches: Matches) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Softmax(NamedTuple):
-    """With one exponential, where log_softmax and then exp take two. The last class is the background."""
+    """A softmax and the parts of its logarithm. The last class is the background.
+
+    It takes one exponential, where log_softmax and then exp take two.
+    """
 
     logits: Tensor
     probabilities: Tensor
@@ -71,7 +74,7 @@ class Softmax(NamedTuple):
 
 
 def cross_entropy(softmax: Softmax, matches: Matches, background_weight: float) -> Sums:
-    """Overwrites the probabilities."""
+    """Return the weighted cross-entropy. Its gradient overwrites `softmax.probabilities`."""
     unmatched = ~matches.matched[..., None]
     classes = matches.classes[..., None].masked_fill(unmatched, softmax.logits.shape[-1] - 1)
     weights = torch.ones_like(softmax.peak).masked_fill(unmatched, background_weight)
@@ -80,7 +83,10 @@ def cross_entropy(softmax: Softmax, matches: Matches, background_weight: float) 
 
 
 def _as_background(x: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-    """p^2 softplus(x), and its derivative p^2 (p + 2 (1 - p) softplus(x))."""
+    """Return the focal loss of logits as background, and its derivative, both times `weight`.
+
+    With p = sigmoid(x), they are p^2 softplus(x) and p^2 (p + 2 (1 - p) softplus(x)).
+    """
     p, loss = x.sigmoid(), F.softplus(x)
     loss.mul_(p).mul_(p).mul_(weight)
     slope = loss.addcmul(loss, p, value=-1).mul_(2)
@@ -88,12 +94,12 @@ def _as_background(x: Tensor, weight: float) -> tuple[Tensor, Tensor]:
 
 
 def _focal_weights(alpha: float) -> tuple[float, float]:
-    """Of objects and of background. A negative alpha weights them alike."""
+    """Return the weights of objects and of background. A negative alpha weights them alike."""
     return (1.0, 1.0) if alpha < 0 else (alpha, 1 - alpha)
 
 
 def focal(logits: Tensor, matches: Matches, alpha: float) -> Sums:
-    """Sigmoid focal loss with gamma 2."""
+    """Return the sigmoid focal loss with gamma 2."""
     object_weight, background_weight = _focal_weights(alpha)
     own = logits.detach().gather(-1, matches.classes[..., None])
     own_loss, own_slope = _as_background(-own, object_weight)
@@ -101,7 +107,10 @@ def focal(logits: Tensor, matches: Matches, alpha: float) -> Sums:
 
 
 def token_focal(logits: Tensor, is_own: Tensor, is_text: Tensor, alpha: float) -> Sums:
-    """`focal` for a query that should score on every token of its phrase. Padding, which is -inf, is left out."""
+    """Return `focal` for queries that should score on every token of their phrase.
+
+    Padding, which is -inf, is left out.
+    """
     object_weight, background_weight = _focal_weights(alpha)
     sign = is_own.to(logits.dtype).mul_(-2).add_(1)
     loss, slope = _as_background((logits.detach() * sign).masked_fill_(~is_text, 0), 1.0)
@@ -112,7 +121,10 @@ def token_focal(logits: Tensor, is_own: Tensor, is_text: Tensor, alpha: float) -
 
 
 def iou_aware(logits: Tensor, matches: Matches, iou: Tensor, alpha: float) -> Sums:
-    """A matched query should score a blend of its own score and its IoU. Background is as in `focal`."""
+    """Return the IoU-aware loss, in which a matched query should score a blend of its own score and its IoU.
+
+    Background is as in `focal`.
+    """
     own = logits.detach().gather(-1, matches.classes[..., None])
     quality = (own.sigmoid() ** alpha * iou[..., None] ** (1 - alpha)).clamp(min=0.01)
     objects = F.softplus(own) - quality * own, own.sigmoid() - quality
@@ -122,7 +134,10 @@ def iou_aware(logits: Tensor, matches: Matches, iou: Tensor, alpha: float) -> Su
 def varifocal(
     logits: Tensor, matches: Matches, iou: Tensor, alpha: float, gamma: float, counted: Tensor | None
 ) -> Sums:
-    """A matched query should score its IoU. `counted` [Q] leaves unused denoising slots out."""
+    """Return the varifocal loss, in which a matched query should score its IoU.
+
+    `counted` [Q] leaves unused denoising slots out.
+    """
     x, iou = logits.detach(), iou[..., None]
     own = x.gather(-1, matches.classes[..., None])
     objects = iou * (F.softplus(own) - iou * own), iou * (own.sigmoid() - iou)
@@ -132,7 +147,10 @@ def varifocal(
 def matchability_aware(
     logits: Tensor, matches: Matches, iou: Tensor, alpha: float, gamma: float, counted: Tensor | None
 ) -> Sums:
-    """MAL: as `varifocal`, but a matched query should score a power of its IoU, and a poor match counts in full."""
+    """Return the matchability-aware loss (MAL).
+
+    It is like `varifocal`, but a matched query should score a power of its IoU, and a poor match counts in full.
+    """
     x, wanted = logits.detach(), iou[..., None] ** gamma
     own = x.gather(-1, matches.classes[..., None])
     objects = F.softplus(own) - wanted * own, own.sigmoid() - wanted
@@ -146,7 +164,10 @@ def _weighted_background(x: Tensor, alpha: float, gamma: float, counted: Tensor 
 
 
 def _with_objects(matches: Matches, background: tuple[Tensor, Tensor], objects: tuple[Tensor, Tensor]) -> Sums:
-    """Sums (loss, slope) as if all were background [L,B,Q,C], with those of matched classes [L,B,Q,1] put in."""
+    """Write the matched classes' terms [L,B,Q,1] into the background's [L,B,Q,C], and return the sums.
+
+    Each is a pair of loss and slope.
+    """
     classes, matched = matches.classes[..., None], matches.matched[..., None]
     loss, slope = (
         dense.scatter_(-1, classes, torch.where(matched, own, dense.gather(-1, classes)))

@@ -11,7 +11,7 @@ from accel_detr.models.rewrite import find_detector
 
 @contextmanager
 def auxiliary_losses(model: nn.Module) -> Iterator[None]:
-    """Inside this block, a forward with labels adds the losses of the earlier decoder layers.
+    """Make a forward with labels add the losses of the earlier decoder layers, inside this block.
 
     Use it in place of setting `config.auxiliary_loss`. In DETR, Conditional DETR and Table Transformer that flag also
     normalises what each layer hands to the next, which ruins a checkpoint that was trained without it. Here only the

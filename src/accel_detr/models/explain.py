@@ -66,7 +66,7 @@ def _not_replaced(detector: Root, census: fusion.Census) -> dict[str, str]:
 
 
 def _stock_attention(module: nn.Module) -> list[nn.Module]:
-    """The innermost attention layers that no override covers."""
+    """Return the innermost attention layers that no override covers."""
     if isinstance(module, FusedAttention | DeformableAttention):
         return []
     if "Attention" in type(module).__name__ and sum("Attention" in type(m).__name__ for m in module.modules()) == 1:

@@ -300,5 +300,5 @@ FAMILIES = {
 
 
 def installed_families() -> dict[str, Family]:
-    """The families that the installed transformers has."""
+    """Return the families that the installed transformers has."""
     return {model_type: family for model_type, family in FAMILIES.items() if model_type in transformers.CONFIG_MAPPING}

@@ -29,7 +29,7 @@ _GEOMETRIC = (
 
 
 def find_detector(model: nn.Module) -> tuple[nn.Module, Family]:
-    """The Hugging Face model in `model`, which may be wrapped by PEFT, DDP or a module of the user's."""
+    """Return the Hugging Face model in `model`, and its family. PEFT, DDP or a module of the user's may wrap it."""
     found = list(_outermost_supported(model)) if isinstance(model, nn.Module) else []
     if not found:
         model_type = getattr(getattr(model, "config", None), "model_type", None)
@@ -101,7 +101,10 @@ def _float32_heads(detector: nn.Module, family: Family) -> Iterator[nn.Module]:
 
 
 def _heads_in(module: nn.Module) -> Iterator[nn.Module]:
-    """Also those inside PEFT's wrappers, which are what is left after an adapter is merged."""
+    """Yield the head, or each head of a container, and the heads inside PEFT's wrappers.
+
+    The wrapped ones are what is left after an adapter is merged.
+    """
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
     if not is_container:
         yield module

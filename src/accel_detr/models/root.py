@@ -42,7 +42,7 @@ class Root(RootForward):
         self._loss_function = function
 
     def _has_own_loss(self) -> bool:
-        """Whether the user has set a loss, overridden it in a subclass, or registered one under `loss_type`."""
+        """Tell whether the user has set a loss, overridden it in a subclass, or registered one under `loss_type`."""
         registered = LOSS_MAPPING.get(getattr(self, "loss_type", None))
         return (
             "_loss_function" in self.__dict__
@@ -54,7 +54,7 @@ class Root(RootForward):
         return None if self._has_own_loss() else self._runtime.criterion
 
     def _with_prepared_labels(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """The arguments with labels in the form that the loss takes; None if they need no change.
+        """Return the arguments with labels in the form that the loss takes, or None if they need no change.
 
         This comes before they move to the device, where checking them would stall it.
         """

@@ -29,7 +29,7 @@ def is_conv(module: nn.Module) -> bool:
 
 
 def is_foldable_norm(module: nn.Module) -> bool:
-    """In eval mode."""
+    """Tell whether the module is a batch norm that can be folded into a convolution in eval mode."""
     kind = type(module)
     if kind in (nn.BatchNorm2d, nn.SyncBatchNorm):
         return module.running_mean is not None
@@ -43,7 +43,7 @@ def activation_of(module: nn.Module) -> Activation | None:
 
 
 def fold(conv: Any, norm: Any) -> FoldedConv:
-    """In fp32 at least, whatever the weights are stored in."""
+    """Return the convolution with the norm, if any, folded in. It is in at least fp32, whatever the weights' dtype."""
     weight = widen(conv.weight.detach())
     bias = weight.new_zeros(len(weight)) if conv.bias is None else widen(conv.bias.detach())
     folded = FoldedConv(
@@ -57,7 +57,10 @@ def fold(conv: Any, norm: Any) -> FoldedConv:
 
 
 def scale_and_shift(conv: Any, norm: Any) -> tuple[torch.Tensor | None, torch.Tensor]:
-    """What a norm that does not learn multiplies the weights by, and the bias after it, which has its gradient."""
+    """Return the factor by which a frozen norm scales the convolution's weights, and the bias after the norm.
+
+    The factor is None without a norm. Gradients flow through the bias.
+    """
     bias = conv.weight.new_zeros(len(conv.weight)) if conv.bias is None else conv.bias
     if norm is None:
         return None, bias

@@ -10,7 +10,10 @@ from accel_detr.engine.fusion.trace import Graph, Node
 
 
 def fuse(graph: Graph) -> Graph:
-    """Rewrites the graph in place. Each merged convolution takes the position of the last step that it absorbed."""
+    """Merge steps into the graph's convolutions, in place, and return the graph.
+
+    Each merged convolution takes the position of the last step that it absorbed.
+    """
     for node in list(graph.nodes):
         convs = [source for source in node.inputs if _can_absorb(graph, source, node)]
         if not convs:
@@ -34,7 +37,7 @@ def fuse(graph: Graph) -> Graph:
 
 
 def is_private(graph: Graph, value: Node) -> bool:
-    """Whether one of our convolutions makes it, and only ours read it, as it is or pooled."""
+    """Tell whether a fused convolution makes the value, and only fused ones read it, directly or after pooling."""
 
     def stays_inside(node: Node) -> bool:
         readers = graph.readers(node)
@@ -49,7 +52,7 @@ def _pools(node: Node) -> bool:
 
 
 def may_overwrite_residual(graph: Graph, conv: Node) -> bool:
-    """Whether this is the last use of a tensor that only our own convolutions have seen."""
+    """Tell whether the convolution is the last reader of its residual, which only fused convolutions have seen."""
     if len(conv.inputs) < 2:
         return False
     source, residual = conv.inputs
@@ -57,7 +60,7 @@ def may_overwrite_residual(graph: Graph, conv: Node) -> bool:
 
 
 def may_overwrite_first_term(graph: Graph, add: Node) -> bool:
-    """Whether it is the result of one of our convolutions, which nothing else reads."""
+    """Tell whether the sum's first term is a fused convolution's result that nothing else reads."""
     first = add.inputs[0]
     return first.kind == "conv" and first not in graph.outputs and graph.readers(first) == [add]
 
@@ -71,7 +74,7 @@ def _can_absorb(graph: Graph, conv: Node, reader: Node) -> bool:
 
 
 def _are_parallel(first: Node, second: Node) -> bool:
-    """Whether two convolutions read the same input through kernels that nest, as in RepVGG."""
+    """Tell whether two convolutions read the same input through kernels that nest, as in RepVGG."""
     if first.inputs != second.inputs:
         return False
     large, small = sorted((first.branches[0][0], second.branches[0][0]), key=lambda c: c.kernel_size, reverse=True)

@@ -56,7 +56,7 @@ class Plan:
         self.convolution_ids = {id(conv) for node in graph.nodes for conv, _ in node.branches}
 
     def __call__(self, x: Tensor, is_observed: bool = False) -> Any:
-        """`is_observed` says that hooks may see what it passes on."""
+        """Run the plan on `x`. `is_observed` says that hooks may see its tensors, which then get the stock layout."""
         values: list[Any] = [x]
         for step in self._steps:
             inputs = [values[index] for index in step.inputs]

@@ -20,8 +20,10 @@ from accel_detr.engine.runtime import Runtime
 
 
 class Region(WatchesWeights):
-    """Regions nest. The outermost one that runs covers those inside it, except any that has to be called, such as a
-    block with a hook; that one then makes a plan of its own.
+    """A module that runs as a fused plan where it may, and otherwise runs its stock forward.
+
+    Regions nest. The outermost one that runs covers those inside it, except any that has to be called, such as a block
+    with a hook; that one then makes a plan of its own.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +50,10 @@ class Region(WatchesWeights):
         return runtime.cache.get(self, (precision, last_only), lambda: self._make_plan(x.device, precision, last_only))
 
     def _learning_plan(self, x: Any) -> Plan | None:
-        """Traced for each call, which costs little beside a large input."""
+        """Return a plan that supports gradients, or None.
+
+        It is traced for each call, which costs little beside a large input.
+        """
         backend = self._runtime.backend
         if not (gate.allows_learning() and type(x) is Tensor and x.ndim == 4 and backend.fuses_learning(x)):
             return None
@@ -64,7 +69,7 @@ class Region(WatchesWeights):
 
 
 def last_output(module: nn.Module, x: Tensor) -> Tensor | None:
-    """`module(x)[-1]`, which frees the other outputs early. None if the module has to be called."""
+    """Return `module(x)[-1]`, freeing the other outputs early, or None if the module has to be called."""
     plan = module._plan_for(x, True) if isinstance(module, Region) and gate.allows(FastPath.SHORTCUT, module) else None
     with suppress(NotATensorError):
         return plan(x, module._runtime.is_observed) if plan else None  # type: ignore[arg-type, union-attr]
@@ -72,7 +77,10 @@ def last_output(module: nn.Module, x: Tensor) -> Tensor | None:
 
 
 def _protect_gradient(output: Any) -> None:
-    """torch's CPU batch norm misreads a transposed gradient for a batch of one, which RT-DETR's decoder sends it."""
+    """Make the output's gradient contiguous, for a batch of one on the CPU.
+
+    There, torch's batch norm misreads a transposed gradient, which RT-DETR's decoder sends it.
+    """
     at_risk = isinstance(output, Tensor) and output.requires_grad and output.is_cpu and output.shape[0] == 1
     if at_risk and output.is_contiguous():
         output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
@@ -84,7 +92,7 @@ def _fused_graph(module: nn.Module, assume_eval: bool = False) -> Graph | None:
 
 
 def install_regions(module: nn.Module, runtime: Runtime) -> bool:
-    """Makes a region of every traceable module that holds a convolution. Returns whether `module` holds one."""
+    """Make a region of every traceable module that holds a convolution. Return whether `module` holds one."""
     holds_conv = [install_regions(child, runtime) for child in module.children()]
     if any(holds_conv) and not isinstance(module, Override) and len(inspect.signature(module.forward).parameters) == 1:
         graph = trace(module, enter=lambda child: False, assume_eval=True)
@@ -105,7 +113,7 @@ class Census:
 
 
 def census(model: nn.Module, runtime: Runtime) -> Census:
-    """What inference would fuse in the model as it is now."""
+    """Count what inference would fuse in the model as it is now."""
     nodes = [node for graph in _graphs(model) for node in graph.nodes if node.kind == "conv"]
     plans = [plan for plan in runtime.cache.values() if isinstance(plan, Plan)]
     return Census(

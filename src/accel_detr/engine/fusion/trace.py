@@ -74,9 +74,10 @@ def _node_of(value: Any) -> Node:
 def trace(
     module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bool = False, learning: bool = False
 ) -> Graph | None:
-    """What `module` does in eval mode, looking inside the descendants that `enter` accepts. None if that is unknown.
+    """Return the graph of what `module` does in eval mode, or None if it cannot be traced.
 
-    With `learning`, it is what the module does in the mode that it is in, and a norm that still learns is opaque.
+    The trace looks inside the descendants that `enter` accepts. With `learning`, it is what the module does in the mode
+    that it is in, and a norm that still learns is opaque.
     """
     nodes: list[Node] = []
 

@@ -24,7 +24,7 @@ def bind(node: Node, backend: Backend) -> Callable[..., Any]:
 
 
 def _convolve(node: Node, backend: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    """Only a ReLU is fused: its derivative can be told from its result."""
+    """Run a convolution node with gradients. Only a ReLU is fused: its derivative can be told from its result."""
     for index, (conv, norm) in enumerate(node.branches, 1):
         is_rectified = node.activation == "relu" and index == len(node.branches)
         gain, bias = folding.scale_and_shift(conv, norm)
@@ -35,7 +35,11 @@ def _convolve(node: Node, backend: Backend, x: Tensor, residual: Tensor | None =
 
 
 def _normalise(norm: nn.Module, x: Tensor) -> Tensor:
-    """torch's CPU batch norm misreads a gradient whose layout is not its input's, for a batch of one."""
+    """Run a batch norm.
+
+    For a batch of one, copy the gradient into the output's layout. At that size, torch's CPU batch norm misreads a
+    gradient whose layout is not its input's.
+    """
     y = norm(x)
     if y.requires_grad and len(y) == 1:
         layout = torch.contiguous_format if y.is_contiguous() else torch.channels_last

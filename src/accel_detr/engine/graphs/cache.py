@@ -142,7 +142,7 @@ class GraphCache:
     def _try_to_add(
         self, key: Hashable, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
     ) -> str | None:
-        """Returns why the call gets no graph this time."""
+        """Try to capture a graph for the call. Return None on success, or the reason that it gets none this time."""
         shape = self._seen.get(key)
         if shape is None:
             return "a shape is captured at its second call"
@@ -195,7 +195,7 @@ class GraphCache:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Collecting an old graph in the middle of a capture would spoil it."""
+    """Pause garbage collection, since collecting an old graph in the middle of a capture would spoil it."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -211,14 +211,20 @@ def _autocast_type(device: torch.device) -> torch.dtype | None:
 
 @contextmanager
 def _replayable_state(device: torch.device) -> Iterator[None]:
-    """Buffers made in inference mode cannot be written outside it, and autocast frees its cached casts on exit."""
+    """Turn off inference mode, gradients and autocast's cache, so that a graph can be captured and replayed.
+
+    Buffers made in inference mode cannot be written outside it, and autocast frees its cached casts on exit.
+    """
     dtype = _autocast_type(device)
     with torch.inference_mode(False), torch.no_grad(), autocast(device.type, dtype, False) if dtype else nullcontext():
         yield
 
 
 def _signature(value: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
-    """Everything about `value` but its tensors' contents, or None if that is unknown. Collects the tensors."""
+    """Return a key for everything about `value` but its tensors' contents, or None for an unknown type.
+
+    The tensors are appended to `tensors`.
+    """
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape, value.dtype, value.device

@@ -59,7 +59,10 @@ class Recording(TorchFunctionMode):
 
 
 class WithoutHostDraws(TorchFunctionMode):
-    """A graph would freeze what is drawn on the host. transformers draws for layer drop even at a rate of 0."""
+    """Refuses random draws on the host, which a graph would freeze.
+
+    transformers draws for layer drop even at a rate of 0, so that draw returns 1.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.rand and not kwargs and len(args) == 1 and args[0] == []:

@@ -68,7 +68,7 @@ def _obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
 
 
 def _settings_of(model: Any) -> Hashable:
-    """What a graph freezes: modes, rates such as dropout's, our own hooks, and which parameters learn."""
+    """Return a key for what a graph freezes: modes, rates such as dropout's, our hooks, and which parameters train."""
     states = [vars(model.config), *map(vars, model.modules())]
     return (
         tuple([value for state in states for value in state.values() if type(value) in _SCALARS]),
@@ -79,7 +79,7 @@ def _settings_of(model: Any) -> Hashable:
 
 
 class StepGraphs(GraphCache):
-    """They read the weights where they lie, and so outlive optimizer steps."""
+    """The graphs of a model's training steps. They read the weights in place, and so outlive optimizer steps."""
 
     def __init__(self, model: Any, addresses: list[int], device: torch.device) -> None:
         weights = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
@@ -130,7 +130,7 @@ class StepGraphs(GraphCache):
 
     @contextmanager
     def _leaving_no_trace(self, randomness: Any) -> Iterator[None]:
-        """In the random generators, or in batch norms' statistics."""
+        """Run the block from this random state, then restore the generators and buffers (batch norm statistics)."""
         buffers, before = [buffer.clone() for buffer in self._buffers], _random_state(self._scale)
         _set_random_state(randomness, self._scale.device)
         try:
@@ -142,7 +142,11 @@ class StepGraphs(GraphCache):
 
 
 def _step(model: nn.Module, forward: Forward, learning: list[Any], scale: Tensor, arguments: dict[str, Any]) -> Any:
-    """The outputs, which of them are differentiable, which parameters the loss reaches, and their gradients."""
+    """Run the forward and the backward.
+
+    Return the outputs, which of them are differentiable, which parameters the loss reaches, and those parameters'
+    gradients as one flat tensor.
+    """
     with _with_aliases(model, learning) as aliases, torch.enable_grad(), WithoutHostDraws():
         outputs = forward(**arguments)
     tensors = tensors_in(outputs)
@@ -159,7 +163,10 @@ def _step(model: nn.Module, forward: Forward, learning: list[Any], scale: Tensor
 
 @contextmanager
 def _with_aliases(model: nn.Module, learning: list[Any]) -> Iterator[list[Tensor]]:
-    """A parameter's own node in autograd has the user's hooks, and a stream that a capture cannot wait for."""
+    """Swap the trainable parameters for aliases of the same memory inside the block, and yield the aliases.
+
+    A parameter's own node in autograd has the user's hooks, and a stream that a capture cannot wait for.
+    """
     aliases = {id(parameter): nn.Parameter(parameter.detach()) for parameter in learning}
     tables = [(module._parameters, dict(module._parameters)) for module in model.modules()]
     for table, own in tables:
@@ -190,7 +197,10 @@ class _Replayed(torch.autograd.Function):
 
 
 def _keeps_graph() -> bool:
-    """If not, a loss that the caller keeps for its log must not hold on to a copy of all gradients."""
+    """Tell whether the running backward retains the autograd graph.
+
+    If not, a loss that the caller keeps for its log must not hold on to a copy of all gradients.
+    """
     return getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
 
 

@@ -50,7 +50,7 @@ class HybridEncoderPositions(Override):
 
 
 class SwinWindowMask(Override):
-    """Stock paints the regions of a shifted window with host scalars."""
+    """Builds Swin's shifted-window mask on the device. Stock fills its regions with host scalars."""
 
     window_size: int
     shift_size: int
@@ -68,7 +68,10 @@ class SwinWindowMask(Override):
 
 
 def make_savable(model: Any) -> Any:
-    """Deformable DETR with box refinement does not declare that its decoder shares its heads, so saving it raises."""
+    """Declare that Deformable DETR's decoder shares the model's heads, and return the model.
+
+    With box refinement, stock does not declare that, so saving it raises.
+    """
     declared = getattr(model, "_tied_weights_keys", None)
     if model.config.model_type == "deformable_detr" and isinstance(declared, list):
         model._tied_weights_keys = [*declared, r"model\.decoder\.(bbox|class)_embed\."]

@@ -21,7 +21,10 @@ def unpatched(loss_function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _private_copy(name: str) -> ModuleType:
-    """The module, run again. What it imports from its siblings comes from private copies too."""
+    """Return a fresh copy of the module, made by running it again.
+
+    What it imports from its siblings comes from private copies too.
+    """
 
     def import_(target: str, globals_: Any = None, locals_: Any = None, names: Any = (), level: int = 0) -> Any:
         return (

@@ -50,7 +50,10 @@ class OwnForward(Override):
         return outputs.to_tuple()
 
     def _stack(self: Any, module: Any, x: Tensor, options: Mapping[str, Any]) -> Stack | None:
-        """None if the encoder or decoder has to be called: for gradients, a hook or its layers' outputs."""
+        """Return the `Stack` for the encoder or decoder, or None if it has to be called.
+
+        It has to be called for gradients, a hook or its layers' outputs.
+        """
         if not gate.allows(FastPath.PREPARED, self) or records_layers(self.config, options):
             return None
         return stack_of(self, module, x)
@@ -61,17 +64,17 @@ def mask_or_ones(pixel_values: Tensor, pixel_mask: Tensor | None) -> Tensor:
 
 
 def select(tensor: Tensor, indices: Tensor) -> Tensor:
-    """[B,S,C], [B,K] -> [B,K,C]."""
+    """Gather the rows at `indices` for each image: [B,S,C], [B,K] -> [B,K,C]."""
     return tensor.gather(1, indices[..., None].expand(-1, -1, tensor.shape[-1]))
 
 
 def tokens(maps: list[Tensor]) -> Tensor:
-    """Levels of [B,C,h,w] -> [B,S,C]."""
+    """Flatten and concatenate levels of [B,C,h,w] into [B,S,C]."""
     return torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
 
 
 def box_logits_of(boxes: Tensor) -> Tensor:
-    """transformers' `inverse_sigmoid`, in one step."""
+    """Return transformers' `inverse_sigmoid` of the boxes, in one step."""
     return boxes.logit(1e-5)
 
 
@@ -84,7 +87,7 @@ class Pyramid(NamedTuple):
 
 
 class PaddedPyramidForward(OwnForward):
-    """Deformable DETR and the Grounding DINOs: attention over all levels of a padded image."""
+    """Base for forwards that attend over all levels of a padded image: Deformable DETR and the Grounding DINOs."""
 
     def _pyramid(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, projections: Any) -> Pyramid:
         pixel_mask = mask_or_ones(pixel_values, pixel_mask)
@@ -117,12 +120,12 @@ class PaddedPyramidForward(OwnForward):
         )
 
     def get_valid_ratio(self, mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[B,2]: the share of a level's width and height that is not padding."""
+        """Return the share of a level's width and height that is not padding, as [B,2]."""
         width, height = mask[:, 0, :].sum(1), mask[:, :, 0].sum(1)
         return torch.stack([width.to(widened(dtype)) / mask.shape[2], height.to(widened(dtype)) / mask.shape[1]], -1)
 
     def _proposals(self: Any, memory: Tensor, padding: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
-        """Features to score, and box logits that are infinite where a box leaves the image."""
+        """Return the features to score, and anchor logits that are infinite on padding and at the image's edge."""
         extents = unpadded_extents(~padding, shapes)
         logits, inside = anchor_logits(shapes, extents, memory.device, widened(memory.dtype))
         unusable = padding[..., None] | ~inside

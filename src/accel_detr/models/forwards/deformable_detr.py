@@ -53,7 +53,7 @@ class DeformableDetrForward(PaddedPyramidForward):
         )
 
     def _queries(self: Any, memory: Tensor, pyramid: Pyramid) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        """With their positions and reference points, and the first stage's outputs."""
+        """Return the decoder's queries, their positions and reference points, and the first stage's outputs."""
         if not self.config.two_stage:
             positions, queries = self.query_position_embeddings.weight.expand(memory.shape[0], -1, -1).chunk(2, -1)
             return queries, positions, widen(self.reference_points(positions)).sigmoid(), {}
@@ -128,7 +128,7 @@ class DeformableDetrForward(PaddedPyramidForward):
 
 
 def _moved(references: Tensor, steps: Tensor) -> Tensor:
-    """A box, from a reference point or box and a head's step in logits."""
+    """Return the boxes that result from adding a head's steps, in logits, to reference points or boxes."""
     logits = box_logits_of(references)
     if references.shape[-1] == 4:
         return (steps + logits).sigmoid()
@@ -136,7 +136,10 @@ def _moved(references: Tensor, steps: Tensor) -> Tensor:
 
 
 class LastLayerHeads(Override):
-    """The detector without labels. Stock runs the heads of every decoder layer, and returns only the last."""
+    """Runs only the last decoder layer's heads, in inference without labels.
+
+    Stock runs the heads of every decoder layer, and returns only the last.
+    """
 
     _output_class: ClassVar[Any]
 

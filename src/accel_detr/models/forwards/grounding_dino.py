@@ -16,9 +16,10 @@ from accel_detr.models.layers.attention import additive_mask
 
 
 def phrase_structure(separators: Tensor) -> tuple[Tensor, Tensor]:
-    """[B,T], true at [CLS], "." and the like -> which tokens share a phrase [B,T,T], and their places in it [B,T].
+    """Return which tokens share a phrase [B,T,T], and their positions in it [B,T].
 
-    A phrase ends with a separator. The first and the last token end none, so they and any tail stand alone.
+    `separators` [B,T] is true at [CLS], "." and the like. A phrase ends with a separator. The first and the last token
+    end none, so they and any tail stand alone.
     """
     index = torch.arange(separators.shape[1], device=separators.device)
     phrase = separators.int().cumsum(1) - separators.int()
@@ -128,7 +129,7 @@ class GroundingDinoForward(PaddedPyramidForward):
 
 
 class PhraseLoss(Override):
-    """The detector with padded labels. Stock finds the prompt's phrases on the host."""
+    """Runs the detector and its loss on padded labels, finding the prompt's phrases on the device, not the host."""
 
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
@@ -163,7 +164,7 @@ class PhraseLoss(Override):
         return self._output_class(logits=logits[-1], pred_boxes=boxes[-1], **own, **inner)
 
     def _phrase_of_each(self: Any, input_ids: Tensor) -> Tensor:
-        """[B,T]: a token's phrase, counted from 0. -1 for separators."""
+        """Return each token's phrase [B,T], counted from 0, or -1 for a separator."""
         separators = torch.stack([input_ids == i for i in self._separator_ids]).any(0)
         starts = ~separators & torch.cat([torch.zeros_like(separators[:, :1]), separators[:, :-1]], 1)
         return (starts.int().cumsum(1) - 1).masked_fill(separators, -1)

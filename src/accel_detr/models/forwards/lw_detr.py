@@ -60,7 +60,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
         )
 
     def _propose(self: Any, group: int, memory: Tensor, anchors: Tensor, unusable: Tensor) -> tuple[Tensor, Tensor]:
-        """The features and boxes of the positions that score best."""
+        """Return the features and boxes of the positions that score best for this group."""
         features = self.enc_output_norm[group](self.enc_output[group](memory))
         scores = self.enc_out_class_embed[group](features).masked_fill(unusable, -math.inf)
         best = torch.topk(scores.max(-1).values, self.num_queries, dim=1)[1]
@@ -70,7 +70,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
         return chosen, _moved(select(anchors.expand(best.shape[0], -1, -1), best), steps)
 
     def _anchors(self, shapes: Shapes, visible: Tensor | None, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Boxes [B,S,4], where they are of no use [B,S,1], and the unpadded share of each level [B,L,2]."""
+        """Return the anchor boxes [B,S,4], which are unusable [B,S,1], and each level's unpadded share [B,L,2]."""
         device, dtype = memory.device, widened(memory.dtype)
 
         def make(visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,7 +107,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
 
 
 def _moved(boxes: Tensor, steps: Tensor) -> Tensor:
-    """Centres move in units of a box's size, and sizes by a factor."""
+    """Return the boxes moved by `steps`: centres in units of a box's size, and sizes by a factor."""
     centres, sizes = boxes[..., :2], boxes[..., 2:]
     with without_autocast(boxes.device):
         return torch.cat([torch.addcmul(centres, steps[..., :2], sizes), steps[..., 2:].exp() * sizes], -1)

@@ -13,7 +13,7 @@ from accel_detr.models.layers.positions import is_free
 
 class OmDetDecoder(Float32Anchors):
     def _get_decoder_input(self: Any, memory: Tensor, shapes: Any, classes: Tensor, *denoising: Any) -> Any:
-        """For an exporter: stock fixes the batch size here."""
+        """Select the decoder's queries and boxes, keeping the batch size dynamic for an exporter. Stock fixes it."""
         if self.training or not is_free(memory.shape[0]):
             return super()._get_decoder_input(memory, shapes, classes, *denoising)  # type: ignore[misc]
         anchors, inside = self.generate_anchors(shapes, device=memory.device, dtype=memory.dtype)

@@ -72,7 +72,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
         )
 
     def _encode(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
-        """The encoder's output, and its maps."""
+        """Run the backbone and the encoder. Return the encoder's output and its feature maps."""
         stages = feature_maps(self.backbone, pixel_values)
         if stages is None:
             stages = [stage[0] for stage in self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))]
@@ -81,7 +81,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
         return encoded, encoded.last_hidden_state
 
     def _anchors(self, shapes: Shapes, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Their logits, and 1 where they are clear of the image's edge."""
+        """Return the anchors' logits, and a mask that is 1 where they are clear of the image's edge."""
 
         def make() -> tuple[Tensor, Tensor]:
             logits, inside = anchor_logits(shapes, shapes, memory.device, widened(memory.dtype))

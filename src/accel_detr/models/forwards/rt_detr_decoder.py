@@ -18,7 +18,7 @@ _LARGEST_FP16 = 65504
 
 
 def decode(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
-    """The outputs of a decoder that has its heads."""
+    """Run a decoder that has its class and box heads, and return its outputs by name."""
     by_distribution = hasattr(decoder, "integral")
     return (_by_distributions if by_distribution else _by_steps)(stack, decoder, x, stack.narrow(memory), shapes, boxes)
 
@@ -28,7 +28,7 @@ def _stacked(layers: list[Tensor], dim: int = 1) -> Tensor:
 
 
 def _by_steps(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
-    """RT-DETR moves each box by a step in logits."""
+    """Run RT-DETR's decoder, in which each layer moves the boxes by a step in logits."""
     returned, states, all_boxes = stack.normed_type(x), [], []
     for layer, box_head in zip(decoder.layers, decoder.bbox_embed, strict=False):
         positions = blocks.head(stack, decoder.query_pos_head, boxes)
@@ -50,7 +50,10 @@ def _by_steps(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Sha
 def _by_distributions(
     stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor
 ) -> dict[str, Any]:
-    """D-FINE and DEIMv2 predict a first box once, and then refine a distribution of each side's distance from it."""
+    """Run the decoder of D-FINE or DEIMv2.
+
+    It predicts a first box once, and then refines a distribution of each side's distance from it.
+    """
     limit = _LARGEST_FP16 if type(decoder).__name__.startswith("DFine") else math.inf
     returned, outputs = stack.normed_type(x, decoder.layers[0].final_layer_norm), {}
     states: list[Tensor] = []
@@ -82,7 +85,7 @@ def _by_distributions(
 
 
 def _moves_of_bins(decoder: Any) -> Tensor:
-    """[4*bins,4]: how each bin of the left, top, right and bottom side changes a box, in units of its size."""
+    """Return how each bin of the left, top, right and bottom side changes a box [4*bins,4], in units of its size."""
     scale = widen(decoder.reg_scale.detach())
     weighting = sys.modules[decoder.__module__].weighting_function
     outwards = weighting(decoder.max_num_bins, widen(decoder.up.detach()), scale) / scale.abs()

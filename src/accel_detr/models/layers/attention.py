@@ -19,12 +19,15 @@ Attended = tuple[Tensor, Tensor | None]
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """Finite, so that a row with nothing visible gives no NaN."""
+    """Turn a boolean mask into an additive one. It is finite, so that a row with nothing visible gives no NaN."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
 
 
 def key_padding_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """[B,K] -> [B,1,1,K]. Its rows start on multiples of 16, or CUDA's attention would copy it in every layer."""
+    """Turn `visible` [B,K] into an additive mask [B,1,1,K].
+
+    Its rows start on multiples of 16, or CUDA's attention would copy it in every layer.
+    """
     keys = visible.shape[1]
     return additive_mask(F.pad(visible.bool(), (0, -keys % 16)), dtype)[:, None, None, :keys]
 
@@ -35,7 +38,10 @@ class FusedAttention(Override):
     def _attend_heads(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, dropout: float, want_weights: Any
     ) -> Attended:
-        """[B,H,Q,D], [B,H,K,D], [B,H,K,E] -> [B,Q,H,E], and the weights if they are wanted."""
+        """Return the attention output [B,Q,H,E], and the weights if they are wanted.
+
+        `query` is [B,H,Q,D], `key` [B,H,K,D] and `value` [B,H,K,E].
+        """
         if mask is not None and mask.dtype == torch.bool:
             mask = additive_mask(mask, value.dtype)
         elif mask is not None and mask.dtype != value.dtype:
@@ -109,7 +115,7 @@ class HandwrittenAttention(FusedAttention):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, heads: int, mask: Tensor | None, want_weights: Any
     ) -> Attended:
-        """[B,Q,H*D], [B,K,H*D], [B,K,H*E] -> [B,Q,H*E]."""
+        """Split into heads and attend: [B,Q,H*D], [B,K,H*D], [B,K,H*E] -> [B,Q,H*E], and the weights if wanted."""
         rate: Any = self.attention_dropout if hasattr(self, "attention_dropout") else self.dropout
         query, key, value = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (query, key, value))
         output, weights = self._attend_heads(
@@ -170,7 +176,10 @@ class DabAttention(HandwrittenAttention):
 
 
 class DabSelfAttentionBlock(Override):
-    """Stock always asks its attention for weights, which rules the fused kernel out."""
+    """DAB-DETR's decoder self-attention block, which asks for attention weights only when they are needed.
+
+    Stock always asks for them, which rules the fused kernel out.
+    """
 
     def forward(
         self: Any,

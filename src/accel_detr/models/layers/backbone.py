@@ -14,7 +14,10 @@ from accel_detr.engine.overrides import Override
 
 
 class KeepsNaN(Override):
-    """Fused ReLUs turn NaN into 0, so a broken image would get plausible boxes where stock gives NaN."""
+    """A backbone that carries a NaN in an image through to its last feature map.
+
+    Fused ReLUs turn NaN into 0, so a broken image would get plausible boxes where stock gives NaN.
+    """
 
     def forward(self, pixel_values: Tensor, *args: Any, **kwargs: Any) -> Any:
         stages = super().forward(pixel_values, *args, **kwargs)
@@ -33,13 +36,13 @@ def with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:
 
 
 def feature_maps(backbone: Any, pixel_values: Tensor) -> list[Tensor] | None:
-    """A `ConvEncoder`'s maps without a mask for each, in inference. None if it has to be called."""
+    """Return a `ConvEncoder`'s feature maps without their masks, in inference, or None if it has to be called."""
     maps = _run_inside(backbone, pixel_values, last_only=False)
     return maps and [*maps[:-1], with_nan_of(pixel_values, maps[-1])]
 
 
 def last_feature_map(backbone: Any, pixel_values: Tensor) -> Tensor | None:
-    """The caller sees to `with_nan_of`."""
+    """Return the backbone's last feature map, or None if it has to be called. The caller must apply `with_nan_of`."""
     maps = _run_inside(backbone, pixel_values, last_only=True)
     return None if maps is None else maps[-1]
 

@@ -17,7 +17,7 @@ _ACTIVATIONS = ("activation_fn", "act", "activation")
 
 
 def records_layers(config: Any, options: Mapping[str, Any]) -> bool:
-    """Whether the caller wants what single layers return, so that each has to be called."""
+    """Tell whether the caller wants each layer's attentions or hidden states, so that the layers must be called."""
     flags = [getattr(config, name, None) if options.get(name) is None else options[name] for name in _RECORDS]
     return any([flag is not None and flag is not False for flag in flags])  # noqa: C419
 
@@ -27,7 +27,7 @@ def _part(module: Any, *names: str) -> Any:
 
 
 def attend(stack: Stack, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """From the projections [B,Q,C], [B,K,C] and [B,K,C] on."""
+    """Run attention and its output projection, given the projected query [B,Q,C], key and value [B,K,C]."""
     if key.dtype != stack.dtype or query.dtype != stack.dtype or value.dtype != stack.dtype:  # int8 may narrow some
         query, value = query.to(key.dtype), value.to(key.dtype)
         mask = None if mask is None else mask.to(key.dtype)
@@ -39,7 +39,7 @@ def attend(stack: Stack, attention: Any, query: Tensor, key: Tensor, value: Tens
 def self_attention(
     stack: Stack, attention: Any, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
-    """Positions are added to queries and keys, but not to values."""
+    """Run self-attention on `x`. Positions are added to queries and keys, but not to values."""
     x = stack.narrow(x)
     if positions is None:
         query, key, value = stack.linears(x, attention.q_proj, attention.k_proj, attention.v_proj, is_private=True)
@@ -50,7 +50,7 @@ def self_attention(
 
 
 def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
-    """A feed-forward block without its residual, a prediction head or a lone linear layer."""
+    """Run a feed-forward block without its residual, a prediction head or a lone linear layer."""
     if not type(module).__module__.startswith("transformers."):  # such as a Sequential of the user's
         return stack.linear(x, module)
     activation: Any = next((getattr(module, name) for name in _ACTIVATIONS if hasattr(module, name)), None)
@@ -66,7 +66,7 @@ def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
 
 
 def head(stack: Stack, module: Any, x: Tensor) -> Tensor:
-    """As `Float32Head` runs it."""
+    """Run a prediction head as `Float32Head` does: in the dtype of its weights, with autocast off."""
     with without_autocast(x.device):
         return mlp(stack.exact, module, stack.exact.narrow(x))
 
@@ -77,7 +77,7 @@ def end_of_layer(stack: Stack, layer: Any, x: Tensor, dtype: torch.dtype | None,
 
 
 def encoder_layer(stack: Stack, layer: Any, x: Tensor, attended: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """What follows its attention."""
+    """Run the part of an encoder layer that follows its attention, whose output is `attended`."""
     return end_of_layer(stack, layer, stack.norm(layer.self_attn_layer_norm, attended, x), dtype)
 
 
@@ -101,7 +101,7 @@ def decoder_layer(
 
 
 def sampling(stack: Stack, memory: Tensor, visible: Tensor | None, references: Tensor, shapes: Any) -> CrossAttention:
-    """Deformable attention to `memory`."""
+    """Return a function that runs a layer's deformable attention to `memory`."""
     return lambda attention, queries: attention._attend(
         queries, memory, visible, references, shapes, shapes, stack.linears, keeps_weights=False
     )[0]

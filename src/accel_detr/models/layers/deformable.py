@@ -30,7 +30,7 @@ def _call(x: Tensor, *layers: Any) -> list[Tensor]:
 
 
 class DeformableAttention(Override):
-    """The same number of points on each level, placed around a point or within a box."""
+    """Deformable attention with the same number of points on each level, placed around a point or within a box."""
 
     summary = "deformable attention layers"
 
@@ -93,14 +93,14 @@ class DeformableAttention(Override):
         return self._project(result[0], "output_proj", linears), result[1]
 
     def _call_core(self: Any, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
-        """transformers' own sampling module, with the arguments that it gets there."""
+        """Call transformers' own sampling module, with the arguments that the stock layer gives it."""
         sizes, grid = level_sizes(shapes, value.device), (self.n_levels, self.n_points)
         starts = sizes.prod(1).cumsum(0) - sizes.prod(1)
         points = locations.unflatten(3, grid), weights.unflatten(3, grid)
         return self.attn(widen(value), sizes, shapes, starts, *points, self.im2col_step).to(value.dtype)
 
     def _project(self, x: Tensor, name: str, linears: Linears) -> Tensor:
-        """D-FINE has no value and output projections."""
+        """Apply the named projection if the layer has it. D-FINE has no value and output projections."""
         return linears(x, getattr(self, name))[0] if hasattr(self, name) else x
 
     def _sample(self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
@@ -108,14 +108,17 @@ class DeformableAttention(Override):
         return backend.deformable_attention(value, shapes, locations, weights, self._points(), self._is_discrete())
 
     def _should_sample_first(self, memory: Tensor, scores: Tensor) -> bool:
-        """Whether so few points are read, as in a decoder, that projecting every pixel would be the larger work."""
+        """Tell whether so few points are read, as in a decoder, that projecting every pixel would be more work."""
         if not is_plain_linear(getattr(self, "value_proj", None)) or self._runtime.kernel_problem:
             return False
         in_float32 = compute_dtype(memory.device, memory.dtype) == torch.float32
         return in_float32 and scores.numel() * _SAMPLE_COST < memory.numel()
 
     def _sample_then_project(self: Any, memory: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
-        """Sampling and projecting are both linear, so they commute. Each head samples all the channels."""
+        """Sample `memory`, and then apply the value projection to the samples.
+
+        Sampling and projecting are both linear, so they commute. Each head samples all the channels.
+        """
         weight, bias, heads = self.value_proj.weight, self.value_proj.bias, self.n_heads
         points = (shapes, locations.flatten(1, 2)[:, :, None], weights.flatten(1, 2)[:, :, None])  # [B,Q*H,1,...]
         sampled = self._sample(memory[:, :, None], *points).view(-1, heads, memory.shape[-1])
@@ -135,7 +138,7 @@ class DeformableAttention(Override):
         return mask
 
     def _steps_in_box(self: Any) -> tuple[float, Tensor | None]:
-        """`Placement.scale` and `spread`."""
+        """Return the factors that scale offsets within a box: `Placement.scale` and `Placement.spread`."""
         return 0.5 / self.n_points, None
 
     def _points(self: Any) -> list[int]:
@@ -169,7 +172,7 @@ class Mask2FormerAttention(DeformableAttention):
 
 
 class RTDetrV2Attention(DeformableAttention):
-    """Any number of points on each level, within a box, and optionally without interpolation."""
+    """Deformable attention with any number of points on each level, within a box, optionally without interpolation."""
 
     def _points(self: Any) -> list[int]:
         return self.n_points_list
@@ -192,7 +195,7 @@ class RTDetrV2Attention(DeformableAttention):
 
 
 class DFineAttention(RTDetrV2Attention):
-    """As RT-DETRv2, without the value and output projections."""
+    """RT-DETRv2's deformable attention, without the value and output projections."""
 
     def _points(self: Any) -> list[int]:
         return self.num_points_list

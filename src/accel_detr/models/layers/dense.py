@@ -32,7 +32,7 @@ _HEADS = {f"{prefix}MLPPredictionHead" for prefix in ("RTDetr", "RTDetrV2", "Def
 
 
 def override_for(module: nn.Module) -> type[Override] | None:
-    """Types must match exactly: a subclass may compute anything."""
+    """Return the module's dense-kernel override, or None. Types must match exactly: a subclass may compute anything."""
     kind = getattr(module, "_stock_class", type(module))
     if kind.__name__ in _HEADS and kind.__module__.startswith("transformers.models."):
         return PredictionHead
@@ -40,7 +40,7 @@ def override_for(module: nn.Module) -> type[Override] | None:
 
 
 def kept_in_float(detector: nn.Module, prefix: str) -> set[nn.Module]:
-    """The modules that int8 leaves alone: heads, sampling offsets, and a decoder's attention for its few queries."""
+    """Return the modules that int8 skips: heads, sampling offsets, and a decoder's attention for its few queries."""
     kept: set[nn.Module] = set()
     for path, module in detector.named_modules():
         if isinstance(module, Float32Head) or path.endswith(_ALWAYS_FLOAT):

@@ -21,14 +21,17 @@ _POSITION_NAMES = ("spatial_position_embeddings", "position_embeddings", "object
 
 
 def _dropout(x: Tensor, rate: float, training: bool) -> Tensor:
-    """On a CPU, F.dropout keeps its mask in floats, and this in bytes."""
+    """Apply dropout. On a CPU the mask is kept in bytes, where `F.dropout` keeps it in floats."""
     if not training:
         return x
     return torch.native_dropout(x, rate, True)[0] if x.is_cpu and 0 < rate < 1 else F.dropout(x, rate)
 
 
 class EncoderLayer(Override):
-    """Always clamps, where stock clamps if it finds an infinity. Finite values are the same either way."""
+    """An encoder layer that fuses its steps in inference, and trains without a host read.
+
+    In training it always clamps, where stock clamps if it finds an infinity. Finite values are the same either way.
+    """
 
     summary = "encoder layers that train without host reads"
     shows_stock_signature = True

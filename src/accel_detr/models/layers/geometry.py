@@ -15,26 +15,26 @@ _MARGIN = 0.01
 
 
 def level_sizes(shapes: Shapes, device: torch.device) -> Tensor:
-    """[L,2]. Filled in, because an upload cannot be captured in a graph."""
+    """Return each level's (height, width) as [L,2], filled in on the device: a graph cannot capture an upload."""
     sides = [torch.full((), side, dtype=torch.long, device=device) for shape in shapes for side in shape]
     return torch.stack(sides).view(-1, 2)
 
 
 def anchor_logits(shapes: Shapes, extents: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`anchor_boxes`, before a sigmoid."""
+    """Return the results of `anchor_boxes`, with the boxes as logits."""
     boxes, inside = anchor_boxes(shapes, extents, device, dtype)
     return torch.log(boxes / (1 - boxes)), inside
 
 
 def unpadded_extents(visible: Tensor, shapes: Shapes) -> list[tuple[Tensor, Tensor]]:
-    """[B,S] -> each level's height and width, as [B,1,1]."""
+    """Return each level's unpadded height and width, as [B,1,1] tensors, from the mask `visible` [B,S]."""
     levels = visible.split([height * width for height, width in shapes], 1)
     maps = [level.view(-1, *shape) for level, shape in zip(levels, shapes, strict=True)]
     return [(level[:, :, :1].sum(1, keepdim=True), level[:, :1].sum(2, keepdim=True)) for level in maps]
 
 
 def anchor_boxes(shapes: Shapes, extents: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A box around each pixel [B,S,4], and whether it is clear of the image's edge [B,S,1].
+    """Return a box around each pixel [B,S,4], and whether it is clear of the image's edge [B,S,1].
 
     `extents` gives each level's unpadded (height, width): numbers, or [B,1,1] tensors.
     """
@@ -50,13 +50,13 @@ def anchor_boxes(shapes: Shapes, extents: Any, device: torch.device, dtype: torc
 
 
 def widths_and_heights(owner: Any, shapes: Shapes, like: Tensor) -> Tensor:
-    """[L,2]."""
+    """Return each level's (width, height) as [L,2], with the dtype and device of `like`."""
     key, device = ("sizes", *shapes, like.dtype), like.device
     return constant(owner, key, device, lambda: level_sizes(shapes, device).flip(-1).to(like.dtype))
 
 
 def pixel_centres(owner: Any, shapes: Shapes, like: Tensor) -> list[Tensor]:
-    """For each level, [h*w,2] as (x, y) in pixels."""
+    """Return each level's pixel centres, as [h*w,2] of (x, y) in pixels."""
 
     def make() -> list[Tensor]:
         sides = [[torch.arange(side, dtype=like.dtype, device=like.device) + 0.5 for side in shape] for shape in shapes]
@@ -66,14 +66,14 @@ def pixel_centres(owner: Any, shapes: Shapes, like: Tensor) -> list[Tensor]:
 
 
 class Float32Ratios(Override):
-    """Stock works out the unpadded share of each level in the activations' type."""
+    """Computes the unpadded share of each level in at least fp32. Stock uses the activations' dtype."""
 
     def get_valid_ratio(self, mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         return super().get_valid_ratio(mask, widened(dtype))  # type: ignore[misc]
 
 
 class Float32Proposals(Float32Ratios):
-    """LW-DETR and RF-DETR."""
+    """Computes the encoder proposals of LW-DETR and RF-DETR in at least fp32."""
 
     def gen_encoder_output_proposals(self, features: Tensor, *args: Any) -> tuple[Any, ...]:
         queries, *rest = super().gen_encoder_output_proposals(widen(features), *args)  # type: ignore[misc]
@@ -81,7 +81,7 @@ class Float32Proposals(Float32Ratios):
 
 
 class Float32Anchors(Override):
-    """DEIMv2 and OmDet-Turbo."""
+    """Generates the anchors of DEIMv2 and OmDet-Turbo in at least fp32."""
 
     def generate_anchors(self, *args: Any, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Any:
         return super().generate_anchors(*args, dtype=widened(dtype), **kwargs)  # type: ignore[misc]

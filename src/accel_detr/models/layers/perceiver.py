@@ -30,7 +30,10 @@ class PerceiverPositions(Override):
 
 
 class PerceiverPreprocessor(Override):
-    """Stock counts pixels with NumPy, which breaks a compiled graph and fixes a trace's image size."""
+    """Combines pixels with their learned positions without NumPy.
+
+    Stock counts pixels with NumPy, which breaks a compiled graph and fixes a trace's image size.
+    """
 
     def _build_network_inputs(
         self: Any, inputs: Tensor, network_input_is_1d: bool = True, interpolate_pos_encoding: bool = False

@@ -19,7 +19,10 @@ def _described(features: Tensor, *rest: Any) -> list[Any]:
 
 
 class SinePositions(Override):
-    """Stock accumulates pixel positions in the activations' type. This rounds to that type once, at the end."""
+    """Computes sine position embeddings in at least fp32, and rounds once, at the end.
+
+    Stock accumulates pixel positions in the activations' dtype.
+    """
 
     summary = "position embeddings computed in fp32"
     shows_stock_signature = True
@@ -66,7 +69,10 @@ class LastStagePositions(Override):
 
 
 class TextPositions(Override):
-    """A Grounding DINO encoder layer. 4.55's fp32 embedding promotes half-precision text; 5.x's rounds its input."""
+    """A Grounding DINO encoder layer that embeds text positions in at least fp32, then casts to the text's dtype.
+
+    In transformers 4.55, the fp32 embedding promotes half-precision text; in 5.x, it rounds its input.
+    """
 
     def get_text_position_embeddings(self, text_features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         with without_autocast(text_features.device):
@@ -75,12 +81,12 @@ class TextPositions(Override):
 
 
 def is_free(*sides: Any) -> bool:
-    """Whether an exporter keeps a size open. Stock's `int` and `linspace` would fix it, in silence."""
+    """Tell whether an exporter keeps any of these sizes dynamic. Stock's `int` and `linspace` would silently fix it."""
     return any([isinstance(side, torch.SymInt) for side in sides])  # noqa: C419
 
 
 def grid_sines(rows: int, columns: int, channels: int, temperature: float, device: torch.device) -> Tensor:
-    """[1,rows*columns,channels]: the sines and cosines of the row, then of the column."""
+    """Return a grid's embeddings [1,rows*columns,channels]: the sines and cosines of the row, then of the column."""
     rates = temperature ** -(torch.arange(channels // 4, device=device) / (channels // 4))
     row, column = (torch.arange(side, device=device)[:, None] * rates for side in (rows, columns))
     row, column = torch.broadcast_tensors(row[:, None], column[None])
@@ -88,7 +94,7 @@ def grid_sines(rows: int, columns: int, channels: int, temperature: float, devic
 
 
 class FreeReferencePoints(Override):
-    """Deformable DETR's encoder."""
+    """Deformable DETR's encoder, with reference points that keep the image size dynamic in an export or a trace."""
 
     def get_reference_points(self, shapes: Any, valid_ratios: Tensor, device: torch.device) -> Tensor:
         if not (is_free(*shapes[0]) or torch.jit.is_tracing()):  # a traced linspace of one step gives NaN
@@ -103,7 +109,10 @@ class FreeReferencePoints(Override):
 
 
 class UncachedGridPositions(Override):
-    """The RT-DETR line on 5.x. A process-wide cache makes the first step unlike the rest, and frees what graphs use."""
+    """Builds the RT-DETR line's position embeddings without the process-wide cache of transformers 5.x.
+
+    That cache makes the first step unlike the rest, and frees what graphs use.
+    """
 
     def forward(self: Any, *args: Any, **named: Any) -> Tensor:
         if not is_free(named.get("width"), named.get("height")):

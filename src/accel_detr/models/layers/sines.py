@@ -15,7 +15,7 @@ from accel_detr.reference.deformable import Shapes
 
 
 def sines(owner: Any, angles: Tensor, channels: int, temperature: float) -> Tensor:
-    """[...,N] -> [...,N*channels]: for each angle, its sine and cosine at ever longer wavelengths."""
+    """Embed each angle as its sine and cosine at ever longer wavelengths: [...,N] -> [...,N*channels]."""
 
     def wavelengths() -> Tensor:
         return temperature ** (torch.arange(channels // 2, dtype=angles.dtype, device=angles.device) * 2 / channels)
@@ -27,7 +27,7 @@ def sines(owner: Any, angles: Tensor, channels: int, temperature: float) -> Tens
 
 
 class Grid(NamedTuple):
-    """Of all levels' pixels. Without padding, the batch is 1."""
+    """The position embeddings and padding of all levels' pixels. Without padding, the batch is 1."""
 
     positions: Tensor  # [B,S,C]
     visible: Tensor  # [B,S]
@@ -41,7 +41,10 @@ def is_plain_sine(embedding: Any) -> bool:
 def grid_of(
     embedding: Any, pixel_mask: Tensor | None, shapes: Shapes, shift: float, device: torch.device, dtype: torch.dtype
 ) -> Grid:
-    """Pixels are counted along each column and row, less `shift`, as a share of the pixels that are not padding."""
+    """Return the sine position embeddings and the padding for levels of these shapes.
+
+    Pixels are counted along each column and row, less `shift`, as a share of the pixels that are not padding.
+    """
     channels = getattr(embedding, "num_position_features", None) or embedding.embedding_dim
 
     def make(mask: Tensor) -> Grid:

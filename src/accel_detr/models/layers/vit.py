@@ -15,7 +15,10 @@ from accel_detr.reference.norm import SummedNorm
 
 
 def _attention_of(layer: nn.Module) -> Any:
-    """In the form that it has now. Releases such as 5.17 spread it over two modules, under other names."""
+    """Return the layer's attention with `q_proj`, `k_proj`, `v_proj` and `o_proj` in one object, where possible.
+
+    Releases such as 5.17 spread it over two modules, under other names.
+    """
     outer: Any = getattr(layer, "attention", None)
     inner, output = getattr(outer, "attention", None), getattr(outer, "output", None)
     if torch.compiler.is_compiling() or inner is None or not (hasattr(inner, "query") and hasattr(output, "dense")):
@@ -27,7 +30,10 @@ def _attention_of(layer: nn.Module) -> Any:
 
 
 class Dinov2Layer(Override):
-    """Attends within each window, or over all of an image's windows. Its residual stream keeps its type."""
+    """A ViT layer that attends within each window, or over all of an image's windows.
+
+    Its residual stream keeps its dtype.
+    """
 
     shows_stock_signature = True
 
@@ -65,7 +71,7 @@ def _add_scaled(x: Tensor, y: Tensor, gain: Tensor) -> Tensor:
 
 
 class ChannelNorm(Override):
-    """The projector's norm over a map's channels. A GPU's autocast would first copy the map to fp32."""
+    """The projector's layer norm over a map's channels, fused. A GPU's autocast would first copy the map to fp32."""
 
     def forward(self: Any, features: Tensor) -> Tensor:
         stack = stack_of(self, self, features) if self.data_format == "channels_first" else None
@@ -78,7 +84,7 @@ class ChannelNorm(Override):
 
 
 class ResizedPositions(Override):
-    """Stock resizes the learned positions in every call."""
+    """Caches the resized learned positions in inference. Stock resizes them in every call."""
 
     def interpolate_pos_encoding(self, embeddings: Tensor, height: int, width: int) -> Tensor:
         resize: Any = super().interpolate_pos_encoding  # type: ignore[misc]
@@ -90,7 +96,10 @@ class ResizedPositions(Override):
 
 
 class RotaryPositions(Override):
-    """DINOv3 takes its grid from a process-wide cache, which may free it while a graph still reads it."""
+    """Caches DINOv3's rotary embeddings among the model's own constants.
+
+    Stock takes its grid from a process-wide cache, which may free it while a graph still reads it.
+    """
 
     def forward(self, pixel_values: Tensor) -> Any:
         key, embed = (*pixel_values.shape[2:], pixel_values.dtype), super().forward
