@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import subprocess
 import sys
+from functools import partial
 
 import peft
 import pytest
@@ -75,3 +76,48 @@ def test_a_wrapper_stays_around_its_model(duplicate):
     twin, inputs = duplicate(model.eval()), padded_batch(model)
     assert (type(twin), accel_detr.explain(twin).backend) == (type(model), "cpu")
     torch.testing.assert_close(twin(**inputs).logits, model(**inputs).logits, rtol=0, atol=1e-4)
+
+
+class Watcher:
+    def __init__(self, model):
+        self.model = model
+
+    def hook(self, *_):
+        return None
+
+    def around(self, forward, **inputs):
+        return forward(**inputs)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(**padded_batch(model)).logits
+
+
+@pytest.mark.parametrize("name", ["model.encoder", "model.encoder.layers", "bbox_predictor"])
+def test_a_part_that_leads_back_to_the_model_may_come_first(name):
+    model = model_pair()[1]
+    part = model.get_submodule(name)
+    list(part.modules())[-1].register_forward_hook(Watcher(model).hook)
+    opened_part, opened = pickle.loads(pickle.dumps([part, model]))
+    assert (opened.get_submodule(name) is opened_part, overrides_in(opened)) == (True, overrides_in(model))
+    assert (type(opened_part), torch.equal(logits(opened), logits(model))) == (type(part), True)
+
+
+@pytest.mark.filterwarnings("error::accel_detr.Notice")
+@pytest.mark.usefixtures("half_hardware")
+def test_a_wrapper_around_the_forward_keeps_the_precision():
+    stock, model = model_pair("detr-native", precision="bf16")
+    model.forward = partial(Watcher(model).around, model.forward)
+    opened = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model))))
+    assert (torch.equal(logits(opened), logits(model)), torch.equal(logits(opened), logits(stock))) == (True, False)
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_a_model_inside_another_stays_as_it_was(is_optimized):
+    student = model_pair()[1]
+    student.teacher = model_pair("rt-detr", "reference")[is_optimized]
+    opened = pickle.loads(pickle.dumps(student))
+    assert overrides_in(opened) == overrides_in(student)
+    assert accel_detr.explain(opened).backend == "cpu"
+    assert not is_optimized or accel_detr.explain(opened.teacher).backend == "reference"

@@ -1,6 +1,8 @@
 """Lets pickles of 0.1.0 and before find the private classes that they name. `pickles.py` then puts those aside."""
 
 import sys
+from functools import partial
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 RETIRED_MODULES = frozenset(
     f"accel_detr.{path}"
     for path in (
+        "data",
         "engine.dense",
         "engine.override",
         "models.attention",
@@ -30,6 +33,13 @@ RETIRED_MODULES = frozenset(
     )
 )
 
+#: Those whose classes a pickled `Detector` goes on using, each with its new path.
+MOVED_MODULES = {
+    "accel_detr.data.resizing": "accel_detr.media.resizing",
+    "accel_detr.models.preprocessing": "accel_detr.checkpoints.preprocessing",
+    "accel_detr.models.readout": "accel_detr.checkpoints.readout",
+}
+
 
 def _blank(overrides: tuple[type, ...], stock: type) -> Any:
     from accel_detr.pickles import blank_module
@@ -48,7 +58,7 @@ def _placeholder(name: str) -> Any:
 
 class _RetiredModules:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in RETIRED_MODULES:
+        if name not in RETIRED_MODULES and name not in MOVED_MODULES:
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
@@ -56,7 +66,10 @@ class _RetiredModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _placeholder
+        if module.__name__ in MOVED_MODULES:
+            vars(module)["__getattr__"] = partial(getattr, import_module(MOVED_MODULES[module.__name__]))
+        else:
+            vars(module)["__getattr__"] = _placeholder
 
 
 def install() -> None:

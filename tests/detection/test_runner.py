@@ -69,3 +69,11 @@ def test_numpys_integers_are_whole_numbers(checkpoint):
         for kind in (int, np.int64)
     )
     assert other([photo()] * 3, size=np.int32(96))[2].to_json() == plain([photo()] * 3, size=96)[2].to_json()
+
+
+def test_another_model_can_be_assigned(detector, checkpoint):
+    other = Detector.from_pretrained(checkpoint, threshold=0)
+    torch.nn.init.normal_(other.model.class_labels_classifier.weight)
+    before = detector(photo()).to_json()
+    detector.model = other.model
+    assert detector(photo()).to_json() == other(photo()).to_json() != before

@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import accel_detr
+from tests.released.make_pickled_detector import PIXELS, file_of
 from tests.released.make_stored_files import DETECT, FOLDER, some_pixels
 from tests.support.photos import save_photos
 
@@ -29,6 +30,15 @@ def test_a_pickled_model_is_still_optimized_and_can_be_restored(name, tolerance)
     labels = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]])}]
     assert pickle.loads(pickle.dumps(model))(some_pixels(), labels=labels).loss.isfinite()
     assert_close(accel_detr.restore(model)(some_pixels()).logits, stored["logits"], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("commit", ["19328ee", "c0f9772"])
+def test_a_pickled_detector_finds_what_it_found(commit):
+    stored = pickle.loads(lzma.decompress(file_of(commit).read_bytes()))
+    for detector in (stored["detector"], pickle.loads(pickle.dumps(stored["detector"]))):
+        (result,) = detector([PIXELS])
+        distances = torch.cdist(torch.tensor(stored["boxes"]), torch.from_numpy(result.boxes), p=torch.inf)
+        assert (len(result), distances.amin(1).max() < 0.01) == (len(stored["boxes"]), True)
 
 
 def test_a_cut_off_journal_is_completed_with_its_own_settings_only(cli, tmp_path, monkeypatch):

@@ -182,7 +182,9 @@ def files_of(source: Location) -> list[Path]:
         "pytorch_model*",
         "tokenizer.json",
         "*_tokens*.json",
-        "vocab.json",
+        "vocab.*",
+        "merges.txt",
+        "adapter_model.bin",
         "run.json",
     )
     return [path for kind in kinds for path in Path(source).expanduser().glob(kind)]

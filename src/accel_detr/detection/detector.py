@@ -114,8 +114,7 @@ class Detector:
         workers = whole_number("workers", workers)
         max_pixels = whole_number("max_pixels", max_pixels)
         self.tile = whole_number("tile", tile)
-        self.model: Any = find_detector(model)[0]
-        self._runner = Runner(self.model)
+        self.model = find_detector(model)[0]
         self._prompted = PROMPTED.get(scoring_of(self.model))
         self._tokenizer = getattr(processor, "tokenizer", None)
         if self._prompted and self._tokenizer is None:
@@ -173,6 +172,21 @@ class Detector:
         detector = cls(model, processor, **options)
         detector.model_version = checkpoint.version
         return detector
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "model" in state:  # pickled by 0.1.0 or before
+            self.model = vars(self).pop("model")
+            for name, default in (("tile", None), ("keep_images", None), ("keep_query", False), ("insecure", False)):
+                vars(self).setdefault(name, default)
+
+    @property
+    def model(self) -> Any:
+        return self._runner.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._runner = Runner(model)
 
     @property
     def takes_prompts(self) -> bool:
