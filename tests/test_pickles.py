@@ -15,7 +15,7 @@ import torch
 import accel_detr
 from accel_detr.engine.overrides import Override
 from tests.support.checks import assert_same_outputs
-from tests.support.tiny import cases, model_pair, padded_batch
+from tests.support.tiny import V5, cases, model_pair, padded_batch
 
 
 def overrides_in(model):
@@ -25,6 +25,8 @@ def overrides_in(model):
 @cases("detr", "deformable-two-stage", "rt-detr", "d-fine")
 @torch.no_grad()
 def test_it_names_nothing_of_ours_but_the_function_that_opens_it(case):
+    if not V5 and case in ("rt-detr", "d-fine"):
+        pytest.skip("in transformers 4.55 the stock model cannot be pickled either")
     model = model_pair(case)[1]
     expected = model(**padded_batch(model)).logits
     stored = pickle.dumps(model, protocol=3)  # which spells each name out
@@ -116,7 +118,7 @@ def test_a_wrapper_around_the_forward_keeps_the_precision():
 @pytest.mark.parametrize("is_optimized", [False, True])
 def test_a_model_inside_another_stays_as_it_was(is_optimized):
     student = model_pair()[1]
-    student.teacher = model_pair("rt-detr", "reference")[is_optimized]
+    student.teacher = model_pair("rt-detr" if V5 else "deformable", "reference")[is_optimized]
     opened = pickle.loads(pickle.dumps(student))
     assert overrides_in(opened) == overrides_in(student)
     assert accel_detr.explain(opened).backend == "cpu"

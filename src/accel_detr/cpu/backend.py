@@ -58,6 +58,9 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self._dense_kernels = _wants_dense_kernels()
 
+    def __reduce__(self) -> tuple[type["CpuBackend"], tuple[()]]:
+        return type(self), ()  # a copy chooses its kernels again
+
     def limitations(self) -> list[str]:
         problem = onednn.onednn_problem(torch.float32)
         if problem is None:
