@@ -1,9 +1,7 @@
 """`Detector`: images in, boxes out."""
 
-import difflib
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +18,7 @@ from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
 from accel_detr.common.validation import whole_number
+from accel_detr.detection.classes import Classes, label_ids_of, phrases_of
 from accel_detr.detection.devices import Device, move_optimized, move_to
 from accel_detr.detection.preparing import is_one_image, map_pages, take
 from accel_detr.detection.results import Detections
@@ -27,7 +26,6 @@ from accel_detr.detection.runner import Item, Request, Runner
 from accel_detr.detection.tiles import detect_in_tiles
 from accel_detr.detection.videos import VideoDetector, VideoOptions
 from accel_detr.errors import InputError
-from accel_detr.labels.class_names import ids_named
 from accel_detr.media.finding import find_sources, names_several
 from accel_detr.media.levels import checked_levels
 from accel_detr.media.source import Source, told_apart
@@ -35,10 +33,6 @@ from accel_detr.media.urls import UrlOptions
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
 from accel_detr.runs.parallel import available_cores, map_in_started_batches
-
-#: What models call the ids that their data set lacks.
-_UNUSED = re.compile(r"(?i)n/a|none|_*background_*")
-Classes = str | Sequence[str | int] | None
 
 
 class CallOptions(TypedDict, total=False):
@@ -373,23 +367,11 @@ class Detector:
     def _readout_for(self, classes: Classes) -> tuple[Readout, list[int] | None]:
         """Return the readout, and the label ids to keep."""
         if self._prompted:
-            return self._prompted(self.model, self._tokenizer, self._phrases_of(classes)), None
+            phrases = phrases_of(classes, self.model.config.id2label)
+            return self._prompted(self.model, self._tokenizer, phrases), None
         readout = Readout(self.model)
         readout.least_candidates = self.least_candidates
-        if classes is None:
-            return readout, None
-        names = [classes] if isinstance(classes, str) else classes
-        return readout, [number for name in names for number in _ids_of(name, readout.names)]
-
-    def _phrases_of(self, classes: Classes) -> list[str]:
-        if classes is None:  # a fine-tuned model has its own
-            phrases = [name for name in self.model.config.id2label.values() if not name.startswith("LABEL_")]
-        else:
-            texts = classes.split(".") if isinstance(classes, str) else classes  # as in "a cat. a dog."
-            phrases = [str(text).strip() for text in texts if str(text).strip()]
-        if not phrases:
-            raise InputError("This model finds what you name. Pass classes=['a cat', 'a dog'] (--classes).")
-        return phrases
+        return readout, label_ids_of(classes, readout.names)
 
 
 def _is_video(image: Any) -> bool:
@@ -401,18 +383,3 @@ def _checked(results: Iterable[Detections], errors: str) -> Iterator[Detections]
         if result.error and errors == "raise":
             raise InputError(result.error)
         yield result
-
-
-def _ids_of(name: str | int, names: dict[int, str]) -> list[int]:
-    ids = ids_named(name.strip(), names) if isinstance(name, str) else []
-    if not ids and str(name).strip().isdecimal() and int(name) in names:
-        if _UNUSED.fullmatch(names[int(name)]):
-            used = [f"{number} is {label!r}" for number, label in sorted(names.items()) if not _UNUSED.fullmatch(label)]
-            raise InputError(f"This model does not use the id {name}. In it, {', '.join(used[:3])}. Name the class.")
-        return [int(name)]
-    if not ids:
-        known = sorted(set(names.values()))
-        close = difflib.get_close_matches(str(name), known, n=3)
-        advice = f"Did you mean {' or '.join(map(repr, close))}?" if close else f"It has: {', '.join(known)}."
-        raise InputError(f"The model has no class {name!r}. {advice}")
-    return ids

@@ -30,8 +30,6 @@ from accel_detr.media.images import read_header
 
 _KEPT = ("id", "image_id", "category_id", "bbox", "area", "iscrowd", "ignore")
 _IS_BRUSHED, _ROTATION, _IS_POLYGON = "accel_detr.is_brushed", "accel_detr.rotation", "accel_detr.is_polygon"
-#: A larger file is not parsed only to list its pictures.
-_QUICK_BYTES = 50 * 10**6
 
 
 def layout_of(path: Path, reading: Reading) -> Layout:
@@ -65,9 +63,8 @@ def part_of(file: Path, folders: list[Path], reading: Reading, root: Path = Path
 
     def pictures() -> list[str]:
         with contextlib.suppress(InputError, KeyError, TypeError):
-            if file.stat().st_size <= _QUICK_BYTES:
-                names = [str(entry["file_name"]) for entry in read_json(file, _slimmed)["images"]]
-                return list(filter(None, (find_image(folders, name) for name in names)))
+            names = [str(entry["file_name"]) for entry in read_json(file, _slimmed)["images"]]
+            return list(filter(None, (find_image(folders, name) for name in names)))
         return []
 
     return Part(

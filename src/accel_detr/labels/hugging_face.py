@@ -1,5 +1,6 @@
 """Reads Hugging Face data sets that have an `objects` column."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -71,6 +72,19 @@ def recognise(folder: Path, files: list[Path]) -> bool:
     return is_saved(folder) or any(files_in(folder, (".parquet", _METADATA), depth=2))
 
 
+def _pictures_of(table: Callable[[], _Table]) -> list[str]:
+    """Return the pictures that are files. Those inside the table are not unpacked for this."""
+    paths = []
+    with contextlib.suppress(InputError):  # that is for the reader of this split to say
+        for row in table().rows:
+            image = row.image or {}
+            if image.get("bytes"):
+                break  # the rest are inside it too
+            if image.get("path"):
+                paths.append(image["path"])
+    return paths
+
+
 def layout_of(path: Path, reading: Reading) -> Layout:
     if reading.box_format not in (None, *BOX_FORMATS):
         raise InputError(f"box_format must be one of {', '.join(BOX_FORMATS)}, not {reading.box_format!r}.")
@@ -90,7 +104,9 @@ def layout_of(path: Path, reading: Reading) -> Layout:
             split = "train"
         source = Path(f"{path}[{name}]")
         read = partial(_read, source, tables[name], reading, chosen)
-        parts[name if split in parts else split] = Part(source, read, f"its table {name}")
+        parts[name if split in parts else split] = Part(
+            source, read, f"its table {name}", partial(_pictures_of, tables[name])
+        )
     return Layout(parts, lambda file: file.name.lower().endswith((".parquet", _METADATA, *_SAVED, "dataset_info.json")))
 
 

@@ -42,7 +42,10 @@ class FrameConverter:
             if abs(b) > abs(a):
                 pixels, a, d = pixels.swapaxes(0, 1), c, b
                 pixel_aspect = 1 / pixel_aspect
-            pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+            if d < 0:
+                pixels = np.flipud(pixels)
+            if a < 0:
+                pixels = np.fliplr(pixels)
         image = Image.fromarray(np.ascontiguousarray(pixels))
         if decoded.color_trc in (hdr.PQ, hdr.HLG):
             image = image.filter(hdr.tone_map(int(decoded.color_trc), decoded.color_primaries == hdr.BT2020))
