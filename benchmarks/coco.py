@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import Tally
 from accel_detr.labels.class_names import ids_named
 from accel_detr.labels.coco import read_coco
 from accel_detr.media.images import load_image
@@ -46,4 +46,4 @@ def average_precision(
         mapped = [classes.get(label, -1) for label in labels.tolist()]
         rows = np.column_stack([corners(boxes[0]) * torch.tensor(image.size * 2), scores, mapped])
         found.append(rows[rows[:, 5] >= 0])
-    return coco_metrics(dataset, found)[0]["AP"]
+    return Tally.of(dataset, found).metrics()[0]["AP"]

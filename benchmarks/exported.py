@@ -16,7 +16,7 @@ import transformers
 
 import accel_detr
 from accel_detr.bench.timing import time_side_by_side
-from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import Tally
 from accel_detr.labels.class_names import ids_named
 from accel_detr.labels.coco import read_coco
 from accel_detr.media.images import load_image
@@ -75,7 +75,7 @@ def main() -> None:
             [result["boxes"], result["scores"], [classes.get(n, -1) for n in result["labels"].tolist()]]
         )
         found.append(rows[rows[:, 5] >= 0])
-    print(f"AP of ours: {coco_metrics(dataset, found)[0]['AP']:.4f}")
+    print(f"AP of ours: {Tally.of(dataset, found).metrics()[0]['AP']:.4f}")
 
 
 if __name__ == "__main__":

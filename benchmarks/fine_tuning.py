@@ -23,7 +23,7 @@ from torchvision.transforms import v2
 import accel_detr
 from accel_detr.cli.arguments import DEFAULT_MODEL
 from accel_detr.training.collator import Collator
-from accel_detr.training.dataset import Samples
+from accel_detr.training.dataset import TrainingImages
 
 BATCH_SIZE = 4  # the default of `train`. The guide's is 8, which would halve its steps
 
@@ -68,7 +68,7 @@ def with_accel_detr(options: argparse.Namespace, folder: Path) -> list[float]:
 
     settings = {name: getattr(options, name) for name in ("size", "epochs", "seed", "backend")}
     with (
-        timed(Samples, "__getitem__", "loading"),
+        timed(TrainingImages, "__getitem__", "loading"),
         timed(Collator, "__call__", "loading"),
         timed(transformers.Trainer, "training_step", "steps"),
     ):

@@ -14,7 +14,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import Tally
 from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
 
 
@@ -90,7 +90,7 @@ def main() -> None:
     options = parser.parse_args()
     inputs = random_set(options.images, options.classes, options.detections, seed=0)
     sides: dict[str, Any] = {
-        "ours": lambda: list(coco_metrics(*inputs)[0].values()),
+        "ours": lambda: list(Tally.of(*inputs).metrics()[0].values()),
         "pycocotools": lambda: pycocotools_metrics(*inputs)[0],
     }
     seconds: dict[str, list[float]] = {name: [] for name in sides}

@@ -4,6 +4,7 @@
 import argparse
 import importlib.util
 import os
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -12,12 +13,7 @@ from typing import Any
 from PIL import Image
 
 import accel_detr
-from accel_detr.cli.arguments import at_least, probability
-from accel_detr.cli.main import run_plainly
-from accel_detr.errors import InputError, one_line
-from accel_detr.hpu.mode import prefer_lazy
-from accel_detr.media.drawing import Detection, draw_detections
-from accel_detr.media.images import load_image
+from accel_detr import AccelDetrError
 
 COCO_CATS = "http://images.cocodataset.org/val2017/000000039769.jpg"
 
@@ -29,14 +25,19 @@ def parse_arguments() -> argparse.Namespace:
     add("--image_path", help="file or URL (default: a sample photo from scikit-image)")
     add("--use_hpu_graphs", action="store_true", help="replay recorded graphs, where the backend has them")
     add("--bf16", action="store_true", help="run in bf16, where there is hardware for it")
-    add("--detect_threshold", type=probability, default=0.9, help="lowest score to keep (default: %(default)s)")
+    add("--detect_threshold", type=float, default=0.9, help="lowest score to keep (default: %(default)s)")
     add("--print_result", action="store_true", help="print the detections")
-    add("--warmup", type=at_least(0), default=3, help="untimed calls (default: %(default)s)")
-    add("--n_iterations", type=at_least(1), default=10, help="timed calls (default: %(default)s)")
+    add("--warmup", type=int, default=3, help="untimed calls (default: %(default)s)")
+    add("--n_iterations", type=int, default=10, help="timed calls (default: %(default)s)")
     add("--backend", default="auto", help="a name from `accel-detr doctor` (default: %(default)s)")
     add("--save_image", type=Path, metavar="FILE", help="save the picture with its boxes")
     add("--allow_pickle", action="store_true", help="accept weights in pytorch_model.bin")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if not 0 <= args.detect_threshold <= 1:
+        parser.error("--detect_threshold must be between 0 and 1")
+    if args.warmup < 0 or args.n_iterations < 1:
+        parser.error("--warmup must be 0 or more, and --n_iterations 1 or more")
+    return args
 
 
 def sample_photo() -> str:
@@ -47,12 +48,12 @@ def sample_photo() -> str:
 
 def check_destination(destination: Path, source: str) -> None:
     if Image.registered_extensions().get(destination.suffix.lower()) not in Image.SAVE:
-        raise InputError(f"Cannot tell a picture format from --save_image {destination}. End it in .jpg or .png.")
+        raise AccelDetrError(f"Cannot tell a picture format from --save_image {destination}. End it in .jpg or .png.")
     if not destination.parent.is_dir():
-        raise InputError(f"The folder of --save_image {destination} does not exist. Create it first.")
+        raise AccelDetrError(f"The folder of --save_image {destination} does not exist. Create it first.")
     source = os.path.expanduser(source)
     if destination.exists() and os.path.exists(source) and destination.samefile(source):
-        raise InputError(f"--save_image {destination} would overwrite the input. Choose another name.")
+        raise AccelDetrError(f"--save_image {destination} would overwrite the input. Choose another name.")
 
 
 def describe_run(model: Any, args: argparse.Namespace) -> str:
@@ -67,52 +68,67 @@ def describe_run(model: Any, args: argparse.Namespace) -> str:
     return "\n".join(filter(None, [" ".join([headline, *report.limitations]), " ".join(outcomes)]))
 
 
-def main(args: argparse.Namespace) -> int:
-    source = args.image_path or sample_photo()
-    image = load_image(source)
-    if args.save_image:
-        check_destination(args.save_image, source)
-
+def load(args: argparse.Namespace) -> tuple["accel_detr.Detector", Any]:
+    """Return a detector with the optimized model, and transformers' own processor for it."""
     if args.use_hpu_graphs:
-        prefer_lazy()
+        accel_detr.prefer_lazy()  # before anything imports torch
+    from transformers import AutoImageProcessor
 
-    # These take seconds to import, so a wrong path is reported first.
-    import torch
-
-    from accel_detr import registry
-    from accel_detr.checkpoints.loading import load_model, load_processor
-
-    registry.select(args.backend, torch.device("cpu"))  # refuse a wrong backend before any download
-    model = load_model(args.model_name_or_path, args.allow_pickle)
-    processor = load_processor(args.model_name_or_path)
-    needs_text = hasattr(model.config, "text_config")
-    if needs_text or not hasattr(processor, "post_process_object_detection") or type(model).__name__.endswith("Model"):
-        raise InputError(f"{args.model_name_or_path} is not a detector that works from an image alone.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", accel_detr.Notice)  # describe_run says the same in terms of the flags
-        accel_detr.optimize(model, args.backend, precision="bf16" if args.bf16 else "fp32", graphs=args.use_hpu_graphs)
-    print(describe_run(model, args), flush=True)
+        detector = accel_detr.Detector.from_pretrained(
+            args.model_name_or_path,
+            backend=args.backend,
+            precision="bf16" if args.bf16 else "fp32",
+            graphs=args.use_hpu_graphs,
+            allow_pickle=args.allow_pickle,
+            threshold=args.detect_threshold,
+            buckets=False,
+            keep_images=True,
+        )
+    if hasattr(detector.model.config, "text_config"):
+        raise AccelDetrError(f"{args.model_name_or_path} is not a detector that works from an image alone.")
+    return detector, AutoImageProcessor.from_pretrained(args.model_name_or_path)
 
-    inputs = processor(images=image, return_tensors="pt").to(model.device)
+
+def time_calls(model: Any, inputs: Any, count: int) -> tuple[Any, list[float]]:
+    """Return the model's outputs, and the seconds that each call took."""
+    import torch
+
     seconds = []
     with torch.no_grad():
-        for _ in range(args.warmup + args.n_iterations):
+        for _ in range(count):
             start = time.perf_counter()
             outputs = model(**inputs)
             outputs.logits.cpu()  # waits for the device
             seconds.append(time.perf_counter() - start)
+    return outputs, seconds
 
-    found = processor.post_process_object_detection(
-        outputs, threshold=args.detect_threshold, target_sizes=[(image.height, image.width)]
-    )[0]
-    detections = [
-        Detection(model.config.id2label[label], label, score, box)
-        for label, score, box in zip(*(found[key].tolist() for key in ("labels", "scores", "boxes")), strict=True)
-    ]
+
+def main(args: argparse.Namespace) -> None:
+    source = args.image_path or sample_photo()
+    if "://" not in source and not os.path.isfile(os.path.expanduser(source)):
+        raise AccelDetrError(f"Image {source} does not exist, or is no file. Check the path.")
+    if args.save_image:
+        check_destination(args.save_image, source)
+
+    detector, processor = load(args)
+    result = detector(source)
+    if isinstance(result, list):
+        raise AccelDetrError(f"{result[0].image} has several pictures. Pass one.")
+    model, image = detector.model, result.picture()
+    print(describe_run(model, args), flush=True)
+
+    inputs = processor(images=image, return_tensors="pt").to(model.device)
+    outputs, seconds = time_calls(model, inputs, args.warmup + args.n_iterations)
     if args.print_result:
-        for label, _, score, box in detections:
-            print(f"Detected {label} with confidence {round(score, 3)} at location {[round(x, 2) for x in box]}")
-        if not detections:
+        (found,) = processor.post_process_object_detection(
+            outputs, args.detect_threshold, [(image.height, image.width)]
+        )
+        for label_id, score, box in zip(*(found[key].tolist() for key in ("labels", "scores", "boxes")), strict=True):
+            label, corners = model.config.id2label[label_id], [round(x, 2) for x in box]
+            print(f"Detected {label} with confidence {round(score, 3)} at location {corners}")
+        if not len(found["scores"]):
             print(f"Nothing scored above --detect_threshold {args.detect_threshold}.")
 
     total_ms = 1000 * sum(seconds[args.warmup :])
@@ -125,12 +141,15 @@ def main(args: argparse.Namespace) -> int:
 
     if args.save_image:
         try:
-            draw_detections(image, detections).save(args.save_image)
+            result.draw().save(args.save_image)
         except (OSError, ValueError) as error:
-            raise InputError(f"Cannot write {args.save_image} ({one_line(error)}). Choose another place.") from error
-    return 0
+            raise AccelDetrError(f"Cannot write {args.save_image} ({error}). Choose another place.") from error
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments()
-    raise SystemExit(run_plainly(lambda: main(arguments)))
+    try:
+        main(parse_arguments())
+    except AccelDetrError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    sys.exit(0)

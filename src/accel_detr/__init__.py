@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from accel_detr.evaluation.job import evaluate
     from accel_detr.evaluation.saved_predictions import evaluate_predictions
     from accel_detr.exporting.job import export
+    from accel_detr.hpu.mode import prefer_lazy
     from accel_detr.losses.targets import pad_targets
     from accel_detr.models.auxiliary import auxiliary_losses
     from accel_detr.training.collator import Collator
@@ -38,6 +39,7 @@ __all__ = [
     "ops",
     "optimize",
     "pad_targets",
+    "prefer_lazy",
     "restore",
     "to_table",
     "train",
@@ -58,6 +60,7 @@ _LAZY = {
     "explain": "api",
     "optimize": "api",
     "pad_targets": "losses.targets",
+    "prefer_lazy": "hpu.mode",
     "restore": "api",
 }
 

@@ -1,5 +1,6 @@
 """The interface between models and devices. Its defaults are the `reference` backend."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -17,7 +18,7 @@ from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
 from accel_detr.reference.hardware import computes_natively
 from accel_detr.reference.linear import FoldedLinear
-from accel_detr.reference.norm import SummedNorm
+from accel_detr.reference.norm import SummedNorm, gated_sum
 from accel_detr.reference.placement import Placement
 
 Forward = Callable[..., Any]
@@ -180,7 +181,12 @@ class Backend:
 
     def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
         """Compute `norm().to(dtype)` in one kernel, for inference. Return None to leave it to the separate steps."""
-        return None
+        if not self.has_dense_kernels():
+            return None
+        x, residual = norm.x, norm.residual
+        if norm.gates is not None or norm.limit != math.inf:
+            x, residual = gated_sum(x, residual, norm.gates, norm.limit), None
+        return self.add_layer_norm(x, residual, norm.gain, norm.shift, norm.eps).to(dtype)
 
     def has_dense_kernels(self) -> bool:
         """Tell whether all inference should use `linear`, `add_layer_norm` and `max_pool`.

@@ -13,7 +13,10 @@ RETIRED_MODULES = frozenset(
     for path in (
         "data",
         "engine.dense",
+        "engine.float32",
+        "engine.islands",
         "engine.override",
+        "losses.proposing",
         "models.attention",
         "models.backbone",
         "models.deformable",
@@ -23,6 +26,7 @@ RETIRED_MODULES = frozenset(
         "models.fusion.region",
         "models.geometry",
         "models.islands",
+        "models.layers.dense",
         "models.override",
         "models.perceiver",
         "models.positions",

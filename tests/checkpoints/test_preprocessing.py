@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 
 from accel_detr import Detector, Notice
-from accel_detr.bench.agreement import QuerySelection
 from accel_detr.checkpoints import preprocessing
+from accel_detr.common.query_selection import QuerySelection
 from tests.support import tiny
 from tests.support.photos import photo
 
@@ -88,7 +88,7 @@ def test_pixels_mask_and_boxes_are_the_processors(case):
         mask = expected.get("pixel_mask", everywhere).bool()
         assert inputs.get("pixel_mask", everywhere).equal(mask), settings
 
-        with QuerySelection(like=selection):
+        with QuerySelection(selection.picks):
             outputs = stock(**{**expected, "pixel_values": inputs["pixel_values"]})
         # Trained through this processor, a model has learnt boxes as fractions of the canvas.
         spanned = (128 * mask.shape[1] / mask[0, :, 0].sum().item(), 192 * mask.shape[2] / mask[0, 0].sum().item())

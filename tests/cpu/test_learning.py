@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import accel_detr
 from accel_detr.checkpoints.trainable import choose_parameters
 from accel_detr.cpu import convolution_backward
 from accel_detr.reference.convolution import FoldedConv
@@ -85,18 +84,12 @@ def test_second_derivatives_and_batched_gradients(seed):
 
 @tiny.cases("detr", "deformable-two-stage", "rt-detr", "d-fine", "lw-detr", exhaustive=tiny.TRAINABLE)
 def test_models_learn_as_stock_does(case):
-    def check(seed):
-        stock, optimized = tiny.stock_model(case, seed), accel_detr.optimize(tiny.stock_model(case, seed), "cpu")
-        with RecordedOps() as ops:
-            assert_same_training(stock, optimized, 5e-3)  # DEIMv2 has single numbers whose gradients nearly cancel
-        assert ops.count("accel_detr_cpu::convolve") > 3
-        assert_close(optimized.state_dict(), stock.state_dict(), rtol=1e-3, atol=1e-5)  # with the norms' statistics
-
-    try:
-        check(0)
-    except AssertionError:  # on some CPUs, rounding tips a ReLU, which moves a tiny model's gradients by per cents
-        for seed in (1, 2, 3):
-            check(seed)
+    stock, optimized = tiny.model_pair(case)
+    with RecordedOps() as ops:
+        # DEIMv2 has single numbers whose gradients nearly cancel.
+        assert_same_training(stock, optimized, 5e-3, same_rectifiers=True)
+    assert ops.count("accel_detr_cpu::convolve") > 3
+    assert_close(optimized.state_dict(), stock.state_dict(), rtol=1e-3, atol=1e-5)  # with the norms' statistics
 
 
 @tiny.cases("detr-native", "rt-detr")
@@ -133,12 +126,13 @@ def test_a_broken_image_still_spoils_the_loss_and_hooks_still_fire():
 
 
 def test_frozen_pooling_and_attention_run_on_the_inference_kernels():
-    stock, optimized = (tiny.stock_model("detr-native", position_embedding_type="sine") for _ in range(2))
-    for model in (stock, accel_detr.optimize(optimized, "cpu")):
+    stock, optimized = tiny.model_pair("detr-native")
+    side = 200  # stock 4.55 embeds the first stage too, at a stride of 4, and has learned positions for 50 rows
+    for model in (stock, optimized):
         model.requires_grad_(False).class_labels_classifier.requires_grad_()
     with RecordedOps() as ops:
         for model in (stock, optimized):
-            model(**tiny.padded_batch(stock, 256, 256)).logits.sin().sum().backward()
+            model(**tiny.padded_batch(stock, side, side)).logits.sin().sum().backward()
         pool = next(module for module in optimized.modules() if isinstance(module, torch.nn.MaxPool2d))
         wide = torch.randn(1, 32, 8, 8).contiguous(memory_format=torch.channels_last)
         assert_close(pool(wide), torch.nn.functional.max_pool2d(wide, 3, 2, 1))

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-import accel_detr
 from accel_detr.cpu import convolution_backward, onednn_matmul
 from accel_detr.cpu.backend import CpuBackend
 from tests.cpu.test_learning import both, random_case
@@ -88,7 +87,7 @@ def test_gradients_of_convolutions(seed):
 def test_models_learn_as_stock_does(case, monkeypatch):
     monkeypatch.setattr(convolution_backward, "FEWEST_NUMBERS", 1)
     with RecordedOps() as ops:
-        assert_same_training(tiny.stock_model(case, 1), accel_detr.optimize(tiny.stock_model(case, 1), "cpu"), 5e-3)
+        assert_same_training(*tiny.model_pair(case), 5e-3, same_rectifiers=True)
     assert ops.count(ONEDNN) > 30
 
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import accel_detr
 from accel_detr import Detector
-from accel_detr.bench.agreement import QuerySelection
 from accel_detr.bench.synthetic import random_model
+from accel_detr.common.query_selection import QuerySelection
 from accel_detr.detection.preparing import prepare
 from accel_detr.errors import AccelDetrError
 from tests.support import tiny

@@ -9,9 +9,9 @@ from skimage import data
 from torch.nn.functional import interpolate
 
 import accel_detr
-from accel_detr.bench.agreement import QuerySelection
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.bench.photos import pair_up
+from accel_detr.common.query_selection import QuerySelection
 from accel_detr.cpu import kernel_choice, packed_weights
 from accel_detr.engine.kernel_layers import FloatLinear
 from tests.support import tiny
@@ -76,9 +76,9 @@ def test_every_family_stays_close_to_stock(use_rows, case, rows, precision):
     inputs = showing(data.coffee(), padded_batch(stock))
     with OperatorCounts() as operators, QuerySelection() as selection:
         actual = optimized(**inputs)
-    with QuerySelection(like=selection):
+    with QuerySelection(selection.picks):
         expected = stock(**inputs)
-    with QuerySelection(like=selection):
+    with QuerySelection(selection.picks):
         for_another_picture = stock(**showing(data.rocket(), inputs))
     assert operators.dense_kernel_calls[f"convolve_{precision}"] > 10
     name = next(name for name in BOXES if name in expected)

@@ -86,7 +86,7 @@ def test_the_detectors_threshold_and_classes_do_not_matter(labelled):
         accel_detr.evaluate(detector, folder / "labels.json", folder / "images")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_processes_print_one_result(labelled):
     _, flags, expected = labelled
     assert json.loads(torchrun("eval", *flags, "--json", "--map", "kitten=猫"))["AP"] == pytest.approx(

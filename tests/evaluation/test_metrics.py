@@ -7,7 +7,7 @@ import pytest
 
 from accel_detr import evaluate_predictions
 from accel_detr.evaluation.coco_matching import judge
-from accel_detr.evaluation.coco_metrics import Tally, coco_metrics
+from accel_detr.evaluation.coco_metrics import Tally
 from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
 from benchmarks.scoring import pycocotools_metrics, random_set
 from tests.support.photos import photo, write_json
@@ -19,7 +19,7 @@ def test_all_metrics_equal_pycocotools(seed):
     classes, detections = (1, 3, 7)[seed % 3], (0, 5, 40, 260)[seed % 4] or seed
     dataset, found = random_set(1 + seed % 9, classes, detections, seed, grid=(0.01, 16)[seed % 2], special=0.15)
     most = (100, 100, 30, 300, 100)[seed % 5]
-    overall, per_class = coco_metrics(dataset, found, most)
+    overall, per_class = Tally.of(dataset, found, most).metrics()
     with contextlib.redirect_stdout(io.StringIO()):
         expected, expected_per_class = pycocotools_metrics(dataset, found, most)
     assert list(overall.values()) == pytest.approx(expected, abs=1e-9)
@@ -31,7 +31,7 @@ def score(*rows, notes=(), complete=None):
     cat = Annotation("", 0, (0, 0, 50, 50), 2500, False)
     others = LabelledImage("", (200, 200), [cat])
     dataset = LabelledSet(["cat"], [others, LabelledImage("", (200, 200), list(notes), complete)], [])
-    return coco_metrics(dataset, [np.array([[*cat.box, 0.5, 0]]), np.array(rows).reshape(-1, 6)])[0]["AP"]
+    return Tally.of(dataset, [np.array([[*cat.box, 0.5, 0]]), np.array(rows).reshape(-1, 6)]).metrics()[0]["AP"]
 
 
 def test_an_ignored_box_is_neither_a_miss_nor_a_false_alarm_and_covers_no_smaller_box():
@@ -65,7 +65,7 @@ def test_equal_scores_go_by_their_images_ids_as_in_pycocotools():
     for number, image in enumerate(dataset.images):
         image.key = str(number)
     dataset.images.reverse()
-    assert list(coco_metrics(dataset, found[::-1])[0].values()) == pytest.approx(expected, abs=1e-9)
+    assert list(Tally.of(dataset, found[::-1]).metrics()[0].values()) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(("false_dogs", "false_cats", "expected"), [(299, 0, 1), (300, 0, 0), (0, 199, 1 / 200)])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from accel_detr.errors import InputError
-from accel_detr.evaluation.report.page import check_report_folder, write_report
+from accel_detr.evaluation.report.page import report_folder, write_report
 from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
 from benchmarks.report import evaluation_of
 from benchmarks.scoring import random_set
@@ -90,7 +90,7 @@ def test_the_figures_agree_with_the_metrics(tmp_path, seed):
 
 
 def test_only_a_report_is_replaced(one_of_each, tmp_path):
-    check_report_folder(tmp_path)
+    report_folder(tmp_path)
     (tmp_path / "report.html").write_text("Mine")
     with pytest.raises(InputError, match="is not a report of ours"):
-        check_report_folder(tmp_path)
+        report_folder(tmp_path)

@@ -10,7 +10,7 @@ import pytest
 import accel_detr
 from accel_detr import Detector
 from accel_detr.bench.evidence import OperatorCounts
-from accel_detr.evaluation.coco_metrics import coco_metrics
+from accel_detr.evaluation.coco_metrics import Tally
 from accel_detr.labels.formats import read_labels
 from accel_detr.media.images import load_image
 from tests.support import tiny
@@ -61,4 +61,4 @@ def test_an_exported_file(name, real_data, cells, reference_ap, tmp_path):
     for image in cells.images:
         boxes, scores, labels = session.run(None, {"images": np.asarray(load_image(image.path))[None]})
         found.append(np.column_stack([boxes[0], scores[0], classes[labels[0]]]))
-    assert coco_metrics(cells, found)[0]["AP"] == pytest.approx(reference_ap, abs=0.01)
+    assert Tally.of(cells, found).metrics()[0]["AP"] == pytest.approx(reference_ap, abs=0.01)

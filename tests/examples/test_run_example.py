@@ -10,7 +10,9 @@ import pytest
 import transformers
 from PIL import Image
 
+import accel_detr
 from tests.support.example import CATS, EXAMPLE, QUICK, detections
+from tests.support.prompts import tokenizer
 from tests.support.server import serving
 from tests.support.tiny import stock_model
 
@@ -117,9 +119,19 @@ def test_a_mistake_gives_one_line(run, tiny_model, tmp_path, monkeypatch, argume
     assert errors.count("\n") == 1
 
 
+@pytest.mark.parametrize("script", sorted(Path(EXAMPLE).parent.glob("*.py")), ids=lambda path: path.name)
+def test_examples_use_public_names_only(script):
+    text = script.read_text()
+    used = re.findall(r"accel_detr\.(\w+)", text) + re.findall(r"from accel_detr import (\w+)", text)
+    assert used
+    assert set(used) <= set(accel_detr.__all__)
+
+
 def test_a_model_that_needs_text_is_refused(run, tmp_path):
     stock_model("grounding-dino").save_pretrained(tmp_path)
-    transformers.GroundingDinoImageProcessor().save_pretrained(tmp_path)
+    transformers.GroundingDinoProcessor(
+        transformers.GroundingDinoImageProcessor(), tokenizer(tmp_path)
+    ).save_pretrained(tmp_path)
     code, _, errors = run("--model_name_or_path", tmp_path)
     assert code == 1
     assert "from an image alone" in errors

@@ -1,6 +1,7 @@
 """Exported files, in runtimes that we did not write, against stock transformers."""
 
 import copy
+import itertools
 import json
 import types
 
@@ -18,13 +19,15 @@ from accel_detr import Detector
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.detection.preparing import prepare
 from accel_detr.exporting import preprocessing, writer
+from accel_detr.exporting.to_onnx import OPSET, NearestAsInTorch
 from accel_detr.media.resizing import Sizing
 from tests.support import tiny
 from tests.support.example import CATS
 from tests.support.photos import NAMES, photo, save_checkpoint
-from tests.support.prompts import tokenizer
+from tests.support.prompts import WORDS, tokenizer
 
 BOX_FAMILIES = [*tiny.TRAINABLE, "deimv2-dinov3", "grounding-dino", "mm-grounding-dino", "omdet-turbo"]
+ONE_OF_EACH_FAMILY = list({tiny.CASES[case][0]: case for case in reversed(BOX_FAMILIES)}.values())
 WITH_MASK = ("detr", "table", "conditional", "dab", "deformable", "grounding", "mm-")
 FIXED = ("lw-", "rf-", "deimv2-dinov3", "grounding", "mm-", "omdet")
 
@@ -37,8 +40,9 @@ def detector_for(case, folder):
     size = {"shortest_edge": 128, "longest_edge": 200} if case.startswith(WITH_MASK) else {"height": 128, "width": 128}
     processor, classes = transformers.DetrImageProcessor(size=size), None
     if case.startswith(("grounding", "mm-", "omdet")):
-        words = [{"[PAD]": 0, "[CLS]": 1, "[SEP]": 2, "[UNK]": 3, "[MASK]": 4, "cat": 7, "dog": 8}] * ("omdet" in case)
-        processor = types.SimpleNamespace(image_processor=processor, tokenizer=tokenizer(folder, *words))
+        omdet_words = {"[PAD]": 0, "[CLS]": 1, "[SEP]": 2, "[UNK]": 3, "[MASK]": 4, "cat": 7, "dog": 8}
+        words = omdet_words if "omdet" in case else WORDS
+        processor = types.SimpleNamespace(image_processor=processor, tokenizer=tokenizer(folder, words))
         classes = ["cat", "red dog"]
     return Detector(tiny.stock_model(case, shallow=True), processor, classes=classes)
 
@@ -60,9 +64,28 @@ def test_the_comparison_of_queries_can_fail():
             assert_same_queries([wrong], [expected], 1e-3)
 
 
+def test_a_mask_is_resized_as_torch_does_it_even_at_ties(tmp_path):
+    class Shrinks(torch.nn.Module):
+        def forward(self, mask, like):
+            return torch.nn.functional.interpolate(mask, size=like.shape)
+
+    example = torch.zeros(1, 1, 20, 30), torch.zeros(5, 7)
+    free = torch.export.Dim.DYNAMIC
+    with NearestAsInTorch():
+        program = torch.export.export(
+            Shrinks(), example, dynamic_shapes=({2: free, 3: free}, {0: free, 1: free}), strict=False
+        )
+    torch.onnx.export(program, f=tmp_path / "m.onnx", opset_version=OPSET, dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    for width, stride in itertools.product(range(100, 1400, 2), (8, 32)):
+        mask, like = torch.arange(3.0 * width).view(1, 1, 3, width), torch.zeros(2, -(-width // stride))
+        (actual,) = session.run(None, {"mask": mask.numpy(), "like": like.numpy()})
+        assert np.array_equal(actual, Shrinks()(mask, like)), width
+
+
 @pytest.mark.slow
 @torch.no_grad()
-@tiny.cases("deformable", exhaustive=BOX_FAMILIES)
+@tiny.cases(*ONE_OF_EACH_FAMILY, exhaustive=BOX_FAMILIES)
 def test_a_file_agrees_with_stock_at_another_batch_and_size(case, tmp_path):
     detector, stock = detector_for(case, tmp_path), tiny.stock_model(case, shallow=True)
     exported = accel_detr.export(detector, tmp_path / "m.onnx")
@@ -73,7 +96,7 @@ def test_a_file_agrees_with_stock_at_another_batch_and_size(case, tmp_path):
 
     width, height = exported.canvas or ((203, 261) if case.startswith(WITH_MASK) else (224, 96))
     inputs = {"pixel_values": torch.randn(3, 3, height, width), "pixel_mask": torch.ones(3, height, width, dtype=int)}
-    inputs["pixel_mask"][1, :, width // 2 + 3 :] = 0  # at the very middle, resizing the mask is a tie
+    inputs["pixel_mask"][1, :, width // 2 :] = 0  # at the very middle, where resizing the mask can be a tie
     inputs, readout = {name: inputs[name] for name in exported.inputs}, detector.readout()
     expected = readout.by_class(stock(**inputs, **readout.text_inputs(3)))
     assert_same_queries(run(exported.path, **inputs), expected, 1e-3)

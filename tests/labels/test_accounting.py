@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from accel_detr.errors import InputError
-from accel_detr.labels.formats import read_labels, read_split, training_splits
+from accel_detr.labels.formats import read_labels, training_splits
 from accel_detr.media.images import load_image
 from tests.support.labels import (
     CLASSES,
@@ -22,6 +22,7 @@ from tests.support.labels import (
     write_yolo,
 )
 from tests.support.photos import write_json
+from tests.support.splits import read_split
 
 TRAIN, VAL, NIGHT = random_labels(0), random_labels(1), random_labels(2)
 NAMES = "names: [cat, potted plant, 猫]\n"

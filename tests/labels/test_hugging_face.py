@@ -5,8 +5,9 @@ import pytest
 
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.labels.dataset import Reading
-from accel_detr.labels.formats import read_labels, read_split, training_splits
+from accel_detr.labels.formats import read_labels, training_splits
 from tests.support.labels import as_read, as_table, random_labels
+from tests.support.splits import read_split
 
 # Boxes in every corner, as real sets have: each convention but the right one puts some off the picture.
 TELLING = {f"t{i}": ((96, 64), [("cat", [0, 0, 40, 30]), ("猫", [70, 40, 95, 63])]) for i in range(4)}

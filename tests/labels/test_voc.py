@@ -1,8 +1,9 @@
 import pytest
 
 from accel_detr.errors import InputError
-from accel_detr.labels.formats import read_labels, read_split, training_splits
+from accel_detr.labels.formats import read_labels, training_splits
 from tests.support.labels import as_read, random_labels, voc_document, voc_object, write, write_voc
+from tests.support.splits import read_split
 
 TRAIN, VAL = random_labels(0), random_labels(1)
 CAT = voc_object("cat", [1, 2, 30, 40])

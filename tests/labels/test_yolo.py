@@ -2,8 +2,9 @@ import pytest
 import supervision
 
 from accel_detr.errors import InputError
-from accel_detr.labels.formats import read_labels, read_split, training_splits
+from accel_detr.labels.formats import read_labels, training_splits
 from tests.support.labels import CLASSES, as_read, random_labels, write, write_yolo
+from tests.support.splits import read_split
 
 TRAIN, VAL = random_labels(0), random_labels(1)
 NAMES = "names: [cat, potted plant, 猫]\n"

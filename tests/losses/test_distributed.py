@@ -82,7 +82,7 @@ def run_rank(rank, rendezvous):
     dist.destroy_process_group()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_ranks_take_the_step_of_one_joint_batch(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if torch.backends.mps.is_built() else "lo")
     torch.multiprocessing.spawn(run_rank, (tmp_path / "rendezvous",), nprocs=2)

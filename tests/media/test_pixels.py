@@ -89,7 +89,7 @@ def test_training_sees_what_detection_sees(checkpoint, tmp_path):
     (path := tmp_path / "x-ray.png").write_bytes(png((LEVELS[..., None] * 4095).round()))
     settings = Detector.from_pretrained(checkpoint).preprocessing
     samples = Samples(LabelledSet([], [LabelledImage(str(path), (96, 64))], []), settings, "none")
-    learnt = samples[Draw(0, (96, 64), 0)]["pixel_values"].permute(1, 2, 0)
+    learnt = samples[Draw(0, (96, 64), 0, cropped=False)]["pixel_values"].permute(1, 2, 0)
     assert_shows((learnt - torch.tensor(settings.offset)) / torch.tensor(settings.gain), LEVELS)
     assert_shows(prepare(path, settings).canvas, LEVELS)
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import accel_detr
-from accel_detr.bench.agreement import QuerySelection
+from accel_detr.common.query_selection import QuerySelection
 from tests.support import tiny
 
 FAMILIES = ("detr", "deformable-two-stage", "lw-detr")
@@ -95,9 +95,9 @@ def test_a_loss_made_in_a_hook_on_the_last_norm_gives_stocks_gradients(case):
 
 @tiny.cases("deformable", "rt-detr", "rt-detr-v2", "d-fine", "lw-detr", "grounding-dino")
 def test_returned_sampling_weights_can_retain_their_gradient(case):
-    gradients, selection = [], None
+    gradients, selection = [], QuerySelection()
     for model in tiny.model_pair(case) if case == "grounding-dino" else eager_pair(case):
-        with QuerySelection(like=selection) as selection:
+        with QuerySelection(selection.picks or None) as selection:
             outputs = model(**tiny.padded_batch(model), output_attentions=True)
         weights = (outputs.get("cross_attentions") or outputs.decoder_attentions[-1])[0]
         weights.retain_grad()

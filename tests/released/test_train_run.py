@@ -27,7 +27,7 @@ def test_it_ends_as_the_release_would_have_ended_it_also_if_cut_off_again(run, m
         script_validation(patch, 0.5)
         with pytest.raises(StopIteration):  # at the last validation
             accel_detr.train("model", data, run, resume=True, **OPTIONS)
-    assert Recipe.read(run / "checkpoints/checkpoint-6").keeps_dropout
+    assert Recipe.read(run / "checkpoints/checkpoint-6", unwritten=None).keeps_dropout
     accel_detr.train("model", data, run, resume=True, **OPTIONS)
     # Adam magnifies the rounding of gradients that are zero, which differs between CPUs.
     assert distance(weights(run / "last"), expected) < 0.02 * still_to_go

@@ -10,6 +10,7 @@ from accel_detr.backend import Backend
 from accel_detr.bench.agreement import TOLERANCES, compare_outputs, run_alike
 from accel_detr.bench.stock import stock_loss
 from accel_detr.losses.d_fine import DFineCriterion
+from tests.support.rectifiers import RecordedRectifiers, SameRectifiers
 from tests.support.tiny import V5, padded_batch, random_labels
 
 
@@ -41,7 +42,7 @@ def with_current_loss(stock):
     return stock
 
 
-def assert_same_training(stock, optimized, tolerance=2e-3):
+def assert_same_training(stock, optimized, tolerance=2e-3, same_rectifiers=False):
     """The same loss and gradients. Families that take no box labels are pulled along fixed random directions."""
     inputs = padded_batch(with_current_loss(stock))
     if stock.config.model_type not in ("omdet-turbo", "mask2former"):
@@ -49,8 +50,12 @@ def assert_same_training(stock, optimized, tolerance=2e-3):
 
     def forward(model):
         torch.manual_seed(0)
-        return model.train()(**inputs)
+        if not same_rectifiers:
+            return model.train()(**inputs)
+        with rectifiers.recording() if model is optimized else SameRectifiers(rectifiers.masks):
+            return model.train()(**inputs)
 
+    rectifiers = RecordedRectifiers()
     losses = []
     for outputs in run_alike(lambda: forward(stock), lambda: forward(optimized)):
         if "labels" in inputs:

@@ -62,7 +62,7 @@ def script_validation(monkeypatch, *scores, observe=lambda detector: None):
         seen.append(observe(detector))
         return Evaluation({"AP": next(remaining), "AP50": 0}, {}, 0, {}, {})
 
-    monkeypatch.setattr("accel_detr.training.job.evaluate", evaluate)
+    monkeypatch.setattr("accel_detr.training.run.evaluate", evaluate)
     return seen
 
 

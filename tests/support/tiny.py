@@ -225,7 +225,9 @@ def cases(*names, exhaustive=()):
         marks = [pytest.mark.skipif(missing, reason="not in this version of transformers")]
         if "grounding" in name:
             marks.append(pytest.mark.skipif(_misplaces_separators(), reason="this transformers is no oracle for it"))
-        return pytest.param(name, marks=marks + [pytest.mark.exhaustive] * (name not in (names or DETECTORS)))
+        if name not in (names or DETECTORS):
+            marks.append(pytest.mark.exhaustive)
+        return pytest.param(name, marks=marks)
 
     return pytest.mark.parametrize("case", [case(name) for name in dict.fromkeys([*(names or DETECTORS), *exhaustive])])
 

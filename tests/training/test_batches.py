@@ -13,8 +13,8 @@ from accel_detr.checkpoints.loading import load_model, load_processor
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.labels.coco import read_coco
 from accel_detr.reference.boxes import corners
-from accel_detr.training.dataset import Samples
-from accel_detr.training.sampler import Draw, Schedule
+from accel_detr.training.dataset import TrainingImages
+from accel_detr.training.sampler import Draw, StepSampler
 from tests.support import lazy as lazy_device
 from tests.support.photos import SMALL, photo
 from tests.support.shapes import write_split
@@ -31,10 +31,10 @@ def parts(folder, case="detr", count=20, step_size=2, augment="full", cropped_ep
     for image in dataset.images:
         image.annotations = [note._replace(category=note.category - 1) for note in image.annotations]
     settings = Preprocessing.of(transformers.DetrImageProcessor(size=SMALL, do_normalize=False), model.config)
-    schedule = Schedule(dataset, settings.sizing, step_size, seed=0, cropped_epochs=cropped_epochs)
+    schedule = StepSampler(dataset, settings.sizing, step_size, seed=0, cropped_epochs=cropped_epochs)
     collator = accel_detr.Collator(model, buckets=schedule.label_buckets)
     loader = torch.utils.data.DataLoader(
-        Samples(dataset, settings, augment), step_size, sampler=schedule, collate_fn=collator
+        TrainingImages(dataset, settings, augment), step_size, sampler=schedule, collate_fn=collator
     )
     return model, schedule, loader
 
@@ -120,7 +120,9 @@ def test_padding_beside_a_portrait_image_leaves_the_cats_loss_alone(real_data):
     ]
 
     dataset = read_coco(real_data / "cats/instances.json")
-    ours = Samples(dataset, Preprocessing.of(processor, stock.config), "none")[Draw(0, (1066, 1066), 0)]
+    ours = TrainingImages(dataset, Preprocessing.of(processor, stock.config), "none")[
+        Draw(0, (1066, 1066), 0, cropped=False)
+    ]
     ours["labels"]["class_labels"] = singly[0]["labels"][0]["class_labels"]
     together = processor(images, annotations=annotations, return_tensors="pt")
     model = accel_detr.optimize(stock)

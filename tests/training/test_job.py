@@ -16,7 +16,7 @@ from torchvision.ops import box_convert
 import accel_detr
 from accel_detr.models.compat.transformers4 import make_savable
 from accel_detr.training import run_folder
-from accel_detr.training.dataset import Samples
+from accel_detr.training.dataset import TrainingImages
 from tests.support import tiny
 from tests.support.commands import torchrun
 from tests.support.prompts import WORDS, tokenizer
@@ -193,7 +193,7 @@ accel_detr.train(*sys.argv[1:], **{options})
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_kill_9_in_the_middle_of_a_save(model, data, tmp_path, unbroken):
     program = KILLED_WHILE_SAVING.format(threads=torch.get_num_threads(), options=RESUMABLE)
     assert subprocess.run([sys.executable, "-c", program, model, data, tmp_path]).returncode == -signal.SIGKILL
@@ -202,14 +202,14 @@ def test_kill_9_in_the_middle_of_a_save(model, data, tmp_path, unbroken):
 
 
 def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_model(model, data, tmp_path, monkeypatch):
-    read, calls = Samples.__getitem__, []
+    read, calls = TrainingImages.__getitem__, []
 
     def spoilt(self, draw):
         calls.append(1)
         sample = read(self, draw)
         return sample | {"pixel_values": sample["pixel_values"] * (torch.nan if len(calls) > 12 else 1)}
 
-    monkeypatch.setattr(Samples, "__getitem__", spoilt)
+    monkeypatch.setattr(TrainingImages, "__getitem__", spoilt)
     with pytest.raises(accel_detr.AccelDetrError, match=r"diverged.*by step 8\. The last good model \(checkpoint-4\)"):
         accel_detr.train(model, data, tmp_path, **QUICK)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "last").values())
@@ -246,8 +246,10 @@ def test_the_defaults_and_trainers_loggers(model, data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("keep_dropout", [False, True])
 def test_the_last_five_epochs_are_not_cropped_and_dropout_is_a_choice(model, data, tmp_path, monkeypatch, keep_dropout):
-    read, cropped = Samples.__getitem__, []
-    monkeypatch.setattr(Samples, "__getitem__", lambda self, draw: cropped.append(draw.cropped) or read(self, draw))
+    read, cropped = TrainingImages.__getitem__, []
+    monkeypatch.setattr(
+        TrainingImages, "__getitem__", lambda self, draw: cropped.append(draw.cropped) or read(self, draw)
+    )
     rates = script_validation(monkeypatch, *range(7), observe=lambda d: d.model.model.decoder.layers[0].dropout)
     accel_detr.train(model, data, tmp_path, **QUICK | {"epochs": 6, "batch_size": 8}, keep_dropout=keep_dropout)
     assert cropped == [True] * 8 + [False] * 40

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from accel_detr.common.difference import Difference
+from accel_detr.common.query_selection import QuerySelection
 
 #: Rounding to bf16 stays below a third of the first, and unrelated results give 1.4.
 _HALF, INT8_TOLERANCE = 0.15, 0.4
@@ -31,29 +31,6 @@ _AS_SETS = (1e-3, 0.1)
 _PER_QUERY = ("pred_boxes", "logits", "decoder_coord_logits", "decoder_class_logits", "class_queries_logits")
 
 
-class QuerySelection(TorchFunctionMode):
-    """Records a model's `torch.topk` calls, or with `like` makes them pick what another model picked.
-
-    Two-stage models rank queries by scores that may differ by less than rounding, so equal models can pick differently.
-    """
-
-    def __init__(self, like: "QuerySelection | None" = None) -> None:
-        super().__init__()
-        self._like = like
-        self.scores: list[Tensor] = []
-        self.picks: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is torch.topk:
-            if self._like is not None:
-                pick = self._like.picks[len(self.picks)]
-                result = torch.return_types.topk((args[0].gather(1, pick), pick))
-            self.scores.append(args[0])
-            self.picks.append(result[1])
-        return result
-
-
 def run_alike(stock: Callable[[], Any], ours: Callable[[], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Run both models with the same selection of queries, and return their outputs.
 
@@ -61,7 +38,7 @@ def run_alike(stock: Callable[[], Any], ours: Callable[[], Any]) -> tuple[dict[s
     """
     with QuerySelection() as our_selection:
         actual = dict(ours())
-    with QuerySelection(like=our_selection) as stock_selection:
+    with QuerySelection(our_selection.picks) as stock_selection:
         expected = dict(stock())
     if our_selection.scores:
         expected["query scores"], actual["query scores"] = (

@@ -14,9 +14,10 @@ from accel_detr.common.difference import Difference
 from accel_detr.errors import AccelDetrError, InputError
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.detr import CrossEntropyCriterion
-from accel_detr.losses.proposing import GroupedCriterion, PhraseCriterion
+from accel_detr.losses.grounding_dino import PhraseCriterion
+from accel_detr.losses.lw_detr import GroupedCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import family_of
 
 
 class LossProblem:
@@ -32,7 +33,7 @@ class LossProblem:
             {"class_labels": (self._uniform(count) * self._classes).long(), "boxes": self._boxes(count)}
             for count in counts
         ]
-        criterion = FAMILIES[config.model_type].criterion
+        criterion = family_of(config).criterion
         assert criterion is not None
         self._batch_first = issubclass(criterion, VarifocalCriterion)
         self._meta = self._denoising_meta(counts) if self._batch_first else None
@@ -118,7 +119,7 @@ def bench_loss(config: Any, batch: int, boxes: int, runs: int, backend: str) -> 
 
     Both sides get transformers' list of labels, so padding and checking it is part of our time.
     """
-    family = FAMILIES[config.model_type]
+    family = family_of(config)
     if family.criterion is None:
         raise InputError(f"{family.title} keeps transformers' loss, so there is nothing to compare.")
     if issubclass(family.criterion, VarifocalCriterion) and not HAS_CURRENT_LOSSES:

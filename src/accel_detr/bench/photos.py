@@ -29,7 +29,7 @@ class PhotoComparison:
     #: fp32's detections, and how many of them the other precision has too.
     detections: int
     kept: int
-    #: Those that only the other precision has.
+    #: How many detections only the other precision has.
     added: int
     #: Over the kept ones. None without any.
     median_iou: float | None

@@ -18,7 +18,7 @@ class Comparison:
     differences: dict[str, Difference]
     #: Evidence that the fast paths ran.
     fast_paths: str
-    #: Of each side, where it was measured.
+    #: The peak memory of each side, where it was measured.
     peak_megabytes: dict[str, float] = field(default_factory=dict)
 
     @property

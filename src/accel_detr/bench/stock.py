@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
 
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import family_of
 from accel_detr.reference.deformable import Shapes
 
 #: Older ones (4.55 and 5.17, for two) match RT-DETR's final layer against the denoising queries too.
@@ -23,7 +23,7 @@ def stock_deformable_attention(value: Tensor, shapes: Shapes, locations: Tensor,
 
 
 def stock_loss(config: Any) -> Any:
-    loss = LOSS_MAPPING.get(FAMILIES[config.model_type].model_class, LOSS_MAPPING["ForObjectDetection"])
+    loss = LOSS_MAPPING.get(family_of(config).model_class, LOSS_MAPPING["ForObjectDetection"])
     return _with_ties_in_order(loss) if config.model_type == "deimv2" else loss
 
 

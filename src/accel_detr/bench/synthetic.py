@@ -8,15 +8,10 @@ from torch import Tensor, nn
 
 from accel_detr.engine.fusion.folding import is_foldable_norm
 from accel_detr.errors import UnsupportedModelError
-from accel_detr.models.families import installed_families
+from accel_detr.models.families import FAMILIES, family_of, installed_families
 
 # BERT's ids for two phrases: [CLS] x x . x x x . [SEP]
 _PROMPT = [101, 1037, 1038, 1012, 1037, 1039, 1040, 1012, 102]
-# What a default config needs before it describes a model that runs.
-_COMPLETIONS: dict[str, dict[str, Any]] = {
-    "lw_detr": {"projector_scale_factors": [1.0]},
-    "perceiver": {"image_size": 224},
-}
 
 
 def family_config(model_type: str, **settings: Any) -> Any:
@@ -25,7 +20,7 @@ def family_config(model_type: str, **settings: Any) -> Any:
     name = families.get(model_type.replace("-", "_"))
     if name is None:
         raise UnsupportedModelError(f"Unknown family {model_type!r}. Choose one of: {', '.join(families)}.")
-    config = transformers.AutoConfig.for_model(name, **_COMPLETIONS.get(name, {}) | settings)
+    config = transformers.AutoConfig.for_model(name, **{**FAMILIES[name].config_completions, **settings})
     if getattr(config, "use_pretrained_backbone", False):
         config.use_pretrained_backbone = False
     return config
@@ -48,16 +43,17 @@ def random_model(config: Any, model_class: str | None = None, seed: int = 0) -> 
 def random_inputs(config: Any, batch: int, height: int, width: int, seed: int = 0) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(seed)
     inputs: dict[str, Any] = {"pixel_values": torch.randn(batch, 3, height, width, generator=generator)}
-    if config.model_type == "perceiver":
+    kind = family_of(config).inputs
+    if kind == "pixels":
         return inputs
-    if config.model_type == "omdet-turbo":
+    if kind == "classes and task":
         words = {"classes": (3 * batch, 4), "tasks": (batch, 8)}  # three classes for each image
         for name, shape in words.items():
             inputs[f"{name}_input_ids"] = torch.randint(1, config.text_config.vocab_size, shape, generator=generator)
             inputs[f"{name}_attention_mask"] = torch.ones(shape, dtype=torch.long)
         return inputs | {"classes_structure": torch.full((batch,), 3)}
     inputs["pixel_mask"] = torch.ones(batch, height, width, dtype=torch.long)
-    if config.model_type.endswith("grounding-dino"):
+    if kind == "prompt":
         inputs["input_ids"] = torch.tensor([_PROMPT] * batch)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     return inputs
@@ -88,8 +84,7 @@ def _keep_activations_in_range(model: Any) -> None:
 
     hooks = [norm.register_forward_pre_hook(calibrate) for norm in model.modules() if is_foldable_norm(norm)]
     if hooks:
-        # LW-DETR selects its queries from a single level, which must have enough pixels.
-        side = getattr(model.config, "image_size", 320 if model.config.model_type == "lw_detr" else 192)
+        side = getattr(model.config, "image_size", family_of(model.config).smallest_side)
         model(**random_inputs(model.config, 1, side, side))
     for hook in hooks:
         hook.remove()

@@ -18,7 +18,7 @@ from accel_detr.bench.timing import time_side_by_side
 from accel_detr.checkpoints.trainable import choose_parameters
 from accel_detr.common.difference import Difference
 from accel_detr.errors import AccelDetrError, InputError
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import family_of
 
 
 def bench_training(
@@ -31,7 +31,7 @@ def bench_training(
     freeze: str | None = None,
     **options: Any,
 ) -> Comparison:
-    family = FAMILIES[model.config.model_type]
+    family = family_of(model.config)
     if family.criterion is None:
         raise InputError(f"{family.title} keeps transformers' loss. Choose a family that has ours.")
     chosen = registry.select(backend, model.device).backend
@@ -62,7 +62,8 @@ def bench_training(
 
     timings = time_side_by_side({name: partial(step, name) for name in models}, runs)
     kept = sum(p.nbytes * (1 + 2 * p.requires_grad) for p in model.parameters()) / 2**20  # with AdamW's two moments
-    peaks = {name: kept + growth for name in models if (growth := peak_growth(partial(step, name), device)) is not None}
+    growths = {name: peak_growth(partial(step, name), device) for name in models}
+    peaks = {name: kept + growth for name, growth in growths.items() if growth is not None}
     with OperatorCounts() as operators:
         step("optimized")
     layers = report.replaced.get("deformable attention layers", 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_detr.labels.class_names import ids_named
+from accel_detr.models.families import family_of
 
 _LIFT = 4.0  # of a new class's logit under a softmax
 _HANDICAP = 4.0  # of a new class's logit, beside the known class that it copies
@@ -29,8 +30,9 @@ def replace_classes(model: Any, names: Sequence[str], sources: Sequence[int | No
     """
     config, count = model.config, model.config.num_labels
     selectors = _layers_named(model, _SELECTORS)
-    # Two-stage Deformable DETR picks proposals by its last head's first score, whatever that class is.
-    proposals = model.class_embed[-1].weight if config.model_type == "deformable_detr" and config.two_stage else None
+    proposals = None
+    if family_of(config).proposes_by_first_score and config.two_stage:  # whatever class that score is for
+        proposals = model.class_embed[-1].weight
     replaced: dict[Tensor, nn.Parameter] = {}  # heads often share their parameters
     for layer in class_heads(model):
         proposes = layer.weight is proposals
@@ -95,5 +97,6 @@ def _rows(old: Tensor, sources: Sequence[int | None], new: Collection[int], coun
             rows.append(classes[source])
         else:
             gives_way = index in new and owner not in new and old.ndim == 1
-            rows.append(classes[source] + noise / 4 - _HANDICAP * gives_way)
+            handicap = _HANDICAP if gives_way else 0.0
+            rows.append(classes[source] + noise / 4 - handicap)
     return torch.cat([torch.stack(rows), rest])

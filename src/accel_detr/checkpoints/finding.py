@@ -17,7 +17,6 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from accel_detr.checkpoints.names import HubName, on_the_hub
-from accel_detr.checkpoints.readout import PROMPTED
 from accel_detr.errors import InputError, one_line
 from accel_detr.models.families import FAMILIES
 
@@ -42,9 +41,9 @@ class Checkpoint:
     #: As the user gave it.
     name: str
     folder: Path
-    #: Of a hub model.
+    #: The commit of a hub model.
     commit: str | None = None
-    #: Of an adapter: the model that it changes.
+    #: The model that an adapter changes.
     base: "Checkpoint | None" = None
 
     @property
@@ -138,7 +137,8 @@ class _HubModel:
         except InputError:
             raise
         except Exception as error:  # each of the hub, its HTTP library and the disk has errors of its own
-            if not _is_unreachable(error) or (older := self._whole_snapshot()) is None:
+            older = self._whole_snapshot() if _is_unreachable(error) else None
+            if older is None:
                 raise InputError(self._failure(error)) from error
         warnings.warn(f"The hub cannot be reached, so {self._name} is loaded as cached at {older.name}.", stacklevel=2)
         return self._checkpoint_in(older)
@@ -221,7 +221,7 @@ class _HubModel:
                 raise InputError(f"Model {self._name} lacks its {file}. Choose another --revision.")
         has_processor = any(map(has, PROCESSOR_FILES)) or is_adapter
         family = None if is_adapter else FAMILIES.get(read_config(folder / CONFIG).get("model_type", ""))
-        if family is None or family.scoring not in PROMPTED:
+        if family is None or not family.takes_prompts:
             return has_processor
         for file in (*PROCESSOR_FILES, *_TOKENIZER_FILES):
             want(file)

@@ -23,7 +23,7 @@ from accel_detr.checkpoints.finding import (
 )
 from accel_detr.errors import AccelDetrError, InputError, UnsupportedModelError, one_line
 from accel_detr.models.compat.transformers4 import make_savable
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import FAMILIES, family_of
 from accel_detr.models.rewrite import supported_models
 
 Location = str | os.PathLike[str]
@@ -194,7 +194,7 @@ def _model_class(config: Any) -> Any:
     saved_as = getattr(transformers, (config.architectures or [""])[0] or "_", None)
     if getattr(saved_as, "config_class", None) is type(config):
         return saved_as
-    return getattr(transformers, FAMILIES[config.model_type].model_class)
+    return getattr(transformers, family_of(config).model_class)
 
 
 @contextmanager

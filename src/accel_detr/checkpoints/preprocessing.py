@@ -15,7 +15,7 @@ from accel_detr.errors import InputError, Notice
 from accel_detr.media.images import DEFAULT_DECODING, Decoding, ImageInput, Picture, read_picture
 from accel_detr.media.levels import checked_levels
 from accel_detr.media.resizing import Sizing
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import family_of
 
 _RULES: dict[Any, tuple[str, str]] = {
     "edges": ("shortest_edge", "longest_edge"),
@@ -77,16 +77,8 @@ class Preprocessing:
 
 
 def _sizing(processor: Any, config: Any) -> Sizing:
-    pads = FAMILIES[config.model_type].takes_mask
-    backbone: Any = getattr(config, "backbone_config", None)
-    # LW-DETR's `num_windows` counts all windows, and RF-DETR's those along one side.
-    windows = getattr(backbone, "num_windows_side", None) or getattr(backbone, "num_windows", None)
-    if pads:
-        multiple = 1
-    elif windows:
-        multiple = backbone.patch_size * windows
-    else:
-        multiple = 32
+    family = family_of(config)
+    pads, multiple = family.takes_mask, family.side_multiple(config)
     canvas = _entries(getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None)
     frame = (canvas["width"], canvas["height"]) if canvas.keys() >= {"width", "height"} else None
     if not processor.do_resize:

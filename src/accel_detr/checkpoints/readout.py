@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel_detr.common.autocast import without_autocast
 from accel_detr.errors import InputError, UnsupportedModelError
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import Family, Scoring, family_of
 from accel_detr.models.forwards.common import select
 from accel_detr.reference.boxes import corners
 
@@ -55,7 +55,7 @@ class Readout:
 
     def __init__(self, model: Any) -> None:
         self.names: dict[int, str] = {int(number): str(name) for number, name in model.config.id2label.items()}
-        self._scoring = FAMILIES[model.config.model_type].scoring
+        self._scoring = family_of(model.config).scoring
 
     @property
     def key(self) -> Hashable:
@@ -78,10 +78,10 @@ class Readout:
             return self._candidates(outputs)
 
     def _candidates(self, outputs: Any) -> Candidates:
-        if self._scoring == "softmax":
+        if self._scoring == Scoring.SOFTMAX:
             scores, label_ids = outputs["logits"].float().softmax(-1)[..., :-1].max(-1)
             return _one_for_each_query(outputs["pred_boxes"], scores, label_ids)
-        count = max(100, self.least_candidates) if self._scoring == "top 100" else None
+        count = max(100, self.least_candidates) if self._scoring == Scoring.TOP_100 else None
         return _best_pairs(outputs["logits"], outputs["pred_boxes"], count)
 
 
@@ -169,13 +169,13 @@ class OmDetReadout(Readout):
         return _best_pairs(outputs["decoder_class_logits"], outputs["decoder_coord_logits"], None)
 
 
-PROMPTED = {"phrases": PhraseReadout, "phrases with NMS": OmDetReadout}
+PROMPTED = {Scoring.PHRASES: PhraseReadout, Scoring.PHRASES_WITH_NMS: OmDetReadout}
 
 
-def scoring_of(model: Any) -> str:
-    """Return how the model's scores are read. Raise if it is no detector."""
-    family = FAMILIES[model.config.model_type]
+def detector_family(model: Any) -> Family:
+    """Return the model's family. Raise if the model is no detector."""
+    family = family_of(model.config)
     heads = (family.model_class, f"{family.prefix}ForSegmentation", f"{family.prefix}ForInstanceSegmentation")
     if family.task != "ForObjectDetection" or not any(kind.__name__ in heads for kind in type(model).__mro__):
         raise UnsupportedModelError(f"{type(model).__name__} does not detect boxes. Use a ...ForObjectDetection model.")
-    return family.scoring
+    return family

@@ -129,7 +129,7 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     from accel_detr.bench.synthetic import family_config, random_model
     from accel_detr.bench.training import bench_training
     from accel_detr.checkpoints.loading import load_model
-    from accel_detr.models.families import FAMILIES
+    from accel_detr.models.families import FAMILIES, family_of
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
@@ -144,7 +144,7 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     else:
         model = load_model(arguments.model, arguments.allow_pickle)
     options = {name: getattr(arguments, name) for name in ("backend", "precision", "graphs", "compile")}
-    size = arguments.size or FAMILIES[model.config.model_type].usual_size
+    size = arguments.size or family_of(model.config).usual_size
     if arguments.train:
         return [
             bench_training(

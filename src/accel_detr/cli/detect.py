@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
 from accel_detr.cli.arguments import at_least, class_names, model_named, probability, user_path
-from accel_detr.cli.startup import lasting_objects
+from accel_detr.cli.garbage_collection import frozen_afterwards
 from accel_detr.common.text import printable
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     arguments.model = model_named(arguments)
-    with lasting_objects():
+    with frozen_afterwards():
         from accel_detr.media.download import abandon_downloads
         from accel_detr.runs import distributed
 

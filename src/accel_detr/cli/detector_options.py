@@ -5,10 +5,27 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli.arguments import PRECISIONS, Switch, add_decoding_options, add_model_options, at_least
-from accel_detr.cli.startup import lasting_objects
+from accel_detr.cli.garbage_collection import frozen_afterwards
 
 if TYPE_CHECKING:
     from accel_detr.detection.detector import Detector
+
+#: The flags that `Detector.from_pretrained` takes under the same names.
+_PASSED_ON = (
+    "size",
+    "batch_size",
+    "backend",
+    "precision",
+    "graphs",
+    "compile",
+    "buckets",
+    "workers",
+    "allow_pickle",
+    "tile",
+    "max_pixels",
+    "levels",
+    "fast_decode",
+)
 
 
 def add_to(parser: argparse.ArgumentParser, compares_precisions: bool = False) -> None:
@@ -37,11 +54,10 @@ def load(arguments: argparse.Namespace, **more: Any) -> "Detector":
     from accel_detr.checkpoints.loading import without_progress_bars
     from accel_detr.detection.detector import Detector
 
-    names = ("size", "batch_size", "backend", "precision", "graphs", "compile", "buckets", "workers", "allow_pickle")
-    more = {name: getattr(arguments, name) for name in ("tile", "max_pixels", "levels", "fast_decode")} | more
-    bars = without_progress_bars() if getattr(arguments, "quiet", False) else contextlib.nullcontext()
-    with bars, lasting_objects():
-        return Detector.from_pretrained(arguments.model, **{name: getattr(arguments, name) for name in names} | more)
+    options = {name: getattr(arguments, name) for name in _PASSED_ON} | more
+    bars = without_progress_bars() if arguments.quiet else contextlib.nullcontext()
+    with bars, frozen_afterwards():
+        return Detector.from_pretrained(arguments.model, **options)
 
 
 def resolved_precision(arguments: argparse.Namespace) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel_detr.cli import detector_options
 from accel_detr.cli.arguments import DATA_HELP, add_label_options, as_mapping, model_named, user_path
-from accel_detr.cli.startup import lasting_objects
+from accel_detr.cli.garbage_collection import frozen_afterwards
 from accel_detr.common.text import printable
 from accel_detr.errors import InputError
 
@@ -48,7 +48,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from accel_detr.evaluation.report.page import PAGE, check_report_folder, write_report
+    from accel_detr.evaluation.report.page import PAGE, report_folder, write_report
     from accel_detr.labels.formats import read_labels
 
     if (arguments.split or arguments.box_format or arguments.format) and not arguments.data:
@@ -63,8 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.quiet and os.environ.get("RANK", "0") == "0":
         print(*map(printable, dataset.description), sep="\n", file=sys.stderr)
     dataset.warn()
-    if arguments.report:
-        check_report_folder(arguments.report)
+    report_folder(arguments.report)
     result = (_score_file if arguments.predictions else _score_model)(arguments, dataset)
     if arguments.report and result.detections:
         best = write_report(result, arguments.report, str(arguments.predictions or arguments.model))["best"]
@@ -88,7 +87,7 @@ def _score_file(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evalu
 
 def _score_model(arguments: argparse.Namespace, dataset: "LabelledSet") -> "Evaluation":
     """Evaluate the model at each requested precision, print the results, and return the first precision's."""
-    with lasting_objects():
+    with frozen_afterwards():
         from accel_detr.api import explain
         from accel_detr.evaluation.job import evaluate_in_turn
         from accel_detr.runs import distributed

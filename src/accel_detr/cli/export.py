@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from accel_detr.cli.arguments import add_model_options, at_least, class_names, image_size, user_path
-from accel_detr.cli.startup import lasting_objects
+from accel_detr.cli.garbage_collection import frozen_afterwards
 from accel_detr.common.text import printable
 
 
@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with lasting_objects():
+    with frozen_afterwards():
         from accel_detr.exporting.job import export
 
     names = class_names(arguments.classes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import accel_detr
-from accel_detr.cli import bench, detect, doctor, evaluate, export, startup, train
+from accel_detr.cli import bench, detect, doctor, evaluate, export, garbage_collection, train
 from accel_detr.cli.arguments import GIVEN, Parser
 from accel_detr.cli.stderr import discard, forgiving_log
 from accel_detr.common.text import printable
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.register(commands)
     arguments = parser.parse_args(argv)
     vars(arguments).pop(GIVEN, None)
-    startup.owns_process = argv is None
+    garbage_collection.owns_process = argv is None
     if not getattr(arguments, "compile", False):  # which needs a Gaudi's eager mode
         prefer_lazy()
     return run_plainly(lambda: arguments.run(arguments))

@@ -14,12 +14,12 @@ from accel_detr.cli.arguments import (
     at_least,
     class_names,
 )
-from accel_detr.cli.startup import lasting_objects
+from accel_detr.cli.garbage_collection import frozen_afterwards
 from accel_detr.training.recipe import KNOWN_CLASSES_LR
 from accel_detr.training.settings import Settings
 
 if TYPE_CHECKING:
-    from accel_detr.training.job import TrainingResult
+    from accel_detr.training.run import TrainingResult
 
 
 def register(commands: Any) -> None:
@@ -74,7 +74,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with lasting_objects():
+    with frozen_afterwards():
         from accel_detr.runs import distributed
         from accel_detr.training.job import train
 

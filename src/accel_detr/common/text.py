@@ -6,7 +6,7 @@ import unicodedata
 
 from accel_detr.errors import InputError
 
-#: Of a list of images.
+#: The limits on a text file that lists images.
 MAX_LIST_BYTES, MAX_LIST_LINES, MAX_LINE_BYTES = 500 * 10**6, 20 * 10**6, 2**16
 NOT_UNICODE = "it is not text in UTF-8 or UTF-16; save it as UTF-8"
 

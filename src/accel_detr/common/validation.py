@@ -6,9 +6,9 @@ from typing import Any
 
 from accel_detr.errors import InputError
 
-#: Of a picture as a model sees it.
+#: The longest side of a picture as a model sees it.
 LONGEST_SIDE = 2**15
-#: Of a picture or a frame as it is stored.
+#: The most pixels of a picture or a frame as it is stored.
 MAX_PIXELS = 300_000_000
 _RANGES = {
     "max_pixels": (1, MAX_PIXELS),

@@ -155,7 +155,7 @@ class CpuBackend(Backend):
         return super().linear(x, weight, bias, activation) if y is None else y
 
     def _learns(self, *tensors: Tensor | None) -> bool:
-        return gate.allows_learning() and self.has_dense_kernels() and functional.are_plain(torch.float32, *tensors)
+        return gate.allows_own_backward() and self.has_dense_kernels() and functional.are_plain(torch.float32, *tensors)
 
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
         takes = self._takes_either_type(x, residual) and all(

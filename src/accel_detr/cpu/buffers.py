@@ -18,7 +18,7 @@ from torch import Tensor
 from accel_detr.common.locks import PerProcessLock
 
 _LINE = 64  # bytes in a cache line
-#: In elements. The C allocator reuses smaller blocks well.
+#: Tensors with fewer elements are left to the C allocator, which reuses small blocks well.
 SMALLEST_POOLED = 2**18
 #: A block that has served none of this many requests, which is several forwards, goes back to the system.
 _PATIENCE = 1024

@@ -23,7 +23,7 @@ from accel_detr.reference.linear import FoldedLinear
 _FEWEST_INT8_CHANNELS = 32
 #: Without VNNI, shorter sums than this are no faster in int8, and they round the most.
 _FEWEST_7_BIT_PRODUCTS = 128
-#: Of input and output channels. With more, transforming the weights in each call costs what Winograd's method saves.
+#: With more pairs of channels, transforming the weights in each call costs what Winograd's method saves.
 _MOST_WINOGRAD_PAIRS = 384 * 384
 _INSTRUCTIONS = {Precision.INT8: "AVX2", Precision.BF16: "AVX-512 BF16"}
 

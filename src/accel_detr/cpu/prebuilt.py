@@ -67,4 +67,5 @@ def runnable(sources: Path) -> list[Path]:
     except OSError:  # a checkout, or an installation without a compiler
         return []
     fitting = (target for target in targets() if all(has(name.encode()) for name in target.extensions))
-    return [library for target in fitting if (library := folder / f"{target.name}.so").is_file()]
+    libraries = (folder / f"{target.name}.so" for target in fitting)
+    return [library for library in libraries if library.is_file()]

@@ -58,5 +58,5 @@ def write_coco(records: Records, path: Path) -> None:
         file.write("\n]\n")
 
 
-#: By the output's suffix.
+#: The writer for each suffix of the output.
 EXPORTS = {".csv": write_csv, ".json": write_coco}

@@ -1,49 +1,30 @@
 """Runs a detector over many images and videos, into a file that a later run can complete."""
 
-import contextlib
-import json
-import math
 import os
-import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, islice, repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from accel_detr.detect_job.outputs import Outputs
-from accel_detr.detect_job.resume import Progress
+from accel_detr.detect_job.run import OnRecord, Plan, Run
 from accel_detr.detect_job.saver import Saver
-from accel_detr.detect_job.stamps import Stamp, stamp_of
 from accel_detr.detect_job.summary import Summary
 from accel_detr.detection.detector import Detector
-from accel_detr.detection.results import Detections
 from accel_detr.detection.tracking import byte_track
-from accel_detr.detection.videos import Earlier, VideoOptions
+from accel_detr.detection.videos import VideoOptions
 from accel_detr.errors import InputError
 from accel_detr.media.finding import find_sources
-from accel_detr.media.images import Decoding
-from accel_detr.media.levels import checked_levels
 from accel_detr.media.source import Source, identity
 from accel_detr.media.urls import UrlOptions
-from accel_detr.media.video.files import count_frames
 from accel_detr.media.video.opening import pyav
 from accel_detr.runs.distributed import Ranks
-from accel_detr.runs.parallel import map_in_threads
-from accel_detr.runs.progress import progress_bar
-from accel_detr.runs.signals import Terminated, uninterrupted
-
-OnRecord = Callable[[dict[str, Any]], None]
-
-
-class _Plan(NamedTuple):
-    progress: Progress
-    savers: Sequence[Saver]
 
 
 @dataclass(kw_only=True)
 class DetectJob:
+    """What `detect` was asked for. It checks and claims all outputs before it loads the model."""
+
     sources: Sequence[str]
     #: Called only once the inputs and the output are known to be in order.
     load_detector: Callable[[], Detector]
@@ -72,13 +53,13 @@ class DetectJob:
         with Outputs(self.output, settings, self.sources, self.resume, self.overwrite) as outputs:
             try:
                 plan = ranks.from_first(lambda: self._plan(outputs, summary))
-                _Run(self, plan, outputs, ranks, summary, on_record).do()
+                Run(self, plan, outputs, ranks, summary, on_record).do()
             finally:
                 self.may_resume = outputs.has_begun or (outputs.has_journal and not self.overwrite)
         summary.written = [path for saver in plan.savers for path in saver.written]
         return summary if ranks.is_first else None
 
-    def _plan(self, outputs: Outputs, summary: Summary) -> _Plan:
+    def _plan(self, outputs: Outputs, summary: Summary) -> Plan:
         """Find the sources, claim the outputs, and work out what is left to do."""
         sources = find_sources(self.sources, self.videos, replace(self.urls, key=outputs.url_key()))
         is_void = not any(map(_may_exist, sources))
@@ -105,7 +86,7 @@ class DetectJob:
         outputs.clean()
         for saver in self.savers:
             saver.clean()
-        return _Plan(progress, self.savers)
+        return Plan(progress, self.savers)
 
     def _check_videos(self, videos: list[Source]) -> None:
         if self.video_options.track and not videos:
@@ -119,213 +100,8 @@ class DetectJob:
             raise InputError(f"{live[0]} never ends, so {live[1]} would get no turn. Give each a run, or a --duration.")
 
 
-@dataclass
-class _Run:
-    """One process's part in a job that has been planned."""
-
-    job: DetectJob
-    plan: _Plan
-    outputs: Outputs
-    ranks: Ranks
-    summary: Summary
-    on_record: OnRecord | None
-    #: The rows of a run without an output, if a saver needs them at the end.
-    _kept_records: list[dict[str, Any]] = field(default_factory=list)
-    #: What has ended the last stream.
-    _interruption: KeyboardInterrupt | None = None
-
-    def do(self) -> None:
-        todo = self.plan.progress.todo
-        detector = self._load_detector() if todo or self._lacks_classes() else None
-        if "classes" in self.outputs.notes:
-            names = {int(label_id): name for label_id, name in self.outputs.notes["classes"].items()}
-            for saver in self.plan.savers:
-                saver.begin(names, Decoding(levels=checked_levels(self.outputs.notes.get("levels"))))
-        self.ranks.from_first(self.outputs.start)
-        left = self._do_sources(detector, todo) if detector else []
-        if not self.ranks.is_first:
-            return
-        self.outputs.finish()
-        if self._interruption and (left or not (self.summary.frames or self.summary.images)):
-            raise self._interruption
-        records = self.outputs.records if self.outputs.has_journal else lambda: self._kept_records
-        for saver in self.plan.savers:
-            saver.close(self.outputs, records)
-
-    def _lacks_classes(self) -> bool:
-        """Tell whether a finished run must load its model, only to give a saver the names of its classes."""
-        return "classes" not in self.outputs.notes and any(saver.needs_records for saver in self.plan.savers)
-
-    def _load_detector(self) -> Detector:
-        detector = self.job.load_detector()
-        notes = self.outputs.notes
-        begun_with = self.ranks.from_first(lambda: notes.setdefault("model version", detector.model_version))
-        if begun_with != detector.model_version:
-            raise InputError(
-                f"{self.job.output} was begun with the model's version {begun_with}, not {detector.model_version}. "
-                "Resume with that one (--revision), or start again with --overwrite."
-            )
-        if self.ranks.from_first(lambda: notes.get("fast decode")):
-            detector.preprocessing = detector.preprocessing.with_decoding(is_fast=True)
-        notes["classes"] = {str(label_id): name for label_id, name in detector.names().items()}
-        notes["levels"] = detector.preprocessing.decoding.levels
-        if self.outputs.is_from_first_release and _was_prepared_otherwise(detector):
-            warnings.warn(
-                f"An earlier release began {self.job.output}, and did not follow this model's processor. Its boxes "
-                "differ from those that are added now. To have only right ones, start again with --overwrite.",
-                stacklevel=1,
-            )
-        return detector
-
-    def _do_sources(self, detector: Detector, todo: list[Source]) -> list[Source]:
-        """Process the sources in order, and return those that were not reached because a signal came."""
-        photos = sum(not source.is_video for source in todo)
-        is_shown = self.job.progress and self.ranks.is_first and photos > 0
-        with (
-            progress_bar(self.summary.images + photos, is_shown, self.summary.images) as bar,
-            detector.for_one_image() if _is_one_picture(todo) else contextlib.nullcontext(),
-        ):
-            for are_videos, group in groupby(todo, lambda source: source.is_video):
-                if not are_videos:
-                    self._do_photos(detector, list(group), bar)
-                elif self.ranks.is_first:  # tracks need the frames in order
-                    for video in group:
-                        self._do_video(detector, video)
-                        if isinstance(self._interruption, Terminated):  # after Ctrl-C, the next source gets its turn
-                            return todo[todo.index(video) + 1 :]
-        return []
-
-    def _do_photos(self, detector: Detector, photos: list[Source], bar: Any) -> None:
-        with contextlib.ExitStack() as stack:
-
-            def work(share: Sequence[Source]) -> Iterator[tuple[list[str], Stamp | None]]:
-                return stack.enter_context(contextlib.closing(self._lines_for(detector, share)))
-
-            for place, (lines, stamp) in enumerate(self.ranks.share(photos, work)):
-                for line in lines:
-                    self._show(self._add(photos[place], line, stamp), bar)
-                    stamp = None
-                bar.update()
-
-    def _lines_for(
-        self, detector: Detector, photos: Sequence[Source]
-    ) -> Generator[tuple[list[str], Stamp | None], None, None]:
-        """Yield the JSON lines of each photo's pages, and its stamp.
-
-        The stamp is taken before the photo is read, so that any change shows.
-        """
-        stamps: deque[Stamp | None] = deque()
-        workers = detector.workers
-
-        def stamped() -> Iterator[Source]:
-            names = (photo.name for photo in photos)
-            found = map_in_threads(stamp_of, names, workers, workers) if self.job.output else repeat(None)
-            for photo, stamp in zip(photos, found, strict=False):
-                stamps.append(stamp)
-                yield photo
-
-        with contextlib.ExitStack() as stack:
-            results = detector(stamped(), errors="record")
-            if self.plan.savers:
-                pairs = _with_their_sources(photos, results)
-                # No thread may still be saving once the locks are gone.
-                results = map_in_threads(lambda pair: self._saved(*pair), pairs, workers, ahead=workers, waits=True)
-                stack.enter_context(contextlib.closing(results))
-            for first in results:
-                pages = chain([first], islice(results, (first.pages or 1) - 1))
-                yield [page.to_json() for page in pages], stamps.popleft()
-
-    def _do_video(self, detector: Detector, video: Source) -> None:
-        options, position = self.job.video_options, self.plan.progress.position_in(video)
-        stamp = stamp_of(video.name)
-        log = self.outputs.tracker_log(video, stamp) if options.track else None
-        total = count_frames(video)
-
-        def done() -> Iterator[Detections]:
-            return self.outputs.frames_of(video) if position.frame >= 0 and not video.is_live else iter(())
-
-        def on_detected(result: Detections) -> None:
-            if log:
-                log.append(result)
-            bar.update((result.frame or 0) // options.stride + 1 - bar.n)
-
-        steps = math.ceil(total / options.stride) if total else None
-        fault = None
-        try:
-            with contextlib.ExitStack() as stack:
-                bar = progress_bar(steps, self.job.progress, position.frame // options.stride + 1, "frame")
-                stack.enter_context(bar)
-                if log:
-                    stack.enter_context(contextlib.closing(log))
-                for saver in self.plan.savers:
-                    stack.enter_context(saver.video(video, done()))
-                earlier = Earlier(position, done(), log.read() if log else ())
-                results = detector.for_videos(options).follow(video, earlier, on_detected)
-                fault = self._add_frames(video, stack.enter_context(contextlib.closing(results)), stamp, bar)
-        except KeyboardInterrupt as interruption:
-            if not video.is_live:
-                raise
-            self._interruption = interruption  # which is how a stream is ended
-
-        # Either marks the video as done, and so must wait until its file is saved.
-        if fault is not None:
-            self._show(self._add(video, fault.to_json(), stamp), bar)
-        elif not video.is_live:
-            self.outputs.end_video(video, stamp)
-        if log:
-            log.path.unlink(missing_ok=True)
-
-    def _add_frames(
-        self, video: Source, results: Iterator[Detections], stamp: Stamp | None, bar: Any
-    ) -> Detections | None:
-        """Save each frame and write its row. Return the error that ended the video, if one did."""
-        for result in results:
-            # A stream's frame cannot be had again, so its files and its row are written together.
-            with uninterrupted() if video.is_live else contextlib.nullcontext():
-                result = self._saved(video, result)
-                if result.frame is None:
-                    return result
-                record = self._add(video, result.to_json(), stamp)
-            self._show(record, bar)
-            stamp = None
-        return None
-
-    def _saved(self, source: Source, result: Detections) -> Detections:
-        """Save the result's files. Return it, or an error if its picture has gone since it was first read."""
-        for saver in self.plan.savers:
-            try:
-                saver.save(source, result)
-            except InputError as error:
-                result = result.failed(str(error))
-        return result
-
-    def _add(self, source: Source, line: str, stamp: Stamp | None) -> dict[str, Any]:
-        record = json.loads(line)
-        self.outputs.add(record, line, stamp)
-        self.summary.add(record, source)
-        if not self.outputs.has_journal and any(saver.needs_records for saver in self.plan.savers):
-            self._kept_records.append(record)
-        return record
-
-    def _show(self, record: dict[str, Any], bar: Any) -> None:
-        if self.on_record:
-            with bar.external_write_mode():
-                self.on_record(record)
-
-
-def _with_their_sources(photos: Sequence[Source], results: Iterator[Detections]) -> Iterator[tuple[Source, Detections]]:
-    for photo, first in zip(photos, results, strict=True):
-        for page in chain([first], islice(results, (first.pages or 1) - 1)):
-            yield photo, page
-
-
 def _may_exist(source: Source) -> bool:
     return os.path.lexists(source.name) if source.is_file else source.refusal is None
-
-
-def _is_one_picture(sources: list[Source]) -> bool:
-    """Tell whether the model will run once. A TIFF may have many pages."""
-    return len(sources) == 1 and not sources[0].is_video and not sources[0].name.lower().endswith((".tif", ".tiff"))
 
 
 def _nothing_exists(sources: list[Source]) -> InputError:
@@ -333,8 +109,3 @@ def _nothing_exists(sources: list[Source]) -> InputError:
         return InputError(sources[0].refusal)
     others = f", nor do the {len(sources) - 1} other sources" if len(sources) > 1 else ""
     return InputError(f"{sources[0].name} does not exist{others}. Check the path.")
-
-
-def _was_prepared_otherwise(detector: Detector) -> bool:
-    settings = detector.preprocessing
-    return bool(settings.sizing.frame) or not settings.antialias or detector.model.config.model_type == "lw_detr"

@@ -10,7 +10,7 @@ from accel_detr.detection.results import Detections
 from accel_detr.media.source import Source, identity, is_remote
 from accel_detr.runs.files import LONGEST_NAME, digest
 
-#: For an ending such as `.boxes.jpg`, and for a frame's number before it.
+#: Room in a name for an ending such as `.boxes.jpg`, and for a frame's number before it.
 _ENDING_BYTES, _FRAME_BYTES = 10, 10
 
 

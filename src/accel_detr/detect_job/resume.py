@@ -19,9 +19,9 @@ class Progress:
     """How far a run has come, and what is left to do. Sources are keyed by their identities."""
 
     todo: list[Source]
-    #: Those that have any line.
+    #: The sources that have any line.
     begun: set[str] = field(default_factory=set)
-    #: Those whose lines no longer hold.
+    #: The sources whose lines no longer hold.
     outdated: set[str] = field(default_factory=set)
     has_repeats: bool = False
     #: How far each video has come, and how many frames it has.
@@ -45,7 +45,7 @@ def read_progress(
     wanted = {source.identity: source for source in sources}
     stamps = journal.stamps()
     progress = Progress([])
-    #: Those with a line that is not a frame's: a photo's result, or any error.
+    #: The sources with a line that is not a frame's: a photo's result, or any error.
     ended: set[str] = set()
     streams: dict[str, str] | None = None
     pages_seen: set[tuple[str, int]] = set()

@@ -133,7 +133,7 @@ class EarlierFiles:
 
         `stems` has the sources that are left to do, and `found` each file with its stem.
         """
-        #: By the source's name, each with its frame.
+        #: The files of each source, by its name, each with its frame.
         self.files: dict[str, list[tuple[int | None, Path]]] = defaultdict(list)
         self._waiting: list[str] = []
         self._has_succeeded = False

@@ -13,7 +13,7 @@ class Stamp(NamedTuple):
     size: int
     modified: int
     checksum: int | None
-    #: Of a video that is done: how many lines it has.
+    #: How many lines a video has, once it is done.
     lines: int | None = None
 
     def fits(self, name: str) -> bool:

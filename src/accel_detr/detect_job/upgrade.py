@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from accel_detr.detection.detector import Detector
 from accel_detr.media.source import Source
 
 FORMAT = 2
@@ -30,6 +31,12 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         notes["--save-images"] = dict(notes.pop("pictures"))
         roots["--save-images"] = notes["--save-images"].pop("root", "")
     return stored | {"format": FORMAT, "notes": notes | {"roots": roots, "unsigned videos": True, "fast decode": True}}
+
+
+def first_release_prepared_otherwise(detector: Detector) -> bool:
+    """Tell whether the first release resized this model's pictures in another way, and so found other boxes."""
+    settings = detector.preprocessing
+    return bool(settings.sizing.frame) or not settings.antialias or detector.model.config.model_type == "lw_detr"
 
 
 class Renamer:

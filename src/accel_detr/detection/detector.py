@@ -8,15 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypedDict, overload
 
+import torch
 from PIL import Image
 from typing_extensions import Unpack
 
+from accel_detr import registry
 from accel_detr.api import optimize
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.finding import find_checkpoint
 from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
-from accel_detr.checkpoints.readout import PROMPTED, Readout, scoring_of
+from accel_detr.checkpoints.readout import PROMPTED, Readout, detector_family
 from accel_detr.common.validation import whole_number
 from accel_detr.detection.classes import Classes, label_ids_of, phrases_of
 from accel_detr.detection.devices import Device, move_optimized, move_to
@@ -109,7 +111,7 @@ class Detector:
         max_pixels = whole_number("max_pixels", max_pixels)
         self.tile = whole_number("tile", tile)
         self.model = find_detector(model)[0]
-        self._prompted = PROMPTED.get(scoring_of(self.model))
+        self._prompted = PROMPTED.get(detector_family(self.model).scoring)
         self._tokenizer = getattr(processor, "tokenizer", None)
         if self._prompted and self._tokenizer is None:
             raise InputError(f"{type(self.model).__name__} needs a processor with a tokenizer. Use AutoProcessor.")
@@ -159,9 +161,11 @@ class Detector:
 
         `options` go to the constructor.
         """
+        if backend != "auto":
+            registry.select(backend, torch.device("cpu"))  # a wrong one is refused before any download
         checkpoint = find_checkpoint(full_name(name_or_path, revision, subfolder), allow_pickle)
         model = loading.load_model(checkpoint, allow_pickle)
-        processor = loading.load_processor(checkpoint, with_tokenizer=scoring_of(model) in PROMPTED)
+        processor = loading.load_processor(checkpoint, with_tokenizer=detector_family(model).takes_prompts)
         optimize(model, move_to(device, model, backend), precision, graphs, compile)
         detector = cls(model, processor, **options)
         detector.model_version = checkpoint.version

@@ -46,16 +46,16 @@ class Detections:
     error: str | None = None
     #: What the picture is read from for drawing. Never a URL.
     source: ImageInput | StoredFrame | None = None
-    #: Of a video: the frame's place in it, from 0, and its time in seconds.
+    #: A frame's place in its video, from 0, and its time in seconds.
     frame: int | None = None
     time: float | None = None
-    #: With tracking. -1 for a box that has no track yet.
+    #: Each box's track, with tracking. -1 is for a box that has no track yet.
     track_ids: np.ndarray | None = None
     #: How many frames of a live source were dropped just before this one.
     dropped: int = 0
-    #: Of a video: a pixel's width over its height.
+    #: In a video, a pixel's width over its height.
     pixel_aspect: float = 1.0
-    #: Of a file with several pages: its place in it, from 1, and how many there are.
+    #: A page's place in a file with several, from 1, and how many there are.
     page: int | None = None
     pages: int | None = None
     #: What a deep picture was read with, if not with its own.

@@ -14,7 +14,7 @@ from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.checkpoints.readout import Candidates, Readout
 from accel_detr.detection.preparing import prepare
 from accel_detr.detection.results import Detections
-from accel_detr.engine import gate, wanted
+from accel_detr.engine import gate, requested_outputs
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import InputError
 from accel_detr.media.images import ImageInput, Size
@@ -47,7 +47,7 @@ class Item:
     result: Detections
     #: [H,W,3] uint8, with the picture in its top left corner. None if there is an error.
     canvas: Tensor | None
-    #: Of the picture on the canvas.
+    #: The size of the picture on the canvas.
     size: Size
 
     @property
@@ -131,7 +131,7 @@ class Runner:
             inputs = self._inputs_for(items + items[-1:] * (count - len(items)))
             were_weights_edited = self._start_checking_weights()
             found = []
-            with wanted.only(request.readout.outputs if self._may_ask_for_less() else None):
+            with requested_outputs.only(request.readout.outputs if self._may_ask_for_less() else None):
                 for readout in request.passes:
                     outputs = self.model(**inputs, **readout.text_inputs(count), return_dict=True)
                     found.append(readout(outputs).packed())

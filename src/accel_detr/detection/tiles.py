@@ -24,7 +24,7 @@ Detect = Callable[[Iterable[Any]], Iterator[Detections]]
 
 
 class _Plan(NamedTuple):
-    #: Of the whole picture, yet without boxes.
+    #: The result for the whole picture, yet without boxes.
     result: Detections
     regions: list[Region]
     picture: Image.Image | InputError

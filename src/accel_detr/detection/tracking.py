@@ -63,7 +63,7 @@ class Track:
 @dataclass
 class TrackedFrame:
     result: Detections
-    #: By the box's place in the result. A box is missing until a second frame has confirmed its object.
+    #: The track of each box, by its place. A box is missing until a second frame has confirmed its object.
     tracks: dict[int, Track] = field(default_factory=dict)
     #: The same for further boxes on those objects.
     duplicates: dict[int, Track] = field(default_factory=dict)
@@ -81,7 +81,7 @@ class Tracker:
             high_conf_det_threshold=self._confident,
             iou=self._similarity,
         )
-        #: By ByteTrack's ids.
+        #: The tracks, by ByteTrack's ids.
         self._tracks: dict[int, Track] = {}
         self._gaps: deque[float] = deque(maxlen=9)
         self._time: float | None = None

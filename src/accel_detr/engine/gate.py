@@ -73,7 +73,7 @@ def allows_on(tensors: Iterable[Any], path: FastPath, *modules: nn.Module, **opt
         return allows(path, *modules, **options)
 
 
-def allows_learning() -> bool:
+def allows_own_backward() -> bool:
     """Tell whether a call with gradients may run a fused plan, whose backward is our own."""
     if is_being_recorded() or not torch.is_grad_enabled():
         return False
@@ -90,6 +90,16 @@ def obstacle_inside(module: nn.Module, harmless: tuple[str, ...] = (), assume_ev
     return "has a hook, which a replay would skip" if is_intercepted(module, harmless) else None
 
 
+def obstacle_inside_step(module: nn.Module, is_root: bool) -> str | None:
+    """Return the reason that a training step's graph may not stand in for this module, or None if it may."""
+    has_hook = is_intercepted(module, ("transformers.", "accel_detr.")) or _has_backward_hooks(module)
+    if has_hook and not is_root:  # which is still called
+        return "has a hook, which a replay would skip"
+    if vars(module).get("layerdrop") or vars(module).get("gradient_checkpointing"):
+        return "drops layers or checkpoints gradients, which is decided on the host"
+    return None
+
+
 def is_being_recorded() -> bool:
     """Tell whether a compiler, exporter or tracer is recording the call. None of them could follow our bookkeeping."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -104,8 +114,11 @@ def is_observed(module: nn.Module) -> bool:
     """Tell whether a forward or backward hook of the user's would see this call of the module."""
     if _has_forward_hooks(module, ("transformers.",)) or has_global_hooks():
         return True
-    has_own = bool(module._backward_hooks or module._backward_pre_hooks)
-    return torch.is_grad_enabled() and (has_own or _has_global_backward_hooks())
+    return torch.is_grad_enabled() and (_has_backward_hooks(module) or _has_global_backward_hooks())
+
+
+def _has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def _has_global_backward_hooks() -> bool:

@@ -1,102 +1,118 @@
-"""Linear layers, norms, pooling and the steps around them, which run on a backend's dense kernels in inference."""
+"""Linear layers, norms and pooling, which run on a backend's dense kernels in inference."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.backend import Backend
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import is_plain_parameter
 from accel_detr.engine import gate
-from accel_detr.engine.fusion.folding import activation_of
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.overrides import Override
 from accel_detr.reference.convolution import Activation
 from accel_detr.reference.linear import FoldedLinear
 
 
+def prepared_linear(
+    backend: Backend,
+    layers: Sequence[Any],
+    precision: Precision,
+    dtype: torch.dtype,
+    activation: Activation | None = None,
+    is_private: bool = False,
+) -> Callable[[Tensor], Tensor]:
+    """Return one product for linear layers or 1x1 convolutions that read the same input, with their results joined.
+
+    The weights are read now, and cast to `dtype`. `is_private` is passed to `FoldedLinear`.
+    """
+    weights = [layer.weight.detach().flatten(1) for layer in layers]
+    biases = [
+        weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+        for layer, weight in zip(layers, weights, strict=True)
+    ]
+    weight, bias = _joined(weights).to(dtype), _joined(biases).to(dtype)
+    stays_float = precision is Precision.INT8 and isinstance(layers[0], FloatLinear)
+    prepared = backend.prepare_linear(FoldedLinear(weight, bias, activation, precision, is_private, stays_float))
+    if prepared is None:
+        return lambda x: backend.linear(x.to(dtype), weight, bias, activation)
+    if precision is Precision.INT8:  # it reads any float type
+        return prepared
+    return lambda x: prepared(x.to(dtype))
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
 class Linear(Override):
     summary = "linear layers, with gradients off"
 
-    def forward(self: Any, input: Tensor) -> Tensor:
-        return self._activated(input, None)
+    weight: Tensor
+    bias: Tensor | None
 
-    def _activated(self: Any, x: Tensor, activation: Activation | None) -> Tensor:
-        runtime, precision = self._runtime, self._precision(x.device)
-        if precision is not Precision.FP32 and self._may_be_prepared():
-            prepared = runtime.cache.get(self, (precision, activation), lambda: self._prepare(precision, activation))
-            if prepared is not None:
-                return prepared(x)
-        return runtime.backend.linear(x, self.weight, self.bias, activation)
+    def forward(self, input: Tensor) -> Tensor:
+        backend, precision = self._runtime.backend, self._precision(input.device)
+        if precision is Precision.FP32 or not self._may_be_prepared():
+            return backend.linear(input, self.weight, self.bias)
+        cache = self._runtime.cache
+        return cache.get(self, precision, lambda: prepared_linear(backend, [self], precision, precision.dtype))(input)
 
     def _precision(self, device: torch.device) -> Precision:
         return self._runtime.precision.in_effect(device)
 
-    def _prepare(self: Any, precision: Precision, activation: Activation | None) -> Any:
-        bias = None if self.bias is None else self.bias.detach()
-        folded = FoldedLinear(self.weight.detach(), bias, activation, precision)
-        return self._runtime.backend.prepare_linear(folded.to(precision.dtype))
-
-    def _may_be_prepared(self: Any) -> bool:
-        return (
-            gate.allows(FastPath.PREPARED, self)
-            and is_plain_parameter(self.weight)
-            and self.weight.dtype == torch.float32
-        )
+    def _may_be_prepared(self) -> bool:
+        is_plain = is_plain_parameter(self.weight) and self.weight.dtype == torch.float32
+        return is_plain and gate.allows(FastPath.PREPARED, self)
 
 
 class FloatLinear(Linear):
-    """A linear layer that stays in float in an int8 model: rounding would move boxes, or it is too small to gain."""
+    """A linear layer of an int8 model that runs in the fastest float type: it is sensitive, or too small to gain."""
+
+
+class Float32Linear(FloatLinear):
+    """A linear layer of an int8 model that stays in fp32, as those of its heads do."""
 
     def _precision(self, device: torch.device) -> Precision:
         return Precision.FP32.in_effect(device)
 
 
 class MaxPool(Override):
-    def forward(self: Any, input: Tensor) -> Any:
+    kernel_size: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+    ceil_mode: bool
+    return_indices: bool
+
+    def forward(self, input: Tensor) -> Any:
         window = (self.kernel_size, self.stride, self.padding)
-        usual = self.dilation == 1 and not (self.ceil_mode or self.return_indices)
-        if (
-            gate.allows_on([input], FastPath.SHORTCUT, self)
-            and usual
-            and all(isinstance(number, int) for number in window)
-        ):
+        is_square = all(isinstance(number, int) for number in window)
+        is_usual = is_square and self.dilation == 1 and not (self.ceil_mode or self.return_indices)
+        if is_usual and gate.allows_on([input], FastPath.SHORTCUT, self):
             return self._runtime.backend.max_pool(input, *window)
         return super().forward(input)
 
 
 class LayerNorm(Override):
-    def forward(self: Any, input: Tensor) -> Tensor:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    def forward(self, input: Tensor) -> Tensor:
         if gate.allows(FastPath.SHORTCUT) and self.bias is not None:
             return self._runtime.backend.add_layer_norm(input, None, self.weight, self.bias, self.eps)
         return super().forward(input)
 
 
-def _may_skip(override: type[Override], module: Any) -> bool:
-    return (
-        isinstance(module, override)
-        and gate.allows(FastPath.SHORTCUT, module)
-        and len(vars(type(module)).get("_overrides", ())) == 1
-    )
+#: The override of each of torch's layers. Types must match exactly, since a subclass may compute anything.
+OVERRIDES: dict[type, type[Override]] = {nn.Linear: Linear, nn.MaxPool2d: MaxPool, nn.LayerNorm: LayerNorm}
 
 
 def is_plain_linear(layer: Any) -> bool:
     """Tell whether the layer has only our `Linear` override and no hooks, so that its weights can replace a call."""
-    return _may_skip(Linear, layer) and is_plain_parameter(layer.weight)
-
-
-def activated(layer: Any, activation: Any, x: Tensor) -> Tensor:
-    """Return `activation(layer(x))`, as one fused step where possible."""
-    if is_plain_linear(layer):
-        name = activation_of(activation)
-        if name and gate.allows(FastPath.SHORTCUT, activation):
-            return layer._activated(x, name)
-    return activation(layer(x))
-
-
-def normalised_sum(backend: Backend, norm: Any, x: Tensor, residual: Tensor) -> Tensor:
-    """Return `norm(x + residual)`, as one fused step where possible."""
-    if _may_skip(LayerNorm, norm) and norm.bias is not None:
-        return backend.add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
-    return norm(x + residual)
+    if not (isinstance(layer, Linear) and gate.allows(FastPath.SHORTCUT, layer)):
+        return False
+    return len(vars(type(layer)).get("_overrides", ())) == 1 and is_plain_parameter(layer.weight)

@@ -15,13 +15,16 @@ from accel_detr.errors import UnsupportedModelError
 
 
 class Override(nn.Module):
-    """Base of the mixins. In a subclass, `super().forward` is the stock forward."""
+    """Base of the mixins. In a subclass, `super().forward` is the stock forward.
+
+    A subclass annotates the attributes that it expects the stock module to have. That is its protocol.
+    """
 
     #: What `explain` calls the modules with this override. None keeps them out of the report.
     summary: ClassVar[str | None] = None
     #: Whether `forward(*args, **kwargs)` should show the stock signature, which Trainer reads.
     shows_stock_signature: ClassVar[bool] = False
-    #: Whether it is the whole model's.
+    #: Whether it overrides the outermost module.
     is_root: ClassVar[bool] = False
 
     _stock_class: ClassVar[type[nn.Module]]
@@ -69,6 +72,11 @@ class _OnlyInCopies(tuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
+
+
+def stock_class(module: Any) -> type:
+    """Return the class that the module had before any override."""
+    return getattr(type(module), "_stock_class", type(module))
 
 
 def by_name(module: Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import as_stock_lays_it_out, first_parameter, map_tensors
-from accel_detr.engine import gate, islands, wanted
+from accel_detr.engine import call_state, gate, mixed_precision, requested_outputs
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.graphs.inference import run_through_graphs
 from accel_detr.engine.graphs.training import run_step
@@ -19,8 +19,13 @@ from accel_detr.errors import one_line
 
 
 class RootForward(WatchesWeights):
+    """Moves a call's inputs to the device, applies the precision, and sends it to a graph, a compiler or the model."""
+
     shows_stock_signature = True
     is_root = True
+
+    config: Any
+    device: torch.device
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self._runtime.backend.turn():
@@ -41,7 +46,8 @@ class RootForward(WatchesWeights):
             runtime.check_int8(weight.dtype, device)
         with runtime.precision.applied(device):
             precision = runtime.precision.in_effect(device)
-            with islands.in_precision(runtime, precision) if runtime.backend.autocasts_arithmetic else nullcontext():
+            has_islands = runtime.backend.autocasts_arithmetic
+            with mixed_precision.islands_in(precision, runtime) if has_islands else nullcontext():
                 if torch.jit.is_tracing():
                     with FreeLengths():
                         return self._inner_forward(*args, **kwargs)
@@ -57,16 +63,18 @@ class RootForward(WatchesWeights):
             runtime.notice_float_call(obstacle or (None if precision is Precision.INT8 else "autocast is on"))
         if training:
             runtime.cache.drop()
-        elif obstacle is None and runtime.backend.runs_ahead and not wanted.names_now():  # Detector checks for itself
+        elif (
+            obstacle is None and runtime.backend.runs_ahead and not requested_outputs.names()
+        ):  # Detector checks for itself
             self._check_last_calls_weights()
         if runtime.graphs and obstacle is None and len(args) <= len(self._argument_names):
-            outputs = run_through_graphs(self, self._wanted_outputs, by_name(self, args, kwargs), device)
+            outputs = run_through_graphs(self, self._requested_outputs, by_name(self, args, kwargs), device)
         elif training and runtime.records_steps and not args and kwargs.get("labels") is not None:
-            outputs = run_step(self, self._wanted_outputs, kwargs, device)
+            outputs = run_step(self, self._requested_outputs, kwargs, device)
         else:
             if runtime.graphs:
                 runtime.graph_obstacle = obstacle
-            outputs = self._wanted_outputs(*args, **kwargs)
+            outputs = self._requested_outputs(*args, **kwargs)
         if not training:  # otherwise the rest of the loss joins the backward's graph
             runtime.backend.mark_step()
         return outputs
@@ -86,15 +94,15 @@ class RootForward(WatchesWeights):
         samples = cache.samples(self, backend)
         samples.last_check = samples.start()
 
-    def _wanted_outputs(self, *args: Any, **kwargs: Any) -> Any:
+    def _requested_outputs(self, *args: Any, **kwargs: Any) -> Any:
         run = self._compiled_forward if self._runtime.compile else self._inner_forward
         # With gradients, a copy of a hidden state that is made afterwards could not retain its gradient.
         returns_maps = kwargs.get("output_hidden_states") or getattr(self.config, "output_hidden_states", False)
-        self._runtime.is_observed = bool(returns_maps) or gate.is_observed_inside(self)
-        outputs = wanted.trimmed(run(*args, **kwargs))
-        return outputs if wanted.names_now() else map_tensors(as_stock_lays_it_out, outputs)
+        with call_state.changed(is_observed=bool(returns_maps) or gate.is_observed_inside(self)):
+            outputs = requested_outputs.trimmed(run(*args, **kwargs))
+        return outputs if requested_outputs.names() else map_tensors(as_stock_lays_it_out, outputs)
 
-    def _inner_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _inner_forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._runtime.backend.autocasts_arithmetic:
             return super().forward(*args, **kwargs)
         with without_autocast(self.device):

@@ -41,14 +41,13 @@ class Runtime:
     obstacle: str | None = None
     #: Why the latest call was not replayed from a graph.
     graph_obstacle: str | None = None
-    #: Of the latest call with gradients, for islands that its backward runs again.
+    #: The precision of the latest call with gradients, for islands that its backward runs again.
     training_precision: Precision = Precision.FP32
-    #: Whether a hook or the caller could see the feature maps inside the latest call.
-    is_observed: bool = False
-    #: Whether training steps are recorded too, and their graphs.
+    #: Whether training steps are recorded as graphs too.
     records_steps: bool = False
+    #: The `StepGraphs` of those steps.
     steps: Any = None
-    #: Without it, each convolution's packed weights are freed after its use. For a model that will run once.
+    #: False frees each convolution's packed weights after their use, which suits a model that will run once.
     keeps_weights: bool = True
     has_noticed_float_call: bool = False
     has_met_callers_graph: bool = False

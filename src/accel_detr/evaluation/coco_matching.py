@@ -18,7 +18,7 @@ VERDICT = np.dtype([("score", "f4"), ("category", "i4"), ("rank", "i4"), ("found
 
 _BITS_OF_AREA = np.array([(2 ** len(OVERLAPS) - 1) << bit for bit in range(0, 40, len(OVERLAPS))], np.uint64)
 _ALL = 2**40 - 1
-#: By how many of the overlaps are reached.
+#: The bits of a match that reaches the first N overlaps, for each N.
 _BITS_REACHED = [sum((2**count - 1) << bit for bit in range(0, 40, len(OVERLAPS))) for count in range(11)]
 
 
@@ -79,10 +79,18 @@ def judge(image: LabelledImage, rows: np.ndarray, most: int) -> np.ndarray:
     return verdicts
 
 
-def _match(image: LabelledImage, overlaps: np.ndarray, verdicts: np.ndarray) -> None:
+def partners(image: LabelledImage, overlaps: np.ndarray, categories: np.ndarray) -> np.ndarray:
+    """Return the label that each detection takes at an overlap of 0.5, or -1. They are ordered as by `counted_rows`."""
+    verdicts = np.zeros(len(categories), VERDICT)
+    verdicts["category"] = categories
+    return _match(image, overlaps, verdicts) if overlaps.size else np.full(len(categories), -1)
+
+
+def _match(image: LabelledImage, overlaps: np.ndarray, verdicts: np.ndarray) -> np.ndarray:
     """Match detections to labels greedily, and fill in the verdicts' `found` and `void` bits.
 
     The most confident first, each takes the free label that it overlaps most, preferring labels that count.
+    Return the label that each has taken for the first bit, or -1.
     """
     notes = image.annotations
     is_crowd = [note.is_crowd for note in notes]
@@ -97,19 +105,25 @@ def _match(image: LabelledImage, overlaps: np.ndarray, verdicts: np.ndarray) -> 
     for row, label, count, counts in zip(*(x.tolist() for x in (rows, labels, reached, counted[labels])), strict=True):
         choices.setdefault(row, []).append((label, _BITS_REACHED[count], counts))
     free, found, void = [_ALL] * len(notes), [], []
-    for options in choices.values():
+    first_partners = np.full(len(verdicts), -1)
+    for row, options in choices.items():
         undecided = _ALL
         for label, close, counts in options:
             taken = undecided & close & counts & free[label]
             free[label] ^= taken
             undecided ^= taken
+            if taken & 1:
+                first_partners[row] = label
         found.append(_ALL ^ undecided)
         for label, close, counts in options:
             taken = undecided & close & ~counts & free[label]
             free[label] ^= 0 if is_crowd[label] else taken
             undecided ^= taken
+            if taken & 1:
+                first_partners[row] = label
         void.append(_ALL ^ undecided ^ found[-1])
     verdicts["found"][list(choices)], verdicts["void"][list(choices)] = found, void
+    return first_partners
 
 
 def _with_sizes(corners: np.ndarray) -> np.ndarray:

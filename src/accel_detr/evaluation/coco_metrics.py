@@ -11,22 +11,9 @@ from accel_detr.labels.dataset import LabelledSet
 #: None where the set has no box that counts.
 Metrics = dict[str, float | None]
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-#: Of one class in one image.
+#: How many detections of one class count in one image.
 MAX_DETECTIONS = 100
 _RECALLS = np.linspace(0, 1, 101)
-
-
-def coco_metrics(
-    dataset: LabelledSet, found: Sequence[np.ndarray], max_detections: int = MAX_DETECTIONS
-) -> tuple[Metrics, list[Metrics]]:
-    """Return the COCO metrics overall and for each class.
-
-    `found` has [N,6] for each image: corners, score and class.
-    """
-    tally = Tally(dataset, max_detections)
-    for image, rows in zip(dataset.images, found, strict=True):
-        tally.add(judge(image, rows, max_detections))
-    return tally.metrics()
 
 
 class Tally:
@@ -45,11 +32,20 @@ class Tally:
         self._labels = np.zeros((len(dataset.classes), len(AREAS)), np.int64)
         np.add.at(self._labels, [note.category for note in notes], in_areas(np.array([note.area for note in notes])))
 
+    @classmethod
+    def of(cls, dataset: LabelledSet, found: Sequence[np.ndarray], max_detections: int = MAX_DETECTIONS) -> "Tally":
+        """Return the tally of a whole set. `found` has [N,6] for each image: corners, score and class."""
+        tally = cls(dataset, max_detections)
+        for image, rows in zip(dataset.images, found, strict=True):
+            tally.add(judge(image, rows, max_detections))
+        return tally
+
     def add(self, verdicts: np.ndarray) -> None:
         self._verdicts += verdicts.tobytes()
         self._counts.append(len(verdicts))
 
     def metrics(self) -> tuple[Metrics, list[Metrics]]:
+        """Return the metrics overall and for each class."""
         everything = np.frombuffer(self._verdicts, VERDICT)
         ends = np.cumsum(self._counts)
         precision = np.full((*self._labels.shape, len(OVERLAPS)), np.nan)  # [class, area, overlap]

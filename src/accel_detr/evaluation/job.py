@@ -8,7 +8,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +17,10 @@ from accel_detr.detection.detector import Detector
 from accel_detr.detection.results import Detections
 from accel_detr.evaluation.coco_matching import judge, limit_for, within_limit
 from accel_detr.evaluation.coco_metrics import MAX_DETECTIONS, Tally
-from accel_detr.evaluation.report.page import check_report_folder, write_report
+from accel_detr.evaluation.report.page import report_folder, write_report
 from accel_detr.evaluation.result import ClassMatch, Evaluation, Scored, wanted_classes
 from accel_detr.labels.dataset import LabelledSet
-from accel_detr.labels.formats import Location, read_labels
+from accel_detr.labels.formats import Location, labelled_set
 from accel_detr.runs.distributed import Ranks
 from accel_detr.runs.progress import progress_bar
 
@@ -50,42 +49,33 @@ def evaluate(
 
     `annotations` is a COCO file, or whatever `--data` takes. `report` is a folder for report.html and report.json.
     """
-    if not isinstance(annotations, LabelledSet):
-        annotations = read_labels(annotations, split, images, crowds, box_format, format, boxes_on)
-        annotations.warn()
-    if report is not None:
-        report = Path(report).expanduser()
-        check_report_folder(report)
+    reading = {"split": split, "crowds": crowds, "box_format": box_format, "format": format, "boxes_on": boxes_on}
+    dataset = labelled_set(annotations, images=images, **reading)
+    folder = report_folder(report)
     (result,) = evaluate_in_turn(
         [detector],
-        annotations,
+        dataset,
         class_map=class_map,
         progress=progress,
         max_detections=max_detections,
         keep_detections=keep_detections or report is not None,
     )
-    if report is not None and result.detections:
-        write_report(result, report, detector.model.name_or_path or type(detector.model).__name__)
+    if folder and result.detections:
+        write_report(result, folder, detector.model.name_or_path or type(detector.model).__name__)
     return result
 
 
 def evaluate_in_turn(
     detectors: Sequence[Detector],
-    annotations: str | os.PathLike[str] | LabelledSet,
-    images: str | os.PathLike[str] | None = None,
+    dataset: LabelledSet,
     *,
     class_map: Mapping[str, str] | None = None,
     progress: bool = False,
     max_detections: int = MAX_DETECTIONS,
-    crowds: str = "auto",
     keep_detections: bool = False,
 ) -> list[Evaluation]:
     """Run `evaluate` for several forms of one model. They take turns on the images, so that their times compare."""
     check_whole_numbers(max_detections=max_detections)
-    dataset = annotations
-    if not isinstance(dataset, LabelledSet):
-        dataset = read_labels(dataset, images=images, crowds=crowds)
-        dataset.warn()
     wanted = wanted_classes(dataset, class_map or {})
 
     detectors = list(map(copy.copy, detectors))
@@ -163,7 +153,8 @@ def _caps(dataset: LabelledSet, offered: int, max_detections: int, queries: floa
     if offered == max_detections < queries:
         limits[1] = in_all, offered, f"boxes than the {offered} that are taken from this model", ""
     for boxes, limit, what, advice in limits:
-        if over := sum(count > limit for count in boxes.values()):
+        over = sum(count > limit for count in boxes.values())
+        if over:
             fullest = max(boxes, key=boxes.__getitem__)
             yield (
                 f"{over} images have more {what}, which caps the score: {fullest} has {boxes[fullest]}. "

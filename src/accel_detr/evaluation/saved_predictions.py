@@ -18,14 +18,14 @@ import numpy as np
 
 from accel_detr.common.validation import check_whole_numbers
 from accel_detr.errors import InputError, one_line
-from accel_detr.evaluation.coco_matching import judge, within_limit
+from accel_detr.evaluation.coco_matching import within_limit
 from accel_detr.evaluation.coco_metrics import MAX_DETECTIONS, Tally
-from accel_detr.evaluation.report.page import check_report_folder, write_report
+from accel_detr.evaluation.report.page import report_folder, write_report
 from accel_detr.evaluation.result import ClassMatch, Evaluation, Scored, some, wanted_classes
 from accel_detr.labels.class_names import ids_named
 from accel_detr.labels.coco_layouts import split_named
 from accel_detr.labels.dataset import LabelledSet
-from accel_detr.labels.formats import Location, read_labels
+from accel_detr.labels.formats import Location, labelled_set
 from accel_detr.labels.parsing import as_id, finite, shown
 from accel_detr.labels.text_files import MAX_BYTES, naming, read_json, read_text
 
@@ -57,15 +57,9 @@ def evaluate_predictions(
 ) -> Evaluation:
     """Score the detections in `detect`'s .jsonl or .csv, or in COCO results. `reading` is as for `evaluate`."""
     check_whole_numbers(max_detections=max_detections)
-    if isinstance(annotations, LabelledSet):
-        dataset = annotations
-    else:
-        dataset = read_labels(annotations, images=images, **reading)
-        dataset.warn()
+    dataset = labelled_set(annotations, images=images, **reading)
     file, wanted = Path(predictions).expanduser(), wanted_classes(dataset, class_map or {})
-    if report is not None:
-        report = Path(report).expanduser()
-        check_report_folder(report)
+    folder = report_folder(report)
     names, found = _collect(file, dataset)
     if absent := [name for name in dict.fromkeys(wanted.values()) if not ids_named(name, names)]:
         has = f"It has {some(list(names.values()))}. Match names with --map YOURS=THEIRS."
@@ -79,12 +73,10 @@ def evaluate_predictions(
         for image, table in zip(dataset.images, found, strict=True)
     )
     rows = [match.rows(table[:, :4], table[:, 4], table[:, 5]) for table in tables]
-    tally = Tally(match.dataset, max_detections)
-    for image, own in zip(match.dataset.images, rows, strict=True):
-        tally.add(judge(image, own, max_detections))
+    tally = Tally.of(match.dataset, rows, max_detections)
     result = replace(match.evaluation(tally), detections=Scored(match.dataset, rows, max_detections))
-    if report is not None:
-        write_report(result, report, file.name)
+    if folder:
+        write_report(result, folder, file.name)
     return result
 
 

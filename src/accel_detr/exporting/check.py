@@ -1,7 +1,6 @@
 """Holds a file to its model, in ONNX Runtime."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -9,10 +8,10 @@ import onnxruntime
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from accel_detr.checkpoints.preprocessing import Normaliser, Preprocessing
 from accel_detr.common.difference import Difference
+from accel_detr.common.query_selection import QuerySelection
 from accel_detr.exporting.to_onnx import Traced
 from accel_detr.media.images import Size
 from accel_detr.media.resizing import resize
@@ -35,28 +34,6 @@ def model_inputs(settings: Preprocessing, count: int, canvas: Size, masked: bool
     inputs = Normaliser(settings, pixels.device)(pixels, sizes, torch.float32)
     mask = {"pixel_mask": inputs["pixel_mask"].long()} if masked else {}
     return {"pixel_values": inputs["pixel_values"].contiguous(), **mask}
-
-
-class _SameSelection(TorchFunctionMode):
-    """Makes the model's `topk` return the ONNX file's picks, and records their scores beside the best ones.
-
-    Rounding may rank near scores differently, so the picks need only be as good as the model's own.
-    """
-
-    def __init__(self, picks: list[Tensor]) -> None:
-        super().__init__()
-        self._picks = iter(picks)
-        self.best: list[Tensor] = []
-        self.picked: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or args[0].ndim != 2:
-            return result
-        pick = next(self._picks)
-        self.best.append(result[0])
-        self.picked.append(args[0].gather(1, pick))
-        return torch.return_types.topk((self.picked[-1], pick))
 
 
 class Check:
@@ -87,15 +64,17 @@ class Check:
         found = self._session.run(names, {name: tensor.numpy() for name, tensor in given.items()})
         got = dict(zip(names, map(torch.from_numpy, found), strict=True))
         prepared = {name: got[name] for name in self._prepared}
-        with _SameSelection([got[name] for name in self._picks if got[name].ndim == 2]) as selection, torch.no_grad():
+        with QuerySelection([got[name] for name in self._picks if got[name].ndim == 2]) as selection, torch.no_grad():
             expected = dict(zip(self._outputs, self._traced(**prepared or given), strict=True))
 
         limits = {"logits": _SCORES, "pred_boxes": _FRACTIONS, "scores": _SCORES, "boxes": _FRACTIONS * max(size)}
         differences = {
             name: self._compare(expected[name], got[name], limits[name]) for name in expected if name in limits
         }
-        if selection.best:
-            best, picked = (torch.cat(part, 1) for part in (selection.best, selection.picked))
+        if selection.picks:  # rounding may rank near scores differently, so the file's need only be as good
+            calls = list(zip(selection.scores, selection.picks, strict=True))
+            best = torch.cat([scores.topk(pick.shape[1]).values for scores, pick in calls], 1)
+            picked = torch.cat([scores.gather(1, pick) for scores, pick in calls], 1)
             differences["selection"] = self._compare(best, picked, _SCORES)
         if prepared:
             differences["labels"] = Difference((expected["labels"] != got["labels"]).float().mean().item(), 0.1)

@@ -16,6 +16,7 @@ from accel_detr.exporting.to_onnx import Traced
 from accel_detr.exporting.writer import USUAL_PHOTO, Exported, Unfaithful, Writer
 from accel_detr.media.images import Size
 from accel_detr.media.resizing import Sizing
+from accel_detr.models.layers.backbone import is_laid_out_for_one_size
 from accel_detr.runs.files import followed, replacing_alone
 
 _PACKAGES = ("onnx", "onnxscript", "onnx_ir", "onnxruntime")
@@ -124,7 +125,6 @@ def _reason_to_fix(model: Any, sizing: Sizing, shape: tuple[int, int] | None, en
         return "--shape asks for it"
     if sizing.frame or (end_to_end and sizing.rule == "exactly"):
         return "the processor gives every picture that size"
-    kinds = {type(module).__name__ for module in model.modules()}
-    if any(word in kind for kind in kinds for word in ("Swin", "ViT", "Dinov2")):
+    if is_laid_out_for_one_size(model):
         return "its backbone's windows and positions are laid out for one size"
     return None

@@ -5,11 +5,13 @@ import copy
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from accel_detr.checkpoints.readout import Readout
 
@@ -42,6 +44,25 @@ class Traced(nn.Module):
         return torch.minimum(boxes.clamp(min=0), extent[1]), scores, found.label_ids.gather(1, order).long()
 
 
+class NearestAsInTorch(TorchFunctionMode):
+    """Spells out which pixels a nearest-neighbour resize to a given size takes.
+
+    ONNX's `Resize` rounds its scale in another way than torch. Where a mask's edge falls between two pixels, the file
+    would then see one more column of padding than the model, or one fewer.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        size = kwargs.get("size")
+        if func is not F.interpolate or kwargs.get("mode") != "nearest" or not isinstance(size, Sequence):
+            return func(*args, **kwargs)
+        x = args[0]
+        for axis, length in enumerate(size, 2):
+            source, target = (torch.full((1,), side).float() for side in (x.shape[axis], length))
+            x = x.index_select(axis, (torch.arange(length).float() * (source / target)).long())
+        return x
+
+
 def to_onnx(traced: Traced, example: dict[str, Tensor], free_size: bool) -> Any:
     """Export the module as an `onnx_ir.Model` with a dynamic batch size."""
     free = torch.export.Dim.DYNAMIC
@@ -51,7 +72,9 @@ def to_onnx(traced: Traced, example: dict[str, Tensor], free_size: bool) -> Any:
     shapes = {name: dict.fromkeys([0, *sides[name]], free) if name in sides else None for name in example}
     names = ["boxes", "scores", "labels"] if "extent" in example else ["logits", "pred_boxes"]
     with _quietly(), torch.no_grad():
-        program = torch.export.export(_exportable(traced), (), example, dynamic_shapes=shapes, strict=False)
+        module = _exportable(traced)
+        with NearestAsInTorch():
+            program = torch.export.export(module, (), example, dynamic_shapes=shapes, strict=False)
         exported: Any = torch.onnx.export(program, output_names=names, opset_version=OPSET, dynamo=True, verbose=False)
     return exported.model
 

@@ -11,11 +11,11 @@ import accel_detr
 from accel_detr.checkpoints.preprocessing import Preprocessing, size_entries
 from accel_detr.checkpoints.readout import Readout
 from accel_detr.common.difference import Difference
-from accel_detr.engine.float32 import Float32Head
+from accel_detr.engine.mixed_precision import Float32Head
 from accel_detr.errors import one_line
 from accel_detr.exporting.to_onnx import Traced, to_onnx
 from accel_detr.media.images import Size
-from accel_detr.models.families import FAMILIES
+from accel_detr.models.families import FAMILIES, Scoring, family_of
 from accel_detr.models.layers.deformable import DeformableAttention
 
 USUAL_PHOTO = (640, 480)
@@ -33,7 +33,7 @@ class Exported:
     canvas: Size | None
     #: What a free height and width must divide by.
     multiple: int
-    #: From the model, the worst of all checks.
+    #: Each output's difference from the model's, in the worst of all checks.
     differences: dict[str, Difference]
 
 
@@ -95,12 +95,14 @@ class Writer:
     def _example(self, settings: Preprocessing, canvas: Size) -> dict[str, torch.Tensor]:
         from accel_detr.exporting.check import model_inputs
 
-        model, sizing = self.traced.model, settings.sizing
-        reads_mask = FAMILIES[model.config.model_type].takes_mask or (
-            sizing.frame and hasattr(model.config, "group_detr")
-        )
-        masked = bool(reads_mask and (sizing.frame or not self.end_to_end))
-        return model_inputs(settings, 2, canvas, masked) | ({"extent": torch.ones(2, 4)} if self.end_to_end else {})
+        family = family_of(self.traced.model.config)
+        masked = family.takes_mask and not self.end_to_end
+        if settings.sizing.frame:
+            masked = family.reads_mask
+        inputs = model_inputs(settings, 2, canvas, masked)
+        if self.end_to_end:
+            inputs["extent"] = torch.ones(2, 4)
+        return inputs
 
     def _convert(self, settings: Preprocessing, canvas: Size, is_free: bool) -> Any:
         import onnx
@@ -141,7 +143,7 @@ class Writer:
             "std": [round(1 / gain, 5) for gain in settings.gain],
             "in_graph": self.end_to_end,
         }
-        is_softmax = FAMILIES[model_type].scoring == "softmax"
+        is_softmax = FAMILIES[model_type].scoring is Scoring.SOFTMAX
         entries = {
             "id2label": self.readout.names,
             "preprocessing": preprocessing,

@@ -167,6 +167,7 @@ def files_in(folder: Path, suffixes: str | tuple[str, ...], depth: int = 8) -> I
     for entry in _entries(folder):
         if entry.is_dir():
             is_loop = entry.is_symlink() and Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(entry))
-            yield from files_in(Path(entry.path), suffixes, depth - 1) if depth and not is_loop else ()
+            if depth and not is_loop:
+                yield from files_in(Path(entry.path), suffixes, depth - 1)
         elif entry.name.lower().endswith(suffixes):
             yield Path(entry.path)

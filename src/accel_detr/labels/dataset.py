@@ -24,13 +24,13 @@ class Reading:
 
     #: What `iscrowd` marks: "regions" of many objects, or single "objects". With "auto", regions but in CVAT's masks.
     crowds: str = "auto"
-    #: Of a Hugging Face set whose boxes do not show it.
+    #: The layout of a Hugging Face set's boxes, if they do not show it.
     box_format: str | None = None
-    #: Of a folder that has several.
+    #: The format to read, in a folder that has several.
     format: str | None = None
     #: "upright" or "stored": the picture that boxes were drawn on, where it has an EXIF rotation.
     boxes_on: str | None = None
-    #: For a run of `train` in format 1 or 2, which must find the images and splits that it began with.
+    #: Whether to read as 0.1.0 did. A run that it began must find the same images and splits again.
     as_released: bool = False
 
     def __post_init__(self) -> None:

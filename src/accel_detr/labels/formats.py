@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from accel_detr.errors import InputError
 from accel_detr.labels import coco, coco_layouts, hugging_face, inventory, voc, writing, yolo
@@ -27,7 +27,7 @@ class Format(NamedTuple):
     write: writing.Writer | None
 
 
-#: By their names for --format.
+#: The formats, by their names for --format.
 FORMATS = {
     "coco": Format("COCO", coco_layouts.has_coco_files, coco.layout_of, writing.COCO),
     "hugging-face": Format("a Hugging Face set", hugging_face.recognise, hugging_face.layout_of, None),
@@ -56,11 +56,20 @@ def read_labels(
     datasets = []
     for path, parts in sets.items():
         chosen = _chosen_split(path, parts, split)
-        dataset = read_split(with_images(_pick(path, parts, chosen), images))
+        dataset = with_images(_pick(path, parts, chosen), images).read(refuse)
         if chosen != "train":
             _leave_out_copies(dataset, training)
         datasets.append(dataset)
     return joined(datasets)
+
+
+def labelled_set(data: Location | Sequence[Location] | LabelledSet, **reading: Any) -> LabelledSet:
+    """Return a set that has been read already. Any other is read as `read_labels` does, with its warnings."""
+    if isinstance(data, LabelledSet):
+        return data
+    dataset = read_labels(data, **reading)
+    dataset.warn()
+    return dataset
 
 
 def paths_of(data: Location | Sequence[Location]) -> list[Path]:
@@ -90,10 +99,6 @@ def training_splits(data: Path, reading: Reading | None = None) -> tuple[Part, P
     if data.suffix.lower() == ".json" and data.is_file():
         return next(iter(parts.values())), None
     return _pick(data, parts, "train"), parts.get("val")
-
-
-def read_split(part: Part, on_fault: OnFault = refuse) -> LabelledSet:
-    return part.read(on_fault)
 
 
 def with_images(part: Part, folder: Location | None) -> Part:

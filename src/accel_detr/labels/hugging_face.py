@@ -45,14 +45,14 @@ class _Object(NamedTuple):
 
 class _Row(NamedTuple):
     entry: str
-    #: With the picture's bytes, its path or both.
+    #: A dict with the picture's bytes, its path or both.
     image: dict[str, Any] | None
     objects: Any
 
 
 class _Table(NamedTuple):
     rows: Iterable[_Row]
-    #: Of the classes, where rows have their numbers.
+    #: The names of the classes, where rows have their numbers.
     names: Sequence[str] = ()
     #: Where pictures that lie inside the table are unpacked.
     cache: Path = Path()

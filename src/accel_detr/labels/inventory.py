@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accel_detr.labels.text_files import start_of
 
-#: By the file's ending, what its start must have.
+#: What the start of a label file must have, by its suffix.
 _SIGNS = {
     ".txt": r"\S",
     ".names": r"\S",

@@ -13,7 +13,7 @@ from accel_detr.common.text import MAX_LIST_BYTES, NOT_UNICODE, check_is_list, d
 from accel_detr.errors import InputError, one_line
 
 MAX_BYTES = 8 * 10**9
-#: Of one image's labels.
+#: The largest size of a file with one image's labels.
 MAX_TEXT_BYTES = 16 * 10**6
 _START_BYTES = 2**16
 

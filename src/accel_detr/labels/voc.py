@@ -179,7 +179,8 @@ def _holds_labels(folder: Path) -> bool:
 def _pictures_of(root: Path, files: list[Path]) -> list[str]:
     listings = Listings()
     places = {folder: _image_folders(folder, root) for folder in {file.parent for file in files}}
-    return [str(path) for file in files if (path := _own_image(file, places[file.parent], listings))]
+    images = (_own_image(file, places[file.parent], listings) for file in files)
+    return [str(image) for image in images if image]
 
 
 def _read(root: Path, files: list[Path], are_listed: bool, reading: Reading, on_fault: OnFault) -> LabelledSet:
@@ -248,7 +249,7 @@ def _image_folders(labels: Path, root: Path) -> list[Path]:
             names = [
                 (parent.name[: word.start()] + kind + parent.name[word.end() :]).lower() for kind in _IMAGE_FOLDERS
             ]
-            images = [folder for name in names if (folder := _folder(beside, name))]
+            images = list(filter(None, (_folder(beside, name) for name in names)))
             folders += [*(folder / labels.relative_to(parent) for folder in images), *images]
             if _LABEL_WORD.fullmatch(parent.name):
                 folders.append(beside)

@@ -361,7 +361,8 @@ def _locate(folder: Path, settings: dict[str, Any], entry: Any) -> tuple[Path, t
 
     Paths were written for another machine or another working folder. Dropping `path` or `..` does not count.
     """
-    if not isinstance(entry, str) or not isinstance(root := settings.get("path", ""), str):
+    root = settings.get("path", "")
+    if not isinstance(entry, str) or not isinstance(root, str):
         raise InputError("its path, train, val and test must be paths, or lists of paths")
     entry, root = (os.path.expanduser(text.strip().replace("\\", "/")) for text in (entry, root))
     if entry in _NOTHING:

@@ -52,7 +52,7 @@ class Request:
 @dataclass(frozen=True, repr=False)
 class Reply:
     body: bytes
-    #: After redirects. It may hold secrets.
+    #: The URL after redirects. It may hold secrets.
     final_url: str
 
 

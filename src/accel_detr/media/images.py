@@ -37,7 +37,7 @@ class Decoding:
     """The user's options for reading pictures and frames."""
 
     max_pixels: int = MAX_PIXELS
-    #: Of pictures with more than 8 bits. By default each one's own values decide.
+    #: Black and white in pictures of more than 8 bits. By default each one's own values decide.
     levels: Levels | None = None
     #: Whether a large JPEG is decoded at a reduced size.
     is_fast: bool = False
@@ -51,7 +51,7 @@ DEFAULT_DECODING = Decoding()
 class Picture(NamedTuple):
     #: Upright and RGB. A large JPEG may have been decoded at a reduced size.
     image: Image.Image
-    #: Of the upright original.
+    #: The size of the upright original.
     size: Size
     #: How many its file has.
     pages: int = 1

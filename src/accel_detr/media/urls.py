@@ -49,7 +49,7 @@ class Url:
     scheme: str
     #: `user:password`, or empty.
     login: str
-    #: With its port.
+    #: The host's name with its port.
     host: str
     #: The path, the query and the fragment.
     rest: str

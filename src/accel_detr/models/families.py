@@ -1,8 +1,9 @@
 """The table of supported families."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal
 
 import transformers
 
@@ -11,7 +12,8 @@ from accel_detr.losses.criterion import Criterion
 from accel_detr.losses.d_fine import DFineCriterion
 from accel_detr.losses.deimv2 import Deimv2Criterion
 from accel_detr.losses.detr import CrossEntropyCriterion, FocalCriterion
-from accel_detr.losses.proposing import GroupedCriterion, PhraseCriterion
+from accel_detr.losses.grounding_dino import PhraseCriterion
+from accel_detr.losses.lw_detr import GroupedCriterion
 from accel_detr.losses.rt_detr import VarifocalCriterion
 from accel_detr.models.compat import transformers4
 from accel_detr.models.forwards.deformable_detr import DeformableDetrForward, LastLayerHeads
@@ -20,7 +22,7 @@ from accel_detr.models.forwards.grounding_dino import GroundingDinoForward, Phra
 from accel_detr.models.forwards.lw_detr import LwDetrForward
 from accel_detr.models.forwards.mask2former import PixelDecoderForward
 from accel_detr.models.forwards.omdet_turbo import OmDetDecoder
-from accel_detr.models.forwards.rt_detr import Deimv2Forward, RTDetrForward
+from accel_detr.models.forwards.rt_detr import Deimv2Forward, DFineForward, RTDetrForward
 from accel_detr.models.layers import attention, backbone, deformable, perceiver, positions, vit
 from accel_detr.models.layers.encoder_layer import EncoderLayer, GroundingDinoLayer, TableEncoderLayer
 
@@ -33,8 +35,39 @@ GUARANTEES = {
 _V4 = transformers.__version__.startswith("4.")
 
 
+class Scoring(str, Enum):
+    """How scored boxes are read from a model's logits."""
+
+    #: Each query's best class, under a softmax with a background class.
+    SOFTMAX = "softmax"
+    #: The best pairs of a query and a class: 100 of them, or as many as there are queries.
+    TOP_100 = "top 100"
+    TOP_QUERIES = "top queries"
+    #: Each query's best phrase in a text prompt.
+    PHRASES = "phrases"
+    #: The best pairs of a query and a prompted class, less those that overlap.
+    PHRASES_WITH_NMS = "phrases with NMS"
+
+
+def _any_side(config: Any) -> int:
+    return 1
+
+
+def _coarsest_stride(config: Any) -> int:
+    return 32
+
+
+def _windows_of_patches(config: Any) -> int:
+    backbone = config.backbone_config
+    # LW-DETR's `num_windows` counts all windows, and RF-DETR's those along one side.
+    windows = getattr(backbone, "num_windows_side", None) or getattr(backbone, "num_windows", None)
+    return backbone.patch_size * windows if windows else _coarsest_stride(config)
+
+
 @dataclass(frozen=True)
 class Family:
+    """What the rest of the package needs to know about one `model_type`."""
+
     title: str
     #: What the family's class names start with.
     prefix: str
@@ -52,10 +85,28 @@ class Family:
     lacks: tuple[str, ...] = ()
     #: Whether the model ignores padding, given a mask.
     takes_mask: bool = False
-    #: How boxes are chosen: each query's best class, the best pairs of query and class, or by text prompts.
-    scoring: Literal["softmax", "top 100", "top queries", "phrases", "phrases with NMS"] = "top queries"
+    #: Whether it reads a mask at all. The RT-DETR line takes one and ignores it.
+    reads_mask: bool = True
+    #: Returns what the sides of an image must divide by, for a config.
+    side_multiple: Callable[[Any], int] = _any_side
+    scoring: Scoring = Scoring.TOP_QUERIES
+    #: The ends of the paths of modules that stay in fp32 in an int8 model, besides the heads.
+    float32_in_int8: tuple[str, ...] = ()
+    #: Matches the names of the parameters that fine-tuning leaves as they are.
+    frozen_parameters: str | None = None
+    #: Whether the first stage, if there is one, ranks its proposals by the first score of the last class head.
+    proposes_by_first_score: bool = False
     #: Whether `config.auxiliary_loss` makes the decoder normalise the states between its layers.
     auxiliary_flag_changes_forward: bool = False
+    #: For benchmarks: the inputs of its forward, and what a default config needs before it describes a model that runs.
+    inputs: Literal["pixels", "pixels and mask", "prompt", "classes and task"] = "pixels and mask"
+    config_completions: Mapping[str, Any] = field(default_factory=dict)
+    #: For benchmarks: the smallest side of an image with enough pixels to select the queries from.
+    smallest_side: int = 192
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self.scoring in (Scoring.PHRASES, Scoring.PHRASES_WITH_NMS)
 
     @property
     def guarantees(self) -> dict[str, bool]:
@@ -120,6 +171,11 @@ _LW_DETR_LINE: Overrides = {
 }
 _LW_DETR_HEADS = ("class_embed", "bbox_embed", "enc_out_class_embed", "enc_out_bbox_embed", "ref_point_head")
 
+# A ResNet's stem and first stage, as timm and as transformers name them. The DETR line has never trained these.
+_FIRST_LAYERS = r"backbone\.(conv_encoder\.)?model\.(_backbone\.)?(conv1|layer1|embedder|encoder\.stages\.0)\."
+# D-FINE's constants, which place the bins of a box's edges.
+_BIN_CONSTANTS = r"decoder\.(up|reg_scale)$"
+
 #: Keyed by `config.model_type`.
 FAMILIES = {
     "detr": Family(
@@ -129,7 +185,8 @@ FAMILIES = {
         _DETR_HEADS,
         CrossEntropyCriterion,
         takes_mask=True,
-        scoring="softmax",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.SOFTMAX,
         auxiliary_flag_changes_forward=True,
     ),
     "table-transformer": Family(
@@ -139,7 +196,8 @@ FAMILIES = {
         _DETR_HEADS,
         CrossEntropyCriterion,
         takes_mask=True,
-        scoring="softmax",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.SOFTMAX,
         auxiliary_flag_changes_forward=True,
     ),
     "conditional_detr": Family(
@@ -155,7 +213,8 @@ FAMILIES = {
         (*_DETR_HEADS, "ref_point_head"),
         FocalCriterion,
         takes_mask=True,
-        scoring="top 100",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.TOP_100,
         auxiliary_flag_changes_forward=True,
     ),
     "dab-detr": Family(
@@ -166,7 +225,8 @@ FAMILIES = {
         ("class_embed", "bbox_predictor", "bbox_embed", "ref_anchor_head"),
         FocalCriterion,
         takes_mask=True,
-        scoring="top 100",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.TOP_100,
     ),
     "deformable_detr": Family(
         "Deformable DETR",
@@ -184,11 +244,20 @@ FAMILIES = {
         },
         ("class_embed", "bbox_embed", "reference_points"),
         FocalCriterion,
+        proposes_by_first_score=True,
         takes_mask=True,
-        scoring="top 100",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.TOP_100,
     ),
     "rt_detr": Family(
-        "RT-DETR", "RTDetr", _RT_DETR_LINE | _DEFORMABLE, _RT_DETR_HEADS, VarifocalCriterion, usual_size=(640, 640)
+        "RT-DETR",
+        "RTDetr",
+        _RT_DETR_LINE | _DEFORMABLE,
+        _RT_DETR_HEADS,
+        VarifocalCriterion,
+        usual_size=(640, 640),
+        reads_mask=False,
+        side_multiple=_coarsest_stride,
     ),
     "rt_detr_v2": Family(
         "RT-DETRv2",
@@ -196,14 +265,19 @@ FAMILIES = {
         _RT_DETR_LINE | {"MultiscaleDeformableAttention": deformable.RTDetrV2Attention},
         _RT_DETR_HEADS,
         VarifocalCriterion,
+        reads_mask=False,
+        side_multiple=_coarsest_stride,
         usual_size=(640, 640),
     ),
     "d_fine": Family(
         "D-FINE",
         "DFine",
-        _RT_DETR_LINE | {"MultiscaleDeformableAttention": deformable.DFineAttention},
+        _RT_DETR_LINE | {"Model": DFineForward, "MultiscaleDeformableAttention": deformable.DFineAttention},
         _D_FINE_HEADS,
         DFineCriterion,
+        reads_mask=False,
+        side_multiple=_coarsest_stride,
+        frozen_parameters=_BIN_CONSTANTS,
         usual_size=(640, 640),
     ),
     "deimv2": Family(
@@ -220,6 +294,9 @@ FAMILIES = {
         },
         _D_FINE_HEADS,
         Deimv2Criterion,
+        reads_mask=False,
+        side_multiple=_coarsest_stride,
+        frozen_parameters=_BIN_CONSTANTS,
         usual_size=(640, 640),
     ),
     "grounding-dino": Family(
@@ -229,7 +306,9 @@ FAMILIES = {
         _GROUNDING_DINO_HEADS,
         PhraseCriterion,
         takes_mask=True,
-        scoring="phrases",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.PHRASES,
+        inputs="prompt",
     ),
     "mm-grounding-dino": Family(
         "MM Grounding DINO",
@@ -238,7 +317,9 @@ FAMILIES = {
         _GROUNDING_DINO_HEADS,
         PhraseCriterion,
         takes_mask=True,
-        scoring="phrases",
+        frozen_parameters=_FIRST_LAYERS,
+        scoring=Scoring.PHRASES,
+        inputs="prompt",
     ),
     "lw_detr": Family(
         "LW-DETR",
@@ -251,8 +332,11 @@ FAMILIES = {
         },
         _LW_DETR_HEADS,
         GroupedCriterion,
+        side_multiple=_windows_of_patches,
         usual_size=(640, 640),
-        scoring="top 100",
+        scoring=Scoring.TOP_100,
+        config_completions={"projector_scale_factors": [1.0]},
+        smallest_side=320,
     ),
     "rf_detr": Family(
         "RF-DETR",
@@ -262,6 +346,7 @@ FAMILIES = {
         | {"Dinov2Layer": vit.Dinov2Layer, "Dinov2Embeddings": vit.ResizedPositions},
         _LW_DETR_HEADS,
         GroupedCriterion,
+        side_multiple=_windows_of_patches,
         usual_size=(560, 560),
     ),
     "omdet-turbo": Family(
@@ -270,7 +355,10 @@ FAMILIES = {
         _DEFORMABLE | {"Decoder": OmDetDecoder},
         ("encoder_bbox_head", "decoder_bbox_head", "query_position_head"),
         lacks=("no_reads", "no_uploads", "one_graph"),
-        scoring="phrases with NMS",
+        scoring=Scoring.PHRASES_WITH_NMS,
+        inputs="classes and task",
+        reads_mask=False,
+        side_multiple=_coarsest_stride,
         usual_size=(640, 640),
     ),
     "mask2former": Family(
@@ -280,9 +368,11 @@ FAMILIES = {
             "PixelDecoderEncoderMultiscaleDeformableAttention": deformable.Mask2FormerAttention,
             "PixelDecoder": PixelDecoderForward,
             **({"SwinLayer": transformers4.SwinWindowMask} if _V4 else {}),
-            "SinePositionEmbedding": positions.SinePositions,
+            "SinePositionEmbedding": positions.UnpaddedSinePositions,
         },
         task="ForUniversalSegmentation",
+        # Its decoder has the batch second, where int8 would centre tokens across images.
+        float32_in_int8=("class_predictor", "transformer_module"),
         usual_size=(384, 384),
     ),
     "perceiver": Family(
@@ -295,8 +385,14 @@ FAMILIES = {
         task="ForImageClassificationLearned",
         lacks=() if _V4 else ("no_reads",),
         usual_size=(224, 224),
+        inputs="pixels",
+        config_completions={"image_size": 224},
     ),
 }
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES[config.model_type]
 
 
 def installed_families() -> dict[str, Family]:

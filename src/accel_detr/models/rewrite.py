@@ -6,14 +6,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accel_detr.common.precision import Precision
-from accel_detr.engine import fusion, islands
-from accel_detr.engine.float32 import Float32Head
-from accel_detr.engine.kernel_layers import FloatLinear, Linear
-from accel_detr.engine.overrides import Override, add, install
+from accel_detr.engine import fusion, kernel_layers, mixed_precision
+from accel_detr.engine.mixed_precision import Float32Head
+from accel_detr.engine.overrides import Override, add, install, stock_class
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import UnsupportedModelError
-from accel_detr.models.families import FAMILIES, Family, installed_families
-from accel_detr.models.layers import dense
+from accel_detr.models import int8_policy
+from accel_detr.models.families import FAMILIES, Family, family_of, installed_families
+from accel_detr.models.layers import blocks
+from accel_detr.models.layers.heads import PredictionHead
 from accel_detr.models.root import Root
 
 #: The modules that compute coordinates between islands. Class names, less the family's prefix.
@@ -37,7 +38,7 @@ def find_detector(model: nn.Module) -> tuple[nn.Module, Family]:
         raise UnsupportedModelError(f"Cannot optimize a {what}. {supported_models()}")
     if len(set(found)) > 1:
         raise UnsupportedModelError(f"This {type(model).__name__} holds {len(found)} models. Pass each one by itself.")
-    return found[0], FAMILIES[found[0].config.model_type]  # type: ignore[union-attr, index]
+    return found[0], family_of(found[0].config)  # type: ignore[union-attr, index]
 
 
 def supported_models() -> str:
@@ -67,22 +68,32 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
     for module in detector.modules():
         override = _override_for(module, family)
         if module is detector:
-            install(module, runtime, Root, *filter(None, [override]))
+            overrides = [Root] if override is None else [Root, override]
+            install(module, runtime, *overrides)
         elif override is not None:
             install(module, runtime, override)
     for head in _float32_heads(detector, family):
         if not isinstance(head, Override):  # heads are often shared
             install(head, runtime, Float32Head)
     if runtime.backend.has_dense_kernels():
-        in_float = dense.kept_in_float(detector, family.prefix) if runtime.precision is Precision.INT8 else set()
-        for module in detector.modules():
-            if override := dense.override_for(module):
-                add(module, runtime, FloatLinear if override is Linear and module in in_float else override)
+        _add_kernel_layers(detector, family, runtime)
     fusion.install_regions(detector, runtime)
     if runtime.backend.autocasts_arithmetic:
         for block in blocks_of(detector, family.prefix):
-            if not isinstance(block, Float32Head | islands.Island):
-                add(block, runtime, islands.Island)
+            if not isinstance(block, Float32Head | mixed_precision.Island):
+                add(block, runtime, mixed_precision.Island)
+
+
+def _add_kernel_layers(detector: nn.Module, family: Family, runtime: Runtime) -> None:
+    float_layers = int8_policy.float_layers(detector, family) if runtime.precision is Precision.INT8 else {}
+    for module in detector.modules():
+        override = kernel_layers.OVERRIDES.get(stock_class(module))
+        if override is kernel_layers.Linear:
+            override = float_layers.get(module, kernel_layers.Linear)
+        elif isinstance(module, Float32Head) and blocks.is_layer_list(module):
+            override = PredictionHead
+        if override is not None:
+            add(module, runtime, override)
 
 
 def _override_for(module: nn.Module, family: Family) -> type[Override] | None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from accel_detr.engine.float32 import float32_loss
+from accel_detr.engine.mixed_precision import float32_loss
 from accel_detr.engine.overrides import by_name
 from accel_detr.engine.root import RootForward
 from accel_detr.errors import InputError
@@ -15,6 +15,10 @@ from accel_detr.losses.targets import prepare_targets, unpad_targets
 from accel_detr.models.compat.unpatched import unpatched
 
 _STOCK_LOSSES = [loss for loss in LOSS_MAPPING.values() if getattr(loss, "__module__", "").startswith("transformers.")]
+
+
+def predicts_masks(model: Any) -> bool:
+    return "Segmentation" in type(model).__name__
 
 
 class Root(RootForward):
@@ -53,7 +57,7 @@ class Root(RootForward):
     def _criterion(self) -> type[Criterion] | None:
         return None if self._has_own_loss() else self._runtime.criterion
 
-    def _with_prepared_labels(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    def _with_prepared_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """Return the arguments with labels in the form that the loss takes, or None if they need no change.
 
         This comes before they move to the device, where checking them would stall it.
@@ -70,7 +74,7 @@ class Root(RootForward):
                 queries = self.config.num_queries * max(1, getattr(self.config, "num_patterns", 1))
                 return {**named, "labels": prepare_targets(labels, criterion.classes_of(self.config), queries)}
         if isinstance(labels, Mapping) and "counts" in labels:
-            if "Segmentation" in type(self).__name__:
+            if predicts_masks(self):
                 raise InputError("Padded labels hold no masks. Pass a list with one dict for each image.")
             return {**named, "labels": unpad_targets(labels)}  # type: ignore[arg-type]
         return None

@@ -59,13 +59,6 @@ class FoldedConv:
     def is_finite(self) -> bool:
         return bool((self.weight.sum(dtype=torch.float32) + self.bias.sum(dtype=torch.float32)).isfinite())
 
-    def normalised(self, mean: Tensor, variance: Tensor, eps: float, gain: Tensor, shift: Tensor) -> "FoldedConv":
-        """Return this convolution with a following batch norm of fixed statistics folded in."""
-        mean, variance, gain, shift = (t.to(self.weight.dtype) for t in (mean, variance, gain, shift))
-        scale = gain * torch.rsqrt(variance + eps)
-        weight, bias = self.weight * scale[:, None, None, None], (self.bias - mean) * scale + shift
-        return replace(self, weight=weight, bias=bias, has_bias=True)
-
     def scaled(self, gain: Tensor | None) -> "FoldedConv":
         """Return this convolution with each filter times its gain, and the same bias."""
         return self if gain is None else replace(self, weight=self.weight * gain[:, None, None, None])

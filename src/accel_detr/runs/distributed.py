@@ -2,18 +2,19 @@
 
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from accel_detr.errors import AccelDetrError
 
 T = TypeVar("T")
 _RESULTS_PER_ROUND = 16
+
+_host_groups: dict[Any, Any] = {}
 
 
 class Ranks:
@@ -55,23 +56,36 @@ class Ranks:
         for _ in range(0, len(items), self.count * _RESULTS_PER_ROUND):
             parts: Any = [None] * self.count if self.is_first else None
             dist.gather_object(list(itertools.islice(results, _RESULTS_PER_ROUND)), parts, group=self._group)
-            for index in range(_RESULTS_PER_ROUND if self.is_first else 0):
+            if not self.is_first:
+                continue
+            for index in range(_RESULTS_PER_ROUND):
                 yield from (part[index] for part in parts if index < len(part))
 
 
-@cache
 def _host_group(world: Any) -> Any:
     """Return a Gloo process group with a timeout of a day.
 
     The other processes wait in it while the first lists or checks a whole data set.
     """
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    if world not in _host_groups:
+        _host_groups[world] = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return _host_groups[world]
 
 
 def leave() -> None:
     """Destroy the process group at the end of a program. Without this, torch may abort while Python exits."""
-    if dist.is_available() and dist.is_initialized():
-        # Gloo's threads need the GIL to free the last tensors, and torch 2.7 holds it while it waits for them.
-        time.sleep(0.5)
-        _host_group.cache_clear()
-        dist.destroy_process_group()
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    # Gloo's threads need the GIL to free the last exchange's tensors. In torch 2.7, a group's destructor waits for them
+    # with the GIL held, and that of the backend inside it without. So the backends must be the last to go.
+    backends = [_gloo_backend(group) for group in (dist.group.WORLD, *_host_groups.values())]
+    _host_groups.clear()
+    dist.destroy_process_group()
+    backends.clear()
+
+
+def _gloo_backend(group: Any) -> Any:
+    try:
+        return group._get_backend(torch.device("cpu"))
+    except (AttributeError, RuntimeError):  # it is private, and an accelerator's group has none
+        return None

@@ -16,7 +16,7 @@ import filelock
 
 from accel_detr.errors import AccelDetrError, InputError, one_line
 
-#: In bytes, on every usual file system.
+#: The longest name in bytes, on every usual file system.
 LONGEST_NAME = 255
 _SCRATCH_ENDING = re.compile(r"\.[0-9a-f]+\.tmp$")
 

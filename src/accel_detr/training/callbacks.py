@@ -13,17 +13,17 @@ from accel_detr.runs.progress import progress_bar
 from accel_detr.training.ema import WeightAverage
 from accel_detr.training.plot import plot_history
 from accel_detr.training.run_folder import RunFolder, is_stale, validation_scores
-from accel_detr.training.sampler import Schedule
+from accel_detr.training.sampler import StepSampler
 
 
 class Randomness(TrainerCallback):
     """Derives all randomness from the seed and the step, so that a resumed run repeats an unbroken one."""
 
-    def __init__(self, schedule: Schedule, seed: int) -> None:
-        self._schedule, self._seed = schedule, seed
+    def __init__(self, sampler: StepSampler, seed: int) -> None:
+        self._sampler, self._seed = sampler, seed
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._schedule.epoch = state.global_step // self._schedule.steps_per_epoch
+        self._sampler.epoch = state.global_step // self._sampler.steps_per_epoch
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         torch.manual_seed(hash((self._seed, state.global_step, args.process_index)) % 2**32)
@@ -53,10 +53,8 @@ class Patience(TrainerCallback):
 class Checkpoints(TrainerCallback):
     """Validates after each epoch, and saves nothing that has diverged."""
 
-    def __init__(
-        self, folder: RunFolder, steps_per_epoch: int, save_every: int, detects: Callable[[], bool] | None = None
-    ) -> None:
-        """Store the schedule for saving.
+    def __init__(self, folder: RunFolder, steps_per_epoch: int, save_every: int, detects: Callable[[], bool]) -> None:
+        """Store when to save.
 
         `detects` tries the model that would be saved, since weights can be finite and still too large to compute with.
         """
@@ -69,7 +67,7 @@ class Checkpoints(TrainerCallback):
         if control.should_save:
             control.should_log = True
             is_finite = torch.stack([parameter.detach().sum() for parameter in model.parameters()]).isfinite().all()
-            if not is_finite or (self._detects and not self._detects()):
+            if not is_finite or not self._detects():
                 self._stop(state)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

@@ -17,7 +17,7 @@ from accel_detr.training.sampler import Draw
 _SMALLEST_SCALE = 0.6
 
 
-class Samples(Dataset[dict[str, Any]]):
+class TrainingImages(Dataset[dict[str, Any]]):
     def __init__(self, dataset: LabelledSet, settings: Preprocessing, augment: str) -> None:
         self._images, self._settings = dataset.images, settings
         self._crop = v2.RandomApply([v2.RandomIoUCrop(min_scale=0.5), v2.SanitizeBoundingBoxes()])
@@ -41,7 +41,9 @@ class Samples(Dataset[dict[str, Any]]):
                 torch.default_generator.manual_seed(draw.seed)
                 boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.size[::-1])
                 target = {"boxes": boxes, "labels": classes}
-                image, target = self._augment(*self._crop(image, target) if draw.cropped else (image, target))
+                if draw.cropped:
+                    image, target = self._crop(image, target)
+                image, target = self._augment(image, target)
                 boxes, classes = target["boxes"].as_subclass(torch.Tensor), target["labels"]
                 if draw.cropped:
                     scale = torch.empty(()).uniform_(_SMALLEST_SCALE, 2 - _SMALLEST_SCALE).clamp(max=1).item()

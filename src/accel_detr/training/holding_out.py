@@ -42,7 +42,7 @@ Frame = list[LabelledImage]
 class Look(NamedTuple):
     """What is known of a picture's contents."""
 
-    #: Of its file.
+    #: The checksum of the picture's file.
     checksum: int | None
     #: The same for a copy with other metadata, or in another lossless format.
     pixels: bytes

@@ -10,11 +10,12 @@ from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import known_rows
 from accel_detr.checkpoints.finding import find_checkpoint
 from accel_detr.checkpoints.preprocessing import LEVELS_IN_CONFIG, Preprocessing, is_usable_as_saved, with_sizing
-from accel_detr.checkpoints.readout import PROMPTED, PhraseReadout, scoring_of
+from accel_detr.checkpoints.readout import PhraseReadout, detector_family
 from accel_detr.detection.detector import Detector
 from accel_detr.errors import InputError, UnsupportedModelError
 from accel_detr.labels.dataset import LabelledSet
 from accel_detr.media.levels import checked_levels
+from accel_detr.models.root import predicts_masks
 from accel_detr.training.class_init import find_lookalikes
 from accel_detr.training.settings import Settings
 
@@ -26,7 +27,7 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
     """
     checkpoint = find_checkpoint(source, settings.allow_pickle)
     model = loading.load_model(checkpoint, settings.allow_pickle)
-    if scoring_of(model) == "phrases with NMS" or "Segmentation" in type(model).__name__:
+    if detector_family(model).criterion is None or predicts_masks(model):
         raise UnsupportedModelError(f"{type(model).__name__} needs masks, or has no loss. Choose a plain detector.")
     if settings.levels is not None:
         setattr(model.config, LEVELS_IN_CONFIG, checked_levels(settings.levels))
@@ -47,7 +48,7 @@ def load_start(source: str | os.PathLike[str], settings: Settings, resumed: bool
 
 
 def takes_prompts(model: Any) -> bool:
-    return scoring_of(model) in PROMPTED
+    return detector_family(model).takes_prompts
 
 
 def prompt_for(model: Any, processor: Any, classes: Sequence[str]) -> Tensor:

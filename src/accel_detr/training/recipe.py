@@ -35,9 +35,10 @@ class Recipe:
         return cls() if None in known_rows else cls(KNOWN_CLASSES_LR, head_lr=0.0)
 
     @classmethod
-    def read(cls, checkpoint: Path, is_first_format: bool = False) -> "Recipe":
-        if is_first_format and not (checkpoint / _FILE).exists():  # it had one recipe, and did not write it down
-            return cls(uncropped_epochs=0, keeps_dropout=True, averages_weights=False, chooses_parameters=False)
+    def read(cls, checkpoint: Path, unwritten: "Recipe | None") -> "Recipe":
+        """Return the checkpoint's recipe. `unwritten` is that of a run whose format needs no file for it."""
+        if unwritten and not (checkpoint / _FILE).exists():
+            return unwritten
         try:
             return cls(**json.loads((checkpoint / _FILE).read_bytes()))
         except (OSError, TypeError, ValueError) as error:

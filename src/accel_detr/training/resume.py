@@ -7,7 +7,6 @@ from typing import Any
 
 from accel_detr.checkpoints import loading
 from accel_detr.training.data_check import CheckedData
-from accel_detr.training.run_folder import FORMAT
 
 
 def describe_origin(model: loading.Location, data: CheckedData) -> dict[str, Any]:
@@ -39,11 +38,11 @@ def reconciled(origin: dict[str, Any], earlier: dict[str, Any], may_read_otherwi
         origin["model"] = earlier_name  # its files decide
     elif has_same_name:  # the checkpoint has all that is needed of it
         origin |= {key: earlier[key] for key in ("model", "model files") if key in earlier}
-    if may_read_otherwise and earlier["format"] < FORMAT and origin["labels"] != earlier["labels"]:
+    if may_read_otherwise and origin["labels"] != earlier["labels"]:
         warnings.warn(
             "The labels are not read as when an earlier release began this run. Either they have changed, or that "
             "release missed faults that are now reported. Training goes on with them as they are read now.",
-            stacklevel=3,
+            stacklevel=2,
         )
         origin["labels"] = earlier["labels"]
     return origin

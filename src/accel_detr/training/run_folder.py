@@ -17,10 +17,8 @@ import torch
 
 from accel_detr.errors import InputError, one_line
 from accel_detr.runs.files import changed_setting, is_scratch, make_durable, read_settings, replacing, writing
+from accel_detr.training.upgrade import Conventions, upgrade
 
-#: 1 has no start, no recipe and no average of the weights. Up to 2, runs drew their held-out images by the seed, and
-#: decoded large JPEGs at a reduced size.
-FORMAT = 3
 _MARKER, _PUBLISHED = "complete", "published"
 _MODEL_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 #: What a model with text prompts has besides, or in place of its preprocessor_config.json.
@@ -38,7 +36,7 @@ class RunFolder:
         self.path, self.checkpoints, self.last = path, path / "checkpoints", path / "last"
         self.start = self.checkpoints / "start"
         self._description = path / "run.json"
-        self._format = FORMAT
+        self._conventions = Conventions()
 
     def description(self) -> dict[str, Any] | None:
         """Return the contents of run.json, or None unless it is ours. Other tools use that name too."""
@@ -77,14 +75,14 @@ class RunFolder:
             _check_whole(latest)
         return latest
 
-    def format_of(self, latest: Path | None) -> int:
-        """Return the format that the run has, or for a new one will have."""
-        stored = (self.description() or {}).get("format") if latest else None
-        return stored if isinstance(stored, int) and 0 < stored < FORMAT else FORMAT
+    def conventions(self, latest: Path | None) -> Conventions:
+        """Return the conventions of the run that goes on from this checkpoint, or without one of a new run."""
+        return upgrade(self.description() if latest else None)
 
-    def begin(self, settings: dict[str, Any], latest: Path | None) -> None:
-        self._format = self.format_of(latest)
-        settings = {"format": self._format, **settings}
+    def begin(self, description: dict[str, Any], latest: Path | None) -> None:
+        """Write run.json, or refuse if a resumed run's differs. Then finish what a killed run left half done."""
+        self._conventions = self.conventions(latest)
+        settings = {"format": self._conventions.format, **description}
         if latest:
             change = changed_setting(self._description, settings)
             if change:
@@ -116,8 +114,11 @@ class RunFolder:
 
         It is 0 if no epoch beats the start, unless the run's format is too old to have kept that model.
         """
-        best, has_start = best_step(scores), self._format > 1
-        return 0 if has_start and 0 in scores and (best is None or scores[best] <= scores[0]) else best
+        best = best_step(scores)
+        has_start = self._conventions.keeps_start and 0 in scores
+        if has_start and (best is None or scores[best] <= scores[0]):
+            return 0
+        return best
 
     def _keep_only(self, checkpoint: Path | None) -> None:
         if checkpoint and not ((checkpoint / _PUBLISHED).exists() and self.last.exists()):

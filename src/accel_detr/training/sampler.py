@@ -23,19 +23,17 @@ class Draw(NamedTuple):
     canvas: Size
     seed: int
     #: Whether augmentation may crop and shrink the image.
-    cropped: bool = True
+    cropped: bool
 
 
-class Schedule(Sampler[Draw]):
+class StepSampler(Sampler[Draw]):
     """Samples the images and the canvas of each training step.
 
     There is a wide canvas, a tall one and two label buckets, so an epoch has four shapes at most. A step's images, over
     all processes and accumulated batches, share a canvas. The last step is filled with repeats.
     """
 
-    def __init__(
-        self, dataset: LabelledSet, sizing: Sizing, step_size: int, seed: int, cropped_epochs: float = math.inf
-    ) -> None:
+    def __init__(self, dataset: LabelledSet, sizing: Sizing, step_size: int, seed: int, cropped_epochs: int) -> None:
         self._step_size, self._seed, self._cropped_epochs = step_size, seed, cropped_epochs
         self.steps_per_epoch = math.ceil(len(dataset.images) / step_size)
         self.epoch = 0

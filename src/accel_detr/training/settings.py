@@ -13,7 +13,7 @@ from accel_detr.training.recipe import NEW_CLASSES_LR
 @dataclass(frozen=True)
 class Settings:
     epochs: int = 20
-    #: For each process.
+    #: The images of a batch in each process.
     batch_size: int = 4
     #: How many batches make one step.
     accumulate: int = 1
@@ -50,9 +50,9 @@ class Settings:
     max_detections: int = 100
     #: On a GPU, replay each step as one graph.
     graphs: bool = False
-    #: Of a Hugging Face data set whose boxes do not show it: "xywh", "xyxy", "cxcywh" or "yxyx".
+    #: The layout of a Hugging Face data set's boxes, if they do not show it: "xywh", "xyxy", "cxcywh" or "yxyx".
     box_format: str | None = None
-    #: Of a folder that has labels in several formats.
+    #: The label format to read, in a folder that has several.
     format: str | None = None
     #: Whether labels were drawn on the "upright" or the "stored" picture, where they do not show it.
     boxes_on: str | None = None

@@ -18,8 +18,8 @@ from accel_detr.models.auxiliary import auxiliary_losses
 from accel_detr.runs.files import writing
 from accel_detr.runs.parallel import available_cores
 from accel_detr.training.ema import WeightAverage
-from accel_detr.training.recipe import NEW_HEAD_LR, Recipe
-from accel_detr.training.sampler import Schedule
+from accel_detr.training.recipe import Recipe
+from accel_detr.training.sampler import StepSampler
 from accel_detr.training.settings import Settings
 
 _WEIGHT_DECAY, _GRADIENT_NORM = 1e-4, 0.1  # as DETR was trained
@@ -65,7 +65,7 @@ def make_arguments(kit: TrainerKit, settings: Settings, folder: Path, device: to
     return arguments
 
 
-def make_optimizer(model: Any, settings: Settings, head_lr: float = NEW_HEAD_LR) -> torch.optim.Optimizer:
+def make_optimizer(model: Any, settings: Settings, head_lr: float) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     in_heads = {parameter for head in class_heads(model) for parameter in head.parameters()}
     for name, parameter in model.named_parameters():
@@ -81,40 +81,39 @@ def make_optimizer(model: Any, settings: Settings, head_lr: float = NEW_HEAD_LR)
             weight_decay = _WEIGHT_DECAY if parameter.ndim > 1 else 0.0
             groups.setdefault((rate, weight_decay), []).append(parameter)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != settings.lr)  # Trainer logs the first one's rate
-    may_fuse = not hasattr(model, "_runtime") or model._runtime.backend.fuses_optimizers
     return torch.optim.AdamW(
         [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in ordered],
-        fused=may_fuse and model.device.type in ("cpu", "cuda"),
+        fused=model._runtime.backend.fuses_optimizers and model.device.type in ("cpu", "cuda"),
     )
 
 
 def make_trainer(
     kit: TrainerKit,
-    schedule: Schedule,
+    sampler: StepSampler,
     validate: Callable[[], dict[str, float]],
-    recipe: Recipe | None = None,
-    average: WeightAverage | None = None,
+    recipe: Recipe,
+    average: WeightAverage | None,
     **parts: Any,
 ) -> Any:
-    """Return a Trainer that samples by `schedule` and evaluates with `validate`.
+    """Return a Trainer that samples with `sampler` and evaluates with `validate`.
 
     Each checkpoint gets the `recipe`. With an `average`, that is what is validated and saved.
     """
     averaged = average.applied if average else nullcontext
 
     class DetectionTrainer(kit.trainer):  # type: ignore[name-defined]
-        def _get_train_sampler(self, *_: Any, **__: Any) -> Schedule:
-            return schedule
+        def _get_train_sampler(self, *_: Any, **__: Any) -> StepSampler:
+            return sampler
 
         def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
             with auxiliary_losses(parts["model"]):
                 return super().compute_loss(*args, **kwargs)
 
-        def evaluate(self: Any, *_: Any, **__: Any) -> dict[str, float]:
+        def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
             with averaged():
                 metrics = validate()
             self.log(dict(metrics))
-            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+            self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
             return metrics
 
         def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -122,7 +121,7 @@ def make_trainer(
             with writing(checkpoint.parent, also=_WRITE_ERRORS):
                 with averaged():
                     super()._save_checkpoint(*args, **kwargs)
-                if recipe and self.args.should_save:
+                if self.args.should_save:
                     recipe.write(checkpoint)
                 if average and self.args.should_save:
                     average.save_unaveraged(checkpoint)

@@ -44,26 +44,23 @@ def activation_of(module: nn.Module) -> Activation | None:
 
 def fold(conv: Any, norm: Any) -> FoldedConv:
     """Return the convolution with the norm, if any, folded in. It is in at least fp32, whatever the weights' dtype."""
-    weight = widen(conv.weight.detach())
-    bias = weight.new_zeros(len(weight)) if conv.bias is None else widen(conv.bias.detach())
-    folded = FoldedConv(
-        weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups, has_bias=conv.bias is not None
-    )
-    if norm is None:
-        return folded
-    gain = torch.ones_like(bias) if norm.weight is None else norm.weight
-    shift = torch.zeros_like(bias) if norm.bias is None else norm.bias
-    return folded.normalised(norm.running_mean, norm.running_var, getattr(norm, "eps", _FROZEN_NORM_EPS), gain, shift)
+    with torch.no_grad():
+        scale, bias = scale_and_shift(conv, norm)
+    has_bias = conv.bias is not None or norm is not None
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+    return FoldedConv(widen(conv.weight.detach()), bias.detach(), *geometry, has_bias=has_bias).scaled(scale)
 
 
 def scale_and_shift(conv: Any, norm: Any) -> tuple[torch.Tensor | None, torch.Tensor]:
     """Return the factor by which a frozen norm scales the convolution's weights, and the bias after the norm.
 
-    The factor is None without a norm. Gradients flow through the bias.
+    The factor is None without a norm. Both are in at least fp32, and gradients flow through the bias.
     """
-    bias = conv.weight.new_zeros(len(conv.weight)) if conv.bias is None else conv.bias
+    bias = widen(conv.weight.new_zeros(len(conv.weight)) if conv.bias is None else conv.bias)
     if norm is None:
         return None, bias
-    scale = torch.rsqrt(norm.running_var + getattr(norm, "eps", _FROZEN_NORM_EPS))
-    scale = scale if norm.weight is None else scale * norm.weight
-    return scale, (bias - norm.running_mean) * scale + (0 if norm.bias is None else norm.bias)
+    scale = torch.rsqrt(norm.running_var.to(bias.dtype) + getattr(norm, "eps", _FROZEN_NORM_EPS))
+    if norm.weight is not None:
+        scale = scale * norm.weight.to(bias.dtype)
+    bias = (bias - norm.running_mean.to(bias.dtype)) * scale
+    return scale, bias if norm.bias is None else bias + norm.bias.to(bias.dtype)

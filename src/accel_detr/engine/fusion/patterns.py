@@ -7,6 +7,7 @@ from torch import nn
 from accel_detr.engine import gate
 from accel_detr.engine.fusion import folding
 from accel_detr.engine.fusion.trace import Graph, Node
+from accel_detr.engine.overrides import stock_class
 
 
 def fuse(graph: Graph) -> Graph:
@@ -47,8 +48,7 @@ def is_private(graph: Graph, value: Node) -> bool:
 
 
 def _pools(node: Node) -> bool:
-    kind = getattr(node.module, "_stock_class", type(node.module))
-    return kind in (nn.MaxPool2d, nn.AvgPool2d) and not gate.is_intercepted(node.module)
+    return stock_class(node.module) in (nn.MaxPool2d, nn.AvgPool2d) and not gate.is_intercepted(node.module)
 
 
 def may_overwrite_residual(graph: Graph, conv: Node) -> bool:

@@ -30,21 +30,14 @@ class _Step(NamedTuple):
 
 
 class Plan:
-    def __init__(
-        self,
-        graph: Graph,
-        backend: Backend,
-        device: torch.device,
-        precision: Precision = Precision.FP32,
-        learns: bool = False,
-        keeps_weights: bool = True,
-    ) -> None:
-        bind = _bind if keeps_weights else _bind_at_each_call
+    """The steps of a fused graph. `bind` gives the function that computes a node from its inputs."""
+
+    def __init__(self, graph: Graph, bind: Callable[[Node], Callable[..., Any]]) -> None:
         slot = {node: index for index, node in enumerate(graph.nodes)}
         last_reader = {source: node for node in graph.nodes for source in node.inputs if source not in graph.outputs}
         self._steps = [
             _Step(
-                with_gradients.bind(node, backend) if learns else bind(node, graph, backend, device, precision),
+                bind(node),
                 [slot[source] for source in node.inputs],
                 [slot[source] for source in node.inputs if last_reader.get(source) is node],
                 node.kind not in ("add", "conv"),
@@ -55,19 +48,33 @@ class Plan:
         self._container = graph.container
         self.convolution_ids = {id(conv) for node in graph.nodes for conv, _ in node.branches}
 
+    @classmethod
+    def for_inference(
+        cls, graph: Graph, backend: Backend, device: torch.device, precision: Precision, keeps_weights: bool
+    ) -> "Plan":
+        bind = _bind if keeps_weights else _bind_at_each_call
+        return cls(graph, lambda node: bind(node, graph, backend, device, precision))
+
+    @classmethod
+    def with_gradients(cls, graph: Graph, backend: Backend) -> "Plan":
+        return cls(graph, lambda node: with_gradients.bind(node, backend))
+
     def __call__(self, x: Tensor, is_observed: bool = False) -> Any:
         """Run the plan on `x`. `is_observed` says that hooks may see its tensors, which then get the stock layout."""
         values: list[Any] = [x]
         for step in self._steps:
             inputs = [values[index] for index in step.inputs]
-            values.append(step.run(*map(as_stock_lays_it_out, inputs) if is_observed and step.is_call else inputs))
+            if is_observed and step.is_call:
+                inputs = [as_stock_lays_it_out(tensor) for tensor in inputs]
+            values.append(step.run(*inputs))
             del inputs
             if not isinstance(values[-1], Tensor):
                 raise NotATensorError
             for index in step.last_used:
                 values[index] = None
         outputs = [values[index] for index in self._outputs]
-        outputs = list(map(as_stock_lays_it_out, outputs)) if is_observed else outputs
+        if is_observed:
+            outputs = [as_stock_lays_it_out(tensor) for tensor in outputs]
         return outputs[0] if self._container is None else self._container(outputs)
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from accel_detr.common.precision import Precision
-from accel_detr.engine import gate
-from accel_detr.engine.fusion import patterns
+from accel_detr.engine import call_state, gate
+from accel_detr.engine.fusion import patterns, with_gradients
 from accel_detr.engine.fusion.plan import NotATensorError, Plan
 from accel_detr.engine.fusion.trace import Graph, trace
 from accel_detr.engine.gate import FastPath
@@ -27,15 +27,17 @@ class Region(WatchesWeights):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        plan = (self._plan_for(args[0]) or self._learning_plan(args[0])) if len(args) == 1 and not kwargs else None
+        plan = None
+        if len(args) == 1 and not kwargs:
+            plan = self._plan_for(args[0]) or self._plan_with_gradients(args[0])
         if plan is not None:
             try:
-                return plan(args[0], self._runtime.is_observed)
+                return plan(args[0], call_state.current.is_observed)
             except NotATensorError:
                 pass
         output = super().forward(*args, **kwargs)
         if not torch.compiler.is_compiling() and any(isinstance(child, nn.BatchNorm2d) for child in self.children()):
-            _protect_gradient(output)
+            with_gradients.protect_batch_norm(output)
         return output
 
     def _plan_for(self, x: Any, last_only: bool = False) -> Plan | None:
@@ -49,41 +51,35 @@ class Region(WatchesWeights):
         precision = runtime.precision.in_effect(x.device)
         return runtime.cache.get(self, (precision, last_only), lambda: self._make_plan(x.device, precision, last_only))
 
-    def _learning_plan(self, x: Any) -> Plan | None:
+    def _plan_with_gradients(self, x: Any) -> Plan | None:
         """Return a plan that supports gradients, or None.
 
         It is traced for each call, which costs little beside a large input.
         """
         backend = self._runtime.backend
-        if not (gate.allows_learning() and type(x) is Tensor and x.ndim == 4 and backend.fuses_learning(x)):
+        if not (gate.allows_own_backward() and type(x) is Tensor and x.ndim == 4 and backend.fuses_learning(x)):
             return None
-        graph = trace(self, lambda child: isinstance(child, Region), learning=True)
-        return None if graph is None else Plan(patterns.fuse(graph), backend, x.device, learns=True)
+        graph = trace(self, lambda child: isinstance(child, Region), with_gradients=True)
+        return None if graph is None else Plan.with_gradients(patterns.fuse(graph), backend)
 
     def _make_plan(self, device: torch.device, precision: Precision, last_only: bool) -> Plan | None:
         graph = _fused_graph(self)
-        if graph is not None and last_only:
+        if graph is None:
+            return None
+        if last_only:
             graph = replace(graph, outputs=graph.outputs[-1:], container=None)
-        runtime = self._runtime
-        return None if graph is None else Plan(graph, runtime.backend, device, precision, False, runtime.keeps_weights)
+        return Plan.for_inference(graph, self._runtime.backend, device, precision, self._runtime.keeps_weights)
 
 
 def last_output(module: nn.Module, x: Tensor) -> Tensor | None:
     """Return `module(x)[-1]`, freeing the other outputs early, or None if the module has to be called."""
-    plan = module._plan_for(x, True) if isinstance(module, Region) and gate.allows(FastPath.SHORTCUT, module) else None
-    with suppress(NotATensorError):
-        return plan(x, module._runtime.is_observed) if plan else None  # type: ignore[arg-type, union-attr]
+    if not (isinstance(module, Region) and gate.allows(FastPath.SHORTCUT, module)):
+        return None
+    plan = module._plan_for(x, last_only=True)
+    if plan is not None:
+        with suppress(NotATensorError):
+            return plan(x, call_state.current.is_observed)
     return None
-
-
-def _protect_gradient(output: Any) -> None:
-    """Make the output's gradient contiguous, for a batch of one on the CPU.
-
-    There, torch's batch norm misreads a transposed gradient, which RT-DETR's decoder sends it.
-    """
-    at_risk = isinstance(output, Tensor) and output.requires_grad and output.is_cpu and output.shape[0] == 1
-    if at_risk and output.is_contiguous():
-        output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
 
 
 def _fused_graph(module: nn.Module, assume_eval: bool = False) -> Graph | None:

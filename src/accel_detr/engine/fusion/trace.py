@@ -14,7 +14,7 @@ from torch import nn
 
 from accel_detr.engine import gate
 from accel_detr.engine.fusion import folding
-from accel_detr.engine.overrides import Override
+from accel_detr.engine.overrides import stock_class
 from accel_detr.reference.convolution import Activation
 
 
@@ -72,12 +72,12 @@ def _node_of(value: Any) -> Node:
 
 
 def trace(
-    module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bool = False, learning: bool = False
+    module: nn.Module, enter: Callable[[nn.Module], bool], assume_eval: bool = False, with_gradients: bool = False
 ) -> Graph | None:
     """Return the graph of what `module` does in eval mode, or None if it cannot be traced.
 
-    The trace looks inside the descendants that `enter` accepts. With `learning`, it is what the module does in the mode
-    that it is in, and a norm that still learns is opaque.
+    The trace looks inside the descendants that `enter` accepts. `with_gradients` records what the module does in the
+    mode that it is in, where a norm that still learns is opaque.
     """
     nodes: list[Node] = []
 
@@ -87,17 +87,19 @@ def trace(
 
     def call(child: nn.Module, x: Any) -> Any:
         source = _node_of(x)
-        if gate.obstacle_inside(child, assume_eval=assume_eval or learning) or (learning and _must_be_called(child)):
+        if gate.obstacle_inside(child, assume_eval=assume_eval or with_gradients) or (
+            with_gradients and _must_be_called(child)
+        ):
             return _Placeholder(nodes, Node("opaque", [source], child))
         if type(child) is nn.Identity:
             return x
         return run(child, x) if enter(child) else _Placeholder(nodes, _leaf(child, source))
 
     def copy_of(original: nn.Module) -> nn.Module:
-        stand_in = object.__new__(original._stock_class if isinstance(original, Override) else type(original))
+        stand_in: Any = object.__new__(stock_class(original))
         hooks: dict[str, Any] = {name: {} for name in original.__dict__ if name.endswith("_hooks")}
         stand_in.__dict__.update(
-            original.__dict__, **hooks, training=learning and original.training, _compiled_call_impl=None
+            original.__dict__, **hooks, training=with_gradients and original.training, _compiled_call_impl=None
         )
         stand_in.__dict__["forward"] = partial(call, original)
         stand_in.__dict__["_modules"] = {

@@ -35,13 +35,18 @@ def _convolve(node: Node, backend: Backend, x: Tensor, residual: Tensor | None =
 
 
 def _normalise(norm: nn.Module, x: Tensor) -> Tensor:
-    """Run a batch norm.
-
-    For a batch of one, copy the gradient into the output's layout. At that size, torch's CPU batch norm misreads a
-    gradient whose layout is not its input's.
-    """
     y = norm(x)
-    if y.requires_grad and len(y) == 1:
-        layout = torch.contiguous_format if y.is_contiguous() else torch.channels_last
-        y.register_hook(lambda gradient: None if gradient is None else gradient.clone(memory_format=layout))
+    protect_batch_norm(y)
     return y
+
+
+def protect_batch_norm(output: Any) -> None:
+    """Give the gradient of a batch norm's output the layout of that output, for a batch of one on the CPU.
+
+    There, torch's batch norm misreads a gradient of any other layout, such as RT-DETR's decoder sends it.
+    """
+    if not (isinstance(output, Tensor) and output.requires_grad and output.is_cpu):
+        return
+    if output.ndim == 4 and output.shape[0] == 1:
+        layout = torch.contiguous_format if output.is_contiguous() else torch.channels_last
+        output.register_hook(lambda gradient: None if gradient is None else gradient.clone(memory_format=layout))

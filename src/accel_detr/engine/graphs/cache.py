@@ -15,7 +15,7 @@ from torch import Tensor
 from accel_detr.backend import Backend, Forward, TensorFunction
 from accel_detr.common.autocast import autocast
 from accel_detr.common.tensors import with_tensors
-from accel_detr.engine import constants
+from accel_detr.engine import call_state
 from accel_detr.engine.graphs.capture_checks import CaptureError, Recording
 from accel_detr.errors import InputError, one_line
 
@@ -179,7 +179,8 @@ class GraphCache:
         def function(inputs: Sequence[Tensor]) -> list[Tensor]:
             nonlocal outputs
             # torch.compile would trace the mode, and compile again.
-            with nullcontext() if self._compiled else Recording(device, self._cast_weights), constants.holding(held):
+            checks = nullcontext() if self._compiled else Recording(device, self._cast_weights)
+            with checks, call_state.changed(held_constants=held):
                 outputs = forward(**with_tensors(arguments, inputs))
             results: list[Tensor] = []
             if _signature(outputs, results) is None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from accel_detr.backend import Forward
-from accel_detr.engine import gate, wanted
+from accel_detr.engine import gate, requested_outputs
 from accel_detr.engine.graphs.cache import GraphCache
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import Notice
@@ -29,7 +29,7 @@ def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], 
     if isinstance(graphs, str):
         runtime.graph_obstacle = graphs
         return forward(**arguments)
-    outputs = graphs(forward, arguments, device, (_settings_of(model.config, graphs), wanted.names_now()))
+    outputs = graphs(forward, arguments, device, (_settings_of(model.config, graphs), requested_outputs.names()))
     runtime.graph_obstacle = graphs.obstacle
     return outputs
 

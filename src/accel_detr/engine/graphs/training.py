@@ -24,7 +24,6 @@ from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import AccelDetrError
 
 _SCALARS = (bool, int, float)
-_HARMLESS_HOOKS = ("transformers.", "accel_detr.")
 _OTHER_OUTPUTS = "gradients flow from other outputs than the loss, and a step's graph has only the loss's"
 
 
@@ -48,22 +47,19 @@ def _obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
     labels = arguments["labels"]
     if model._criterion() is None or not (isinstance(labels, dict) and "counts" in labels):
         return "the loss is not ours, or the model has a forward of its own"
-    if model._runtime.compile or not gate.allows_learning():
+    if model._runtime.compile or not gate.allows_own_backward():
         return "the call is compiled, transformed or watched by a global hook"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "processes add up their box counts in each step, and would capture at different steps"
     if any(tensor.requires_grad for tensor in tensors_in(arguments)):
         return "an input needs a gradient"
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not learning or not all(map(is_plain_parameter, learning)) or vars(model).get("_is_replica"):
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable or not all(map(is_plain_parameter, trainable)) or vars(model).get("_is_replica"):
         return "no parameter learns, or some are sharded, quantised or copied for each call"
     for name, module in model.named_modules():
-        state = vars(module)
-        has_hook = gate.is_intercepted(module, _HARMLESS_HOOKS) or module._backward_hooks or module._backward_pre_hooks
-        if has_hook and module is not model:
-            return f"{name} has a hook, which a replay would skip"
-        if state.get("layerdrop") or state.get("gradient_checkpointing"):
-            return f"{name} drops layers or checkpoints gradients, which is decided on the host"
+        obstacle = gate.obstacle_inside_step(module, is_root=module is model)
+        if obstacle:
+            return f"{name} {obstacle}"
     return None
 
 
@@ -90,10 +86,10 @@ class StepGraphs(GraphCache):
         self._scale = torch.ones((), device=device)
 
     def run(self, model: Any, forward: Forward, arguments: dict[str, Any], device: torch.device) -> Any:
-        learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         dtype = torch.get_autocast_dtype(device.type) if is_autocasting(device) else None
         randomness, scale = _random_state(self._scale), self._scale
-        step = partial(_step, model, forward, learning)
+        step = partial(_step, model, forward, trainable)
         replayed = self.replay(step, {"scale": scale, "arguments": arguments}, device, _settings_of(model))
         if replayed is None:
             outputs = forward(**arguments)
@@ -110,15 +106,15 @@ class StepGraphs(GraphCache):
                 with self._leaving_no_trace(randomness), torch.enable_grad():
                     with autocast(device.type, dtype), WithoutHostDraws():
                         again = tensors_in(forward(**arguments))
-                    return _gradients_of_repeat(again, tensors_in(outputs)[0], upstream, learning)
+                    return _gradients_of_repeat(again, tensors_in(outputs)[0], upstream, trainable)
             if upstream[0] is None:
-                return [None] * len(learning)
+                return [None] * len(trainable)
             self._note_scale(upstream[0])
-            sizes = [parameter.numel() * used for parameter, used in zip(learning, reached, strict=True)]
+            sizes = [parameter.numel() if used else 0 for parameter, used in zip(trainable, reached, strict=True)]
             parts = (flat * (upstream[0] / scale)).split(sizes)
-            return [part.view_as(p) if used else None for part, p, used in zip(parts, learning, reached, strict=True)]
+            return [part.view_as(p) if used else None for part, p, used in zip(parts, trainable, reached, strict=True)]
 
-        return with_tensors(outputs, _Replayed.apply(gradients, tensors_in(outputs), differentiable, *learning))
+        return with_tensors(outputs, _Replayed.apply(gradients, tensors_in(outputs), differentiable, *trainable))
 
     def _note_scale(self, upstream: Tensor | None) -> None:
         if upstream is not None and upstream.ndim == 0:
@@ -141,13 +137,13 @@ class StepGraphs(GraphCache):
                 buffer.data.copy_(copy)
 
 
-def _step(model: nn.Module, forward: Forward, learning: list[Any], scale: Tensor, arguments: dict[str, Any]) -> Any:
+def _step(model: nn.Module, forward: Forward, trainable: list[Any], scale: Tensor, arguments: dict[str, Any]) -> Any:
     """Run the forward and the backward.
 
     Return the outputs, which of them are differentiable, which parameters the loss reaches, and those parameters'
     gradients as one flat tensor.
     """
-    with _with_aliases(model, learning) as aliases, torch.enable_grad(), WithoutHostDraws():
+    with _with_aliases(model, trainable) as aliases, torch.enable_grad(), WithoutHostDraws():
         outputs = forward(**arguments)
     tensors = tensors_in(outputs)
     with without_autocast(scale.device), torch.autograd.set_multithreading_enabled(False):
@@ -162,12 +158,12 @@ def _step(model: nn.Module, forward: Forward, learning: list[Any], scale: Tensor
 
 
 @contextmanager
-def _with_aliases(model: nn.Module, learning: list[Any]) -> Iterator[list[Tensor]]:
+def _with_aliases(model: nn.Module, trainable: list[Any]) -> Iterator[list[Tensor]]:
     """Swap the trainable parameters for aliases of the same memory inside the block, and yield the aliases.
 
     A parameter's own node in autograd has the user's hooks, and a stream that a capture cannot wait for.
     """
-    aliases = {id(parameter): nn.Parameter(parameter.detach()) for parameter in learning}
+    aliases = {id(parameter): nn.Parameter(parameter.detach()) for parameter in trainable}
     tables = [(module._parameters, dict(module._parameters)) for module in model.modules()]
     for table, own in tables:
         table.update({name: aliases.get(id(parameter), parameter) for name, parameter in own.items()})
@@ -204,14 +200,14 @@ def _keeps_graph() -> bool:
     return getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
 
 
-def _gradients_of_repeat(again: list[Tensor], loss: Tensor, upstream: Sequence[Any], learning: list[Any]) -> Any:
+def _gradients_of_repeat(again: list[Tensor], loss: Tensor, upstream: Sequence[Any], trainable: list[Any]) -> Any:
     if not torch.allclose(again[0], loss, rtol=1e-2, equal_nan=True):
         raise AccelDetrError(
             f"This step cannot be completed: {_OTHER_OUTPUTS}, and the model has changed since its forward. "
             "Train without graphs=True."
         )
     outputs, given = zip(*(pair for pair in zip(again, upstream, strict=True) if pair[1] is not None), strict=True)
-    return torch.autograd.grad(outputs, learning, given, allow_unused=True)
+    return torch.autograd.grad(outputs, trainable, given, allow_unused=True)
 
 
 def _random_state(on_device: Tensor) -> Any:

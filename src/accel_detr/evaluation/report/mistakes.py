@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_detr.evaluation.coco_matching import counted_rows, limit_for, overlaps_with
+from accel_detr.evaluation.coco_matching import counted_rows, limit_for, overlaps_with, partners
 from accel_detr.evaluation.result import Scored
 from accel_detr.labels.dataset import LabelledImage
 
@@ -31,9 +31,9 @@ LABEL = np.dtype([("image", "i4"), ("box", "f4", 4), ("category", "i4")])
 
 
 class Mistakes(NamedTuple):
-    #: The most confident first.
+    #: The detections, the most confident first.
     detections: np.ndarray
-    #: Those that count.
+    #: The labels that count.
     labels: np.ndarray
 
     @classmethod
@@ -77,14 +77,9 @@ def _sort_out(image: LabelledImage, rows: np.ndarray) -> np.ndarray:
     if image.complete is not None:
         found["kind"][~np.isin(found["category"], list(image.complete))] = Kind.NEITHER
 
-    close, places = overlaps * (is_same & (overlaps >= ON_TARGET)), np.cumsum(counts) - 1
-    is_free = np.ones(len(notes), bool)
-    for row in np.flatnonzero(close.any(1)):
-        options = np.where(is_free & (close[row] > 0), close[row] + counts, 0)
-        if options.any():
-            label = len(notes) - 1 - int(options[::-1].argmax())  # the last among equals, as in the metrics
-            is_free[label] = notes[label].is_crowd
-            found["kind"][row], found["label"][row] = (
-                (Kind.RIGHT, places[label]) if counts[label] else (Kind.NEITHER, -1)
-            )
+    taken = partners(image, overlaps, found["category"])
+    matched = np.flatnonzero(taken >= 0)
+    is_right, places = counts[taken[matched]], np.cumsum(counts) - 1
+    found["kind"][matched] = np.where(is_right, Kind.RIGHT, Kind.NEITHER)
+    found["label"][matched] = np.where(is_right, places[taken[matched]], -1)
     return found

@@ -17,6 +17,7 @@ from accel_detr.errors import InputError
 from accel_detr.evaluation.report.figures import figures_of
 from accel_detr.evaluation.report.mistakes import Kind, Mistakes
 from accel_detr.evaluation.result import Evaluation, Scored
+from accel_detr.labels.formats import Location
 from accel_detr.media.images import load_image, read_picture
 from accel_detr.runs.files import replacing_alone, writing
 
@@ -27,7 +28,16 @@ _PICTURES, _BOXES_IN_A_PICTURE, _CLASSES_IN_THE_MATRIX, _CURVES = 24, 300, 100, 
 _PICTURE_SIDE, _CROP_SIDE = 640, 256
 
 
-def check_report_folder(folder: Path) -> None:
+def report_folder(location: Location | None) -> Path | None:
+    """Return the folder for a report, once it is known to be usable, or None if no report is wanted."""
+    if location is None:
+        return None
+    folder = Path(location).expanduser()
+    _check_folder(folder)
+    return folder
+
+
+def _check_folder(folder: Path) -> None:
     """Create the report's folder, and refuse it if anything but an earlier report would be replaced.
 
     Call it before the work begins.
@@ -56,7 +66,7 @@ def write_report(evaluation: Evaluation, folder: Path, title: str) -> dict[str, 
         curves=sorted(figures["classes"].items(), key=lambda item: item[1]["AP50"])[:_CURVES],
         matrix=_matrix(figures),
         pictures=list(_pictures(scored, mistakes, figures)),
-        crops=[crop for found in figures["unlabelled"][:_PICTURES] if (crop := _crop(found))],
+        crops=list(filter(None, map(_crop, figures["unlabelled"][:_PICTURES]))),
         line=_line,
         name_of=os.path.basename,
     )

@@ -14,7 +14,7 @@ from accel_detr.media.images import check_size
 from accel_detr.media.source import Source
 from accel_detr.media.video.hls import PLAYLIST_FORMATS, HlsFetcher
 
-#: For connecting, and for each packet.
+#: How long a connection, and each packet, may take.
 TIMEOUT_SECONDS = 10.0
 _NETWORK = "http,https,tcp,tls,udp,rtp,rtsp,rtsps,rtmp,rtmps,srt,crypto,httpproxy"
 

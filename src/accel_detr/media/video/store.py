@@ -23,7 +23,7 @@ class FrameStore:
         self._name = source.name
         if source.is_file:  # the working folder may change
             self._source = Source(os.path.abspath(os.path.expanduser(source.name)), source.kind)
-        #: From its first closing on. Until then, the file may still be growing.
+        #: What identifies the file's contents, from its first closing on. Until then, the file may still be growing.
         self._version: tuple[int, int] | None = None
         self._lock = threading.Lock()
         self._held: Frame | None = None

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widened, without_autocast
-from accel_detr.engine.constants import constant
 from accel_detr.engine.overrides import Override
+from accel_detr.engine.shape_cache import constant
 from accel_detr.models.layers.attention import Attended, DabAttention, DetrAttention
-from accel_detr.models.layers.positions import grid_sines, is_free
+from accel_detr.models.layers.positions import is_free
+from accel_detr.models.layers.sines import grid_sines
 
 
 class ConditionalAttention(DabAttention):

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import widened
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
+from accel_detr.engine.layer_runner import LayerRunner, runner_for
 from accel_detr.engine.overrides import Override, by_name
-from accel_detr.engine.stack import Stack, stack_of
 from accel_detr.losses.targets import unpad_targets
 from accel_detr.models.layers.blocks import records_layers
 from accel_detr.models.layers.geometry import anchor_logits, unpadded_extents
@@ -30,11 +30,13 @@ class OwnForward(Override):
 
     _output_class: ClassVar[Any]
 
+    config: Any
+
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         return {"_output_class": getattr(sys.modules[stock.__module__], f"{stock.__name__}Output")}
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         named = by_name(self, args, kwargs)
         return_dict = named.pop("return_dict", None)
         wants_tuple = not (self.config.return_dict if return_dict is None else return_dict)
@@ -46,17 +48,21 @@ class OwnForward(Override):
         outputs = self._run(**{k: v for k, v in named.items() if v is not None and k not in _IGNORED_BY_STOCK})
         return self._as_tuple(outputs) if wants_tuple else outputs
 
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the model's outputs, for the arguments that are not None."""
+        raise NotImplementedError
+
     def _as_tuple(self, outputs: Any) -> tuple[Any, ...]:
         return outputs.to_tuple()
 
-    def _stack(self: Any, module: Any, x: Tensor, options: Mapping[str, Any]) -> Stack | None:
-        """Return the `Stack` for the encoder or decoder, or None if it has to be called.
+    def _runner_for(self, module: Any, x: Tensor, options: Mapping[str, Any]) -> LayerRunner | None:
+        """Return the `LayerRunner` for the encoder or decoder, or None if it has to be called.
 
         It has to be called for gradients, a hook or its layers' outputs.
         """
         if not gate.allows(FastPath.PREPARED, self) or records_layers(self.config, options):
             return None
-        return stack_of(self, module, x)
+        return runner_for(self, module, x)
 
 
 def mask_or_ones(pixel_values: Tensor, pixel_mask: Tensor | None) -> Tensor:
@@ -89,17 +95,29 @@ class Pyramid(NamedTuple):
 class PaddedPyramidForward(OwnForward):
     """Base for forwards that attend over all levels of a padded image: Deformable DETR and the Grounding DINOs."""
 
-    def _pyramid(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, projections: Any) -> Pyramid:
+    backbone: Any
+    position_embedding: nn.Module
+    enc_output: nn.Module
+    enc_output_norm: nn.Module
+    level_embed: Tensor
+
+    def _levels(self, stages: list[Tensor], projections: Any) -> list[Tensor]:
+        """Return the backbone's feature maps, projected, and the coarser ones that are made from its last."""
+        maps = [projections[level](features) for level, features in enumerate(stages)]
+        for level in range(len(stages), self.config.num_feature_levels):
+            maps.append(projections[level](stages[-1] if level == len(stages) else maps[-1]))
+        return maps
+
+    def _pyramid(self, pixel_values: Tensor, pixel_mask: Tensor | None, projections: Any) -> Pyramid:
         pixel_mask = mask_or_ones(pixel_values, pixel_mask)
         embeds_in_backbone = hasattr(self.backbone, "position_embedding")
         stages = self.backbone(pixel_values, pixel_mask)
         stages, positions = stages if embeds_in_backbone else (stages, [])
 
-        maps = [projections[level](features) for level, (features, _) in enumerate(stages)]
+        maps = self._levels([features for features, _ in stages], projections)
         masks = [mask for _, mask in stages]
-        for level in range(len(stages), self.config.num_feature_levels):
-            maps.append(projections[level](stages[-1][0] if level == len(stages) else maps[-1]))
-            masks.append(F.interpolate(pixel_mask[None].float(), size=maps[-1].shape[-2:])[0].bool())
+        for coarser in maps[len(stages) :]:
+            masks.append(F.interpolate(pixel_mask[None].float(), size=coarser.shape[-2:])[0].bool())
         for level in range(len(positions), len(maps)):
             features, mask = maps[level], masks[level]
             if embeds_in_backbone:
@@ -124,7 +142,7 @@ class PaddedPyramidForward(OwnForward):
         width, height = mask[:, 0, :].sum(1), mask[:, :, 0].sum(1)
         return torch.stack([width.to(widened(dtype)) / mask.shape[2], height.to(widened(dtype)) / mask.shape[1]], -1)
 
-    def _proposals(self: Any, memory: Tensor, padding: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+    def _proposals(self, memory: Tensor, padding: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
         """Return the features to score, and anchor logits that are infinite on padding and at the image's edge."""
         extents = unpadded_extents(~padding, shapes)
         logits, inside = anchor_logits(shapes, extents, memory.device, widened(memory.dtype))

@@ -2,28 +2,39 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.common.autocast import widen, widened
-from accel_detr.engine import gate, wanted
+from accel_detr.engine import gate, requested_outputs
 from accel_detr.engine.gate import FastPath
+from accel_detr.engine.layer_runner import LayerRunner
 from accel_detr.engine.overrides import Override, by_name
-from accel_detr.engine.stack import Stack
 from accel_detr.models.forwards.common import PaddedPyramidForward, Pyramid, box_logits_of, select, tokens
 from accel_detr.models.layers import blocks
 from accel_detr.models.layers.backbone import feature_maps
 from accel_detr.models.layers.geometry import level_sizes, pixel_centres, widths_and_heights
-from accel_detr.models.layers.sines import grid_of, is_plain_sine
+from accel_detr.models.layers.positions import is_plain_sine
+from accel_detr.models.layers.sines import grid_of
 
 
 class DeformableDetrForward(PaddedPyramidForward):
-    def _run(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, **options: Any) -> Any:
-        encoder = self._stack(self.encoder, pixel_values, options)
-        decoder = encoder and self._stack(self.decoder, pixel_values, options)
-        if decoder:
+    encoder: Any
+    decoder: Any
+    input_proj: nn.ModuleList
+    query_position_embeddings: nn.Embedding
+    reference_points: nn.Module
+    pos_trans: nn.Module
+    pos_trans_norm: nn.Module
+    get_proposal_pos_embed: Callable[[Tensor], Tensor]
+
+    def _run(self, pixel_values: Tensor, pixel_mask: Tensor | None = None, **options: Any) -> Any:
+        encoder = self._runner_for(self.encoder, pixel_values, options)
+        decoder = self._runner_for(self.decoder, pixel_values, options)
+        if encoder and decoder:
             return self._infer(encoder, decoder, pixel_values, pixel_mask)
         pyramid = self._pyramid(pixel_values, pixel_mask, self.input_proj)
         shared = {
@@ -52,7 +63,7 @@ class DeformableDetrForward(PaddedPyramidForward):
             **proposals,
         )
 
-    def _queries(self: Any, memory: Tensor, pyramid: Pyramid) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+    def _queries(self, memory: Tensor, pyramid: Pyramid) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         """Return the decoder's queries, their positions and reference points, and the first stage's outputs."""
         if not self.config.two_stage:
             positions, queries = self.query_position_embeddings.weight.expand(memory.shape[0], -1, -1).chunk(2, -1)
@@ -61,7 +72,7 @@ class DeformableDetrForward(PaddedPyramidForward):
         scores = self.decoder.class_embed[-1](features)
         best = torch.topk(scores[..., 0], self.config.two_stage_num_proposals, dim=1)[1]
         box_head = self.decoder.bbox_embed[-1]
-        if wanted.is_wanted("enc_outputs_coord_logits"):
+        if requested_outputs.includes("enc_outputs_coord_logits"):
             box_logits = box_head(features) + anchors
             chosen = select(box_logits, best).detach()
         else:
@@ -75,7 +86,9 @@ class DeformableDetrForward(PaddedPyramidForward):
             {"enc_outputs_class": scores, "enc_outputs_coord_logits": box_logits},
         )
 
-    def _infer(self: Any, encoder: Stack, decoder: Stack, pixel_values: Tensor, pixel_mask: Tensor | None) -> Any:
+    def _infer(
+        self, encoder: LayerRunner, decoder: LayerRunner, pixel_values: Tensor, pixel_mask: Tensor | None
+    ) -> Any:
         pyramid = self._quick_pyramid(pixel_values, pixel_mask) or self._pyramid(
             pixel_values, pixel_mask, self.input_proj
         )
@@ -88,7 +101,7 @@ class DeformableDetrForward(PaddedPyramidForward):
             attended = blocks.sampling(encoder, memory, visible, around, shapes)(layer.self_attn, memory + positions)
             memory = blocks.encoder_layer(encoder, layer, memory, attended)
 
-        is_read = self.config.two_stage or wanted.is_wanted("encoder_last_hidden_state")
+        is_read = self.config.two_stage or requested_outputs.includes("encoder_last_hidden_state")
         encoded = memory.to(encoder.normed_type(pyramid.features)) if is_read else memory
         x, positions, first_references, proposals = self._queries(encoded, pyramid)
         positions, returned, references = decoder.narrow(positions), decoder.normed_type(x), first_references
@@ -111,14 +124,12 @@ class DeformableDetrForward(PaddedPyramidForward):
             **proposals,
         )
 
-    def _quick_pyramid(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None) -> Pyramid | None:
+    def _quick_pyramid(self, pixel_values: Tensor, pixel_mask: Tensor | None) -> Pyramid | None:
         embedding = getattr(self.backbone, "position_embedding", None) or self.position_embedding
         stages = feature_maps(self.backbone, pixel_values) if is_plain_sine(embedding) else None
         if stages is None:
             return None
-        maps = [self.input_proj[level](features) for level, features in enumerate(stages)]
-        for level in range(len(stages), self.config.num_feature_levels):
-            maps.append(self.input_proj[level](stages[-1] if level == len(stages) else maps[-1]))
+        maps = self._levels(stages, self.input_proj)
         shapes, features = [(level.shape[2], level.shape[3]) for level in maps], tokens(maps)
         grid = grid_of(embedding, pixel_mask, shapes, 0.5, features.device, widened(features.dtype))
         levels = grid.positions.split([height * width for height, width in shapes], 1)
@@ -143,11 +154,16 @@ class LastLayerHeads(Override):
 
     _output_class: ClassVar[Any]
 
+    config: Any
+    model: nn.Module
+    class_embed: nn.ModuleList
+    bbox_embed: nn.ModuleList
+
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         return {"_output_class": sys.modules[stock.__module__].DeformableDetrObjectDetectionOutput}
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not gate.allows(FastPath.PREPARED, self):
             return super().forward(*args, **kwargs)
         named = by_name(self, args, kwargs)

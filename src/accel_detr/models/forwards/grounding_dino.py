@@ -2,12 +2,12 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.common.autocast import widen
 from accel_detr.engine.overrides import Override, by_name
@@ -30,6 +30,19 @@ def phrase_structure(separators: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class GroundingDinoForward(PaddedPyramidForward):
+    _separator_ids: ClassVar[tuple[int, ...]]
+    _takes_ready_masks: ClassVar[bool]
+
+    input_proj_vision: nn.ModuleList
+    text_backbone: nn.Module
+    text_projection: nn.Module
+    encoder: nn.Module
+    decoder: nn.Module
+    encoder_output_class_embed: nn.Module
+    encoder_output_bbox_embed: nn.Module
+    query_position_embeddings: nn.Embedding
+    reference_points: nn.Embedding
+
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         module = sys.modules[stock.__module__]
@@ -39,7 +52,7 @@ class GroundingDinoForward(PaddedPyramidForward):
         }
 
     def _run(
-        self: Any,
+        self,
         pixel_values: Tensor,
         input_ids: Tensor,
         token_type_ids: Tensor | None = None,
@@ -112,7 +125,7 @@ class GroundingDinoForward(PaddedPyramidForward):
         )
 
     def _encode_text(
-        self: Any, input_ids: Tensor, token_type_ids: Tensor | None, attention_mask: Tensor | None
+        self, input_ids: Tensor, token_type_ids: Tensor | None, attention_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         same_phrase, places = phrase_structure(torch.stack([input_ids == i for i in self._separator_ids]).any(0))
         is_text = torch.ones_like(input_ids) if attention_mask is None else attention_mask
@@ -131,20 +144,31 @@ class GroundingDinoForward(PaddedPyramidForward):
 class PhraseLoss(Override):
     """Runs the detector and its loss on padded labels, finding the prompt's phrases on the device, not the host."""
 
+    _separator_ids: ClassVar[tuple[int, ...]]
+    _output_class: ClassVar[Any]
+
+    config: Any
+    device: torch.device
+    model: nn.Module
+    class_embed: nn.ModuleList
+    bbox_embed: nn.ModuleList
+    loss_function: Callable[..., Any]
+
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         module = sys.modules[stock.__module__]
         output_class = next(kind for name, kind in vars(module).items() if name.endswith("DinoObjectDetectionOutput"))
         return {"_separator_ids": (*module.SPECIAL_TOKENS, 0), "_output_class": output_class}
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         named = by_name(self, args, kwargs)
         labels, as_dict, input_ids = named.pop("labels", None), named.pop("return_dict", None), named.get("input_ids")
         if not isinstance(labels, Mapping) or not (self.config.return_dict if as_dict is None else as_dict):
             return super().forward(*args, **kwargs)
         assert input_ids is not None
         is_text = torch.ones_like(input_ids) if named.get("attention_mask") is None else named["attention_mask"]
-        outputs, is_text = self.model(**named, return_dict=True), is_text.bool()[:, : self.config.max_text_len]
+        is_text = is_text.bool()[:, : self.config.max_text_len]
+        outputs = self.model(**named, return_dict=True)
         references = [outputs.init_reference_points, *outputs.intermediate_reference_points.unbind(1)]
         logits, boxes, text = [], [], outputs.encoder_last_hidden_state_text
         for level, states in enumerate(outputs.intermediate_hidden_states.unbind(1)):
@@ -163,7 +187,7 @@ class PhraseLoss(Override):
         inner = {name: value for name, value in outputs.items() if name in passed_on}
         return self._output_class(logits=logits[-1], pred_boxes=boxes[-1], **own, **inner)
 
-    def _phrase_of_each(self: Any, input_ids: Tensor) -> Tensor:
+    def _phrase_of_each(self, input_ids: Tensor) -> Tensor:
         """Return each token's phrase [B,T], counted from 0, or -1 for a separator."""
         separators = torch.stack([input_ids == i for i in self._separator_ids]).any(0)
         starts = ~separators & torch.cat([torch.zeros_like(separators[:, :1]), separators[:, :-1]], 1)

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.common.autocast import widened, without_autocast
-from accel_detr.engine import gate, wanted
-from accel_detr.engine.constants import constant
-from accel_detr.engine.stack import Stack
+from accel_detr.engine import gate, requested_outputs
+from accel_detr.engine.layer_runner import LayerRunner
+from accel_detr.engine.shape_cache import constant
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
 from accel_detr.models.layers import blocks
 from accel_detr.models.layers.geometry import Float32Proposals, anchor_boxes, unpadded_extents, widths_and_heights
@@ -20,7 +20,18 @@ _TEMPERATURE = 10000  # fixed in transformers' decoder
 
 
 class LwDetrForward(OwnForward, Float32Proposals):
-    def _run(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, **options: Any) -> Any:
+    group_detr: int
+    num_queries: int
+    backbone: nn.Module
+    decoder: Any
+    enc_output: nn.ModuleList
+    enc_output_norm: nn.ModuleList
+    enc_out_class_embed: nn.ModuleList
+    enc_out_bbox_embed: nn.ModuleList
+    reference_point_embed: nn.Embedding
+    query_feat: nn.Embedding
+
+    def _run(self, pixel_values: Tensor, pixel_mask: Tensor | None = None, **options: Any) -> Any:
         stages = self.backbone(pixel_values, mask_or_ones(pixel_values, pixel_mask))
         extras = {}
         if isinstance(stages[0], Tensor):  # RF-DETR has one level, and returns it
@@ -38,8 +49,9 @@ class LwDetrForward(OwnForward, Float32Proposals):
         references = _moved(proposals.detach(), self.reference_point_embed.weight[: chosen.shape[1]])
         queries = self.query_feat.weight[: chosen.shape[1]].expand(memory.shape[0], -1, -1)
 
-        if stack := self._stack(self.decoder, memory, options):
-            decoded = self._decode(stack, queries, stack.narrow(memory), visible, references, shapes, ratios)
+        runner = self._runner_for(self.decoder, memory, options)
+        if runner:
+            decoded = self._decode(runner, queries, runner.narrow(memory), visible, references, shapes, ratios)
         else:
             decoded = self.decoder(
                 inputs_embeds=queries,
@@ -59,7 +71,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
             **extras,
         )
 
-    def _propose(self: Any, group: int, memory: Tensor, anchors: Tensor, unusable: Tensor) -> tuple[Tensor, Tensor]:
+    def _propose(self, group: int, memory: Tensor, anchors: Tensor, unusable: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features and boxes of the positions that score best for this group."""
         features = self.enc_output_norm[group](self.enc_output[group](memory))
         scores = self.enc_out_class_embed[group](features).masked_fill(unusable, -math.inf)
@@ -87,18 +99,25 @@ class LwDetrForward(OwnForward, Float32Proposals):
         )
 
     def _decode(
-        self: Any, stack: Stack, x: Tensor, memory: Tensor, visible: Any, boxes: Tensor, shapes: Shapes, ratios: Tensor
+        self,
+        runner: LayerRunner,
+        x: Tensor,
+        memory: Tensor,
+        visible: Any,
+        boxes: Tensor,
+        shapes: Shapes,
+        ratios: Tensor,
     ) -> dict[str, Tensor]:
         decoder, around = self.decoder, boxes[:, :, None] * ratios.repeat(1, 1, 2)[:, None]
         left, top, *size = around[:, :, 0].unbind(-1)
         angles = torch.stack([top, left, *size], -1) * (2 * math.pi)
-        positions = blocks.head(stack, decoder.ref_point_head, sines(self, angles, x.shape[-1] // 2, _TEMPERATURE))
-        positions, sample = stack.narrow(positions), blocks.sampling(stack, memory, visible, around, shapes)
-        returned, states = stack.normed_type(x), []
+        positions = blocks.head(runner, decoder.ref_point_head, sines(self, angles, x.shape[-1] // 2, _TEMPERATURE))
+        positions, sample = runner.narrow(positions), blocks.sampling(runner, memory, visible, around, shapes)
+        returned, states = runner.normed_type(x), []
         for layer in decoder.layers:
-            x = blocks.decoder_layer(stack, layer, x, positions, sample)
-            if layer is decoder.layers[-1] or wanted.is_wanted("intermediate_hidden_states"):
-                states.append(stack.norm(decoder.layernorm, x, dtype=returned))
+            x = blocks.decoder_layer(runner, layer, x, positions, sample)
+            if layer is decoder.layers[-1] or requested_outputs.includes("intermediate_hidden_states"):
+                states.append(runner.norm(decoder.layernorm, x, dtype=returned))
         return {
             "last_hidden_state": states[-1],
             "intermediate_hidden_states": torch.stack(states),

@@ -3,6 +3,7 @@
 import sys
 from typing import Any, ClassVar
 
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import widened
@@ -16,11 +17,21 @@ class PixelDecoderForward(Float32Ratios):
 
     _output_class: ClassVar[Any]
 
+    num_feature_levels: int
+    num_fpn_levels: int
+    input_projections: list[nn.Module]
+    lateral_convolutions: list[nn.Module]
+    output_convolutions: list[nn.Module]
+    position_embedding: nn.Module
+    encoder: nn.Module
+    mask_projection: nn.Module
+    level_embed: Tensor
+
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         return {"_output_class": sys.modules[stock.__module__].Mask2FormerPixelDecoderOutput}
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         named = by_name(self, args, kwargs)
         if named.get("encoder_outputs") is not None:
             return super().forward(*args, **kwargs)

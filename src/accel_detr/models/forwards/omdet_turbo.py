@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.models.forwards.common import select
 from accel_detr.models.layers.geometry import Float32Anchors
@@ -12,7 +12,15 @@ from accel_detr.models.layers.positions import is_free
 
 
 class OmDetDecoder(Float32Anchors):
-    def _get_decoder_input(self: Any, memory: Tensor, shapes: Any, classes: Tensor, *denoising: Any) -> Any:
+    num_queries: int
+    learn_initial_query: bool
+    class_distance_type: str
+    encoder_vision_features: nn.Module
+    encoder_class_head: nn.Module
+    encoder_bbox_head: nn.Module
+    tgt_embed: nn.Embedding
+
+    def _get_decoder_input(self, memory: Tensor, shapes: Any, classes: Tensor, *denoising: Any) -> Any:
         """Select the decoder's queries and boxes, keeping the batch size dynamic for an exporter. Stock fixes it."""
         if self.training or not is_free(memory.shape[0]):
             return super()._get_decoder_input(memory, shapes, classes, *denoising)  # type: ignore[misc]

@@ -1,28 +1,39 @@
 """RT-DETR, RT-DETRv2, D-FINE and DEIMv2."""
 
+import math
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.common.autocast import widened
-from accel_detr.engine import wanted
-from accel_detr.engine.constants import constant
+from accel_detr.engine import requested_outputs
+from accel_detr.engine.layer_runner import LayerRunner
+from accel_detr.engine.shape_cache import constant
 from accel_detr.losses.denoising import make_denoising_group
 from accel_detr.losses.matching import Targets
+from accel_detr.models.forwards import rt_detr_decoder
 from accel_detr.models.forwards.common import OwnForward, mask_or_ones, select, tokens
-from accel_detr.models.forwards.rt_detr_decoder import decode
 from accel_detr.models.layers.backbone import feature_maps
 from accel_detr.models.layers.geometry import Float32Anchors, anchor_logits
 from accel_detr.reference.deformable import Shapes
 
 
 class RTDetrForward(OwnForward, Float32Anchors):
-    def _run(
-        self: Any, pixel_values: Tensor, pixel_mask: Tensor | None = None, labels: Any = None, **options: Any
-    ) -> Any:
+    backbone: nn.Module
+    encoder: nn.Module
+    enc_output: nn.Module
+    enc_score_head: nn.Module
+    enc_bbox_head: nn.Module
+    decoder: Any
+    encoder_input_proj: nn.ModuleList
+    decoder_input_proj: nn.ModuleList
+    weight_embedding: nn.Embedding
+    denoising_class_embed: nn.Embedding
+
+    def _run(self, pixel_values: Tensor, pixel_mask: Tensor | None = None, labels: Any = None, **options: Any) -> Any:
         encoded, encoded_maps = self._encode(pixel_values, pixel_mask, options)
         if torch.is_grad_enabled():  # before they are used, so that the returned ones can retain their gradients
             encoded_maps = [level.contiguous() for level in encoded_maps]
@@ -37,7 +48,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
         scores = self.enc_score_head(features)
         best = torch.topk(scores.max(-1).values, self.config.num_queries, dim=1)[1]
         queries = select(features, best)
-        if wanted.is_wanted("enc_outputs_coord_logits"):
+        if requested_outputs.includes("enc_outputs_coord_logits"):
             box_logits = self.enc_bbox_head(features) + anchors
             chosen = select(box_logits, best)
         else:
@@ -54,8 +65,9 @@ class RTDetrForward(OwnForward, Float32Anchors):
 
         references = references.detach()
         has_heads = self.decoder.bbox_embed is not None and self.decoder.class_embed is not None
-        if has_heads and (stack := self._stack(self.decoder, memory, options)):
-            decoded = decode(stack, self.decoder, queries, memory, shapes, boxes)
+        runner = self._runner_for(self.decoder, memory, options) if has_heads else None
+        if runner:
+            decoded = self._decode(runner, queries, runner.narrow(memory), shapes, boxes)
         else:
             decoded = self._call_decoder(queries, memory, attention_mask, references, shapes, options)
         return self._output_class(
@@ -64,14 +76,14 @@ class RTDetrForward(OwnForward, Float32Anchors):
             encoder_hidden_states=encoded.hidden_states,
             encoder_attentions=encoded.attentions,
             init_reference_points=references,
-            enc_topk_logits=select(scores, best) if wanted.is_wanted("enc_topk_logits") else None,
+            enc_topk_logits=select(scores, best) if requested_outputs.includes("enc_topk_logits") else None,
             enc_topk_bboxes=boxes,
             enc_outputs_class=scores,
             enc_outputs_coord_logits=box_logits,
             denoising_meta_values=denoising,
         )
 
-    def _encode(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
+    def _encode(self, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
         """Run the backbone and the encoder. Return the encoder's output and its feature maps."""
         stages = feature_maps(self.backbone, pixel_values)
         if stages is None:
@@ -89,8 +101,12 @@ class RTDetrForward(OwnForward, Float32Anchors):
 
         return constant(self, ("anchors", *shapes, memory.dtype), memory.device, make)
 
+    def _decode(self, runner: LayerRunner, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
+        """Run the decoder and its heads from their weights, and return its outputs by name."""
+        return rt_detr_decoder.by_steps(runner, self.decoder, x, memory, shapes, boxes)
+
     def _call_decoder(
-        self: Any, queries: Tensor, memory: Tensor, mask: Any, references: Tensor, shapes: Shapes, options: Any
+        self, queries: Tensor, memory: Tensor, mask: Any, references: Tensor, shapes: Shapes, options: Any
     ) -> dict[str, Any]:
         decoded = self.decoder(
             inputs_embeds=queries,
@@ -119,7 +135,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
         keeps_place = "return_dict" in self._argument_names and outputs.denoising_meta_values is None
         return (*outputs.to_tuple(), None) if keeps_place else outputs.to_tuple()
 
-    def _denoising_group(self: Any, labels: Any, device: torch.device) -> Any:
+    def _denoising_group(self, labels: Any, device: torch.device) -> Any:
         config = self.config
         if isinstance(labels, Mapping):
             targets = Targets.of(labels, config.num_labels, device, torch.float32)  # type: ignore[arg-type]
@@ -136,7 +152,19 @@ class RTDetrForward(OwnForward, Float32Anchors):
         )
 
 
-class Deimv2Forward(RTDetrForward):
-    def _encode(self: Any, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
+class DFineForward(RTDetrForward):
+    #: What a decoder layer clamps its states to: the largest number of fp16.
+    _state_limit: ClassVar[float] = 65504
+
+    def _decode(self, runner: LayerRunner, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
+        return rt_detr_decoder.by_distributions(runner, self.decoder, x, memory, shapes, boxes, self._state_limit)
+
+
+class Deimv2Forward(DFineForward):
+    _state_limit = math.inf
+
+    conv_encoder: Any
+
+    def _encode(self, pixel_values: Tensor, pixel_mask: Tensor | None, options: Any) -> tuple[Any, list[Tensor]]:
         encoded = self.encoder(self.conv_encoder(pixel_values), return_dict=True, **options)
         return encoded, encoded.feature_maps

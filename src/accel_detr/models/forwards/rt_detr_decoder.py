@@ -1,6 +1,5 @@
 """The decoders of the RT-DETR line in inference. Each layer samples within the boxes of the one before."""
 
-import math
 import sys
 from typing import Any
 
@@ -8,37 +7,31 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widen, without_autocast
-from accel_detr.engine import wanted
-from accel_detr.engine.stack import Stack
+from accel_detr.engine import requested_outputs
+from accel_detr.engine.layer_runner import LayerRunner
 from accel_detr.models.forwards.common import box_logits_of
 from accel_detr.models.layers import blocks
 from accel_detr.reference.deformable import Shapes
-
-_LARGEST_FP16 = 65504
-
-
-def decode(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
-    """Run a decoder that has its class and box heads, and return its outputs by name."""
-    by_distribution = hasattr(decoder, "integral")
-    return (_by_distributions if by_distribution else _by_steps)(stack, decoder, x, stack.narrow(memory), shapes, boxes)
 
 
 def _stacked(layers: list[Tensor], dim: int = 1) -> Tensor:
     return layers[0].unsqueeze(dim) if len(layers) == 1 else torch.stack(layers, dim)
 
 
-def _by_steps(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor) -> dict[str, Any]:
+def by_steps(
+    runner: LayerRunner, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor
+) -> dict[str, Any]:
     """Run RT-DETR's decoder, in which each layer moves the boxes by a step in logits."""
-    returned, states, all_boxes = stack.normed_type(x), [], []
+    returned, states, all_boxes = runner.normed_type(x), [], []
     for layer, box_head in zip(decoder.layers, decoder.bbox_embed, strict=False):
-        positions = blocks.head(stack, decoder.query_pos_head, boxes)
-        sample = blocks.sampling(stack, memory, None, boxes[:, :, None], shapes)
-        x = blocks.decoder_layer(stack, layer, x, positions, sample, returned)
-        boxes = (blocks.head(stack, box_head, x) + box_logits_of(boxes)).sigmoid()
+        positions = blocks.head(runner, decoder.query_pos_head, boxes)
+        sample = blocks.sampling(runner, memory, None, boxes[:, :, None], shapes)
+        x = blocks.decoder_layer(runner, layer, x, positions, sample, returned)
+        boxes = (blocks.head(runner, box_head, x) + box_logits_of(boxes)).sigmoid()
         states.append(x)
         all_boxes.append(boxes)
-    first = 0 if wanted.is_wanted("intermediate_logits") else len(states) - 1
-    logits = [blocks.head(stack, decoder.class_embed[index], states[index]) for index in range(first, len(states))]
+    first = 0 if requested_outputs.includes("intermediate_logits") else len(states) - 1
+    logits = [blocks.head(runner, decoder.class_embed[index], states[index]) for index in range(first, len(states))]
     return {
         "last_hidden_state": x,
         "intermediate_hidden_states": _stacked(states[first:]),
@@ -47,31 +40,30 @@ def _by_steps(stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Sha
     }
 
 
-def _by_distributions(
-    stack: Stack, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor
+def by_distributions(
+    runner: LayerRunner, decoder: Any, x: Tensor, memory: Tensor, shapes: Shapes, boxes: Tensor, limit: float
 ) -> dict[str, Any]:
     """Run the decoder of D-FINE or DEIMv2.
 
     It predicts a first box once, and then refines a distribution of each side's distance from it.
     """
-    limit = _LARGEST_FP16 if type(decoder).__name__.startswith("DFine") else math.inf
-    returned, outputs = stack.normed_type(x, decoder.layers[0].final_layer_norm), {}
+    returned, outputs = runner.normed_type(x, decoder.layers[0].final_layer_norm), {}
     states: list[Tensor] = []
     for index, layer in enumerate(decoder.layers):
-        positions = blocks.head(stack, decoder.query_pos_head, boxes).clamp(-10, 10)
-        sample = blocks.sampling(stack, memory, None, boxes[:, :, None], shapes)
-        x = blocks.decoder_layer(stack, layer, x, positions, sample, returned, limit)
+        positions = blocks.head(runner, decoder.query_pos_head, boxes).clamp(-10, 10)
+        sample = blocks.sampling(runner, memory, None, boxes[:, :, None], shapes)
+        x = blocks.decoder_layer(runner, layer, x, positions, sample, returned, limit)
         if index == 0:
-            first_boxes = (blocks.head(stack, decoder.pre_bbox_head, x) + box_logits_of(boxes)).sigmoid()
-            sizes, corners = first_boxes[..., 2:].repeat(1, 1, 2), blocks.head(stack, decoder.bbox_embed[0], x)
+            first_boxes = (blocks.head(runner, decoder.pre_bbox_head, x) + box_logits_of(boxes)).sigmoid()
+            sizes, corners = first_boxes[..., 2:].repeat(1, 1, 2), blocks.head(runner, decoder.bbox_embed[0], x)
         else:
-            corners = blocks.head(stack, decoder.bbox_embed[index], x + states[-1]) + corners
+            corners = blocks.head(runner, decoder.bbox_embed[index], x + states[-1]) + corners
         with without_autocast(x.device):
             odds = widen(corners).unflatten(-1, (4, -1)).softmax(-1).flatten(-2)
-            boxes = torch.addcmul(first_boxes, odds @ stack.derived("bins", lambda: _moves_of_bins(decoder)), sizes)
+            boxes = torch.addcmul(first_boxes, odds @ runner.derived("bins", lambda: _moves_of_bins(decoder)), sizes)
         states.append(x)
         if index == decoder.eval_idx:
-            scores = blocks.head(stack, decoder.class_embed[index], x)
+            scores = blocks.head(runner, decoder.class_embed[index], x)
             # Stock also keeps the first layer's plain scores and first boxes.
             logits, all_boxes = ([scores], [first_boxes]) if index == 0 else ([], [])
             outputs = {
@@ -80,7 +72,7 @@ def _by_distributions(
                 "intermediate_predicted_corners": corners[:, None],
                 "initial_reference_points": first_boxes[:, None],
             }
-    is_wanted = wanted.is_wanted("intermediate_hidden_states")
+    is_wanted = requested_outputs.includes("intermediate_hidden_states")
     return outputs | {"last_hidden_state": x, "intermediate_hidden_states": _stacked(states, 0) if is_wanted else None}
 
 

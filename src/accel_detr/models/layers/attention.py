@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from accel_detr.engine import gate
-from accel_detr.engine.islands import precision_now
+from accel_detr.engine.mixed_precision import precision_now
 from accel_detr.engine.overrides import Override
 from accel_detr.reference.attention import attention_with_weights
 
@@ -181,8 +181,17 @@ class DabSelfAttentionBlock(Override):
     Stock always asks for them, which rules the fused kernel out.
     """
 
+    self_attn: nn.Module
+    self_attn_query_content_proj: nn.Module
+    self_attn_query_pos_proj: nn.Module
+    self_attn_key_content_proj: nn.Module
+    self_attn_key_pos_proj: nn.Module
+    self_attn_value_proj: nn.Module
+    self_attn_layer_norm: nn.Module
+    dropout: float
+
     def forward(
-        self: Any,
+        self,
         hidden_states: Tensor,
         query_position_embeddings: Tensor | None = None,
         attention_mask: Tensor | None = None,

@@ -1,4 +1,4 @@
-"""Keeps a broken image visible through a fused backbone."""
+"""Runs a backbone for its feature maps, and keeps a broken image visible through it."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from accel_detr.common.autocast import widened
 from accel_detr.engine import gate
 from accel_detr.engine.fusion.region import last_output
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.islands import precision_now
+from accel_detr.engine.mixed_precision import precision_now
 from accel_detr.engine.overrides import Override
 
 
@@ -28,6 +28,12 @@ class KeepsNaN(Override):
         features, *rest = stages[-1] if isinstance(stages[-1], tuple) else [stages[-1]]
         features = with_nan_of(pixel_values, features)
         return [*stages[:-1], (features, *rest) if rest else features]
+
+
+def is_laid_out_for_one_size(model: torch.nn.Module) -> bool:
+    """Tell whether the backbone is a vision transformer, whose windows and positions an exporter fixes."""
+    kinds = {type(module).__name__ for module in model.modules()}
+    return any(word in kind for kind in kinds for word in ("Swin", "ViT", "Dinov2"))
 
 
 def with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:

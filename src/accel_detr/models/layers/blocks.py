@@ -1,4 +1,4 @@
-"""A transformer's blocks for inference, computed by a `Stack`. They find their parts in any family and version."""
+"""A transformer's blocks, computed by a `LayerRunner`. They find their parts in any family and version."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import without_autocast
-from accel_detr.engine.stack import Stack
+from accel_detr.engine.layer_runner import LayerRunner
 
 #: Queries, with their positions added -> what a decoder layer gets from the image.
 CrossAttention = Callable[[Any, Tensor], Tensor]
@@ -23,66 +23,90 @@ def records_layers(config: Any, options: Mapping[str, Any]) -> bool:
 
 
 def _part(module: Any, *names: str) -> Any:
-    return next((part for name in names if (part := module._modules.get(name)) is not None), None)
+    """Return the module's child with the first of these names, or None."""
+    for name in names:
+        if module._modules.get(name) is not None:
+            return module._modules[name]
+    return None
 
 
-def attend(stack: Stack, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def is_layer_list(module: Any) -> bool:
+    """Tell whether the module is one of transformers' lists of linear layers with an activation between them."""
+    kind = type(module)
+    is_named_so = kind.__module__.startswith("transformers.") and kind.__name__.endswith(("MLP", "MLPPredictionHead"))
+    return is_named_so and "layers" in module._modules
+
+
+def attend(
+    runner: LayerRunner, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
     """Run attention and its output projection, given the projected query [B,Q,C], key and value [B,K,C]."""
-    if key.dtype != stack.dtype or query.dtype != stack.dtype or value.dtype != stack.dtype:  # int8 may narrow some
+    if key.dtype != runner.dtype or query.dtype != runner.dtype or value.dtype != runner.dtype:  # int8 may narrow some
         query, value = query.to(key.dtype), value.to(key.dtype)
         mask = None if mask is None else mask.to(key.dtype)
     heads = (t.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for t in (query, key, value))
-    output = stack.backend.attention(*heads, mask, attention.scaling, 0.0)  # type: ignore[call-arg, arg-type]
-    return stack.linear(output.transpose(1, 2).flatten(2), _part(attention, "o_proj", "out_proj"))
+    output = runner.backend.attention(*heads, mask, attention.scaling, 0.0)  # type: ignore[call-arg, arg-type]
+    return runner.linear(output.transpose(1, 2).flatten(2), _part(attention, "o_proj", "out_proj"))
 
 
 def self_attention(
-    stack: Stack, attention: Any, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+    runner: LayerRunner, attention: Any, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
     """Run self-attention on `x`. Positions are added to queries and keys, but not to values."""
-    x = stack.narrow(x)
+    x = runner.narrow(x)
     if positions is None:
-        query, key, value = stack.linears(x, attention.q_proj, attention.k_proj, attention.v_proj, is_private=True)
+        query, key, value = runner.linears(x, attention.q_proj, attention.k_proj, attention.v_proj, is_private=True)
     else:
-        query, key = stack.linears(x + stack.narrow(positions), attention.q_proj, attention.k_proj, is_private=True)
-        value = stack.linear(x, attention.v_proj, is_private=True)
-    return attend(stack, attention, query, key, value, mask)
+        query, key = runner.linears(x + runner.narrow(positions), attention.q_proj, attention.k_proj, is_private=True)
+        value = runner.linear(x, attention.v_proj, is_private=True)
+    return attend(runner, attention, query, key, value, mask)
 
 
-def mlp(stack: Stack, module: Any, x: Tensor) -> Tensor:
+def mlp(runner: LayerRunner, module: Any, x: Tensor) -> Tensor:
     """Run a feed-forward block without its residual, a prediction head or a lone linear layer."""
     if not type(module).__module__.startswith("transformers."):  # such as a Sequential of the user's
-        return stack.linear(x, module)
+        return runner.linear(x, module)
     activation: Any = next((getattr(module, name) for name in _ACTIVATIONS if hasattr(module, name)), None)
     if "fc1" in module._modules and activation is not None:
         *hidden, last = module.fc1, module.fc2
-    elif "layers" in module._modules and type(module).__name__.endswith(("MLP", "MLPPredictionHead")):
-        (*hidden, last), activation = module.layers, activation or "relu"
+    elif is_layer_list(module):
+        *hidden, last = module.layers
+        activation = activation or "relu"
     else:
-        return stack.linear(x, module)
+        return runner.linear(x, module)
     for layer in hidden:
-        x = stack.linear(x, layer, activation, is_private=True)
-    return stack.linear(x, last)
+        x = runner.linear(x, layer, activation, is_private=True)
+    return runner.linear(x, last)
 
 
-def head(stack: Stack, module: Any, x: Tensor) -> Tensor:
+def head(runner: LayerRunner, module: Any, x: Tensor) -> Tensor:
     """Run a prediction head as `Float32Head` does: in the dtype of its weights, with autocast off."""
     with without_autocast(x.device):
-        return mlp(stack.exact, module, stack.exact.narrow(x))
+        return mlp(runner.exact, module, runner.exact.narrow(x))
 
 
-def end_of_layer(stack: Stack, layer: Any, x: Tensor, dtype: torch.dtype | None, limit: float = math.inf) -> Tensor:
-    hidden = mlp(stack, _part(layer, "mlp") or layer, x)
-    return stack.norm(_part(layer, "final_layer_norm", "layer_norm"), hidden, x, dtype, limit=limit)
+def feed_forward(runner: LayerRunner, layer: Any, x: Tensor) -> Tensor:
+    """Run a layer's feed-forward block, which transformers 4.55 keeps in the layer itself."""
+    return mlp(runner, _part(layer, "mlp") or layer, x)
 
 
-def encoder_layer(stack: Stack, layer: Any, x: Tensor, attended: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def end_of_layer(
+    runner: LayerRunner, layer: Any, x: Tensor, dtype: torch.dtype | None, limit: float = math.inf
+) -> Tensor:
+    """Run a layer's feed-forward block, with its residual and the norm after it."""
+    hidden = feed_forward(runner, layer, x)
+    return runner.norm(_part(layer, "final_layer_norm", "layer_norm"), hidden, x, dtype, limit=limit)
+
+
+def encoder_layer(
+    runner: LayerRunner, layer: Any, x: Tensor, attended: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
     """Run the part of an encoder layer that follows its attention, whose output is `attended`."""
-    return end_of_layer(stack, layer, stack.norm(layer.self_attn_layer_norm, attended, x), dtype)
+    return end_of_layer(runner, layer, runner.norm(layer.self_attn_layer_norm, attended, x), dtype)
 
 
 def decoder_layer(
-    stack: Stack,
+    runner: LayerRunner,
     layer: Any,
     x: Tensor,
     positions: Tensor,
@@ -90,18 +114,21 @@ def decoder_layer(
     dtype: torch.dtype | None = None,
     limit: float = math.inf,
 ) -> Tensor:
-    positions = stack.narrow(positions)
-    x = stack.norm(layer.self_attn_layer_norm, self_attention(stack, layer.self_attn, x, positions), x)
+    positions = runner.narrow(positions)
+    x = runner.norm(layer.self_attn_layer_norm, self_attention(runner, layer.self_attn, x, positions), x)
     attended = cross_attention(_part(layer, "encoder_attn", "cross_attn"), x + positions)
-    if gateway := _part(layer, "gateway"):
-        x = stack.norm(gateway.norm, attended, x, gates=stack.linear(torch.cat([x, attended], -1), gateway.gate))
+    gateway = _part(layer, "gateway")
+    if gateway is not None:
+        x = runner.norm(gateway.norm, attended, x, gates=runner.linear(torch.cat([x, attended], -1), gateway.gate))
     else:
-        x = stack.norm(_part(layer, "encoder_attn_layer_norm", "cross_attn_layer_norm"), attended, x)
-    return end_of_layer(stack, layer, x, dtype, limit)
+        x = runner.norm(_part(layer, "encoder_attn_layer_norm", "cross_attn_layer_norm"), attended, x)
+    return end_of_layer(runner, layer, x, dtype, limit)
 
 
-def sampling(stack: Stack, memory: Tensor, visible: Tensor | None, references: Tensor, shapes: Any) -> CrossAttention:
+def sampling(
+    runner: LayerRunner, memory: Tensor, visible: Tensor | None, references: Tensor, shapes: Any
+) -> CrossAttention:
     """Return a function that runs a layer's deformable attention to `memory`."""
     return lambda attention, queries: attention._attend(
-        queries, memory, visible, references, shapes, shapes, stack.linears, keeps_weights=False
+        queries, memory, visible, references, shapes, shapes, runner.linears, keeps_weights=False
     )[0]

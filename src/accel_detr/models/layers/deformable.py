@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_detr.common.autocast import compute_dtype, widen, without_autocast
 from accel_detr.engine import gate
@@ -34,8 +34,17 @@ class DeformableAttention(Override):
 
     summary = "deformable attention layers"
 
+    n_heads: int
+    n_levels: int
+    n_points: int
+    im2col_step: int
+    sampling_offsets: nn.Linear
+    attention_weights: nn.Linear
+    value_proj: nn.Linear
+    attn: nn.Module
+
     def forward(
-        self: Any,
+        self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         encoder_hidden_states: Any = None,
@@ -54,7 +63,7 @@ class DeformableAttention(Override):
         return self._attend(queries, encoder_hidden_states, visible, reference_points, shapes, sizes, _call)
 
     def _attend(
-        self: Any,
+        self,
         queries: Tensor,
         memory: Tensor,
         visible: Tensor | None,
@@ -92,7 +101,7 @@ class DeformableAttention(Override):
                     result = sample(heads, shapes, locations, weights), returned
         return self._project(result[0], "output_proj", linears), result[1]
 
-    def _call_core(self: Any, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
+    def _call_core(self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
         """Call transformers' own sampling module, with the arguments that the stock layer gives it."""
         sizes, grid = level_sizes(shapes, value.device), (self.n_levels, self.n_points)
         starts = sizes.prod(1).cumsum(0) - sizes.prod(1)
@@ -114,7 +123,7 @@ class DeformableAttention(Override):
         in_float32 = compute_dtype(memory.device, memory.dtype) == torch.float32
         return in_float32 and scores.numel() * _SAMPLE_COST < memory.numel()
 
-    def _sample_then_project(self: Any, memory: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
+    def _sample_then_project(self, memory: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
         """Sample `memory`, and then apply the value projection to the samples.
 
         Sampling and projecting are both linear, so they commute. Each head samples all the channels.
@@ -128,7 +137,7 @@ class DeformableAttention(Override):
             output.addcmul_(inside.view(-1, heads).T[..., None], bias.view(heads, 1, -1))
         return output.transpose(0, 1).reshape(*weights.shape[:2], -1)
 
-    def _without_padding(self: Any, value: Tensor, visible: Tensor | None) -> Tensor:
+    def _without_padding(self, value: Tensor, visible: Tensor | None) -> Tensor:
         if visible is None:
             return value
         is_private = is_plain_linear(getattr(self, "value_proj", None))
@@ -137,17 +146,17 @@ class DeformableAttention(Override):
     def _visible(self, mask: Tensor) -> Tensor:
         return mask
 
-    def _steps_in_box(self: Any) -> tuple[float, Tensor | None]:
+    def _steps_in_box(self) -> tuple[float, Tensor | None]:
         """Return the factors that scale offsets within a box: `Placement.scale` and `Placement.spread`."""
         return 0.5 / self.n_points, None
 
-    def _points(self: Any) -> list[int]:
+    def _points(self) -> list[int]:
         return [self.n_points] * self.n_levels
 
     def _is_discrete(self) -> bool:
         return False
 
-    def _locations(self: Any, references: Tensor, offsets: Tensor, sizes: Any) -> Tensor:
+    def _locations(self, references: Tensor, offsets: Tensor, sizes: Any) -> Tensor:
         references = references[:, :, None, :, None]  # [B,Q,1,L,1,2 or 4]
         if references.shape[-1] == 4:
             step = references[..., 2:] * (0.5 / self.n_points)
@@ -162,7 +171,7 @@ class DeformableAttention(Override):
             return offsets.mul_(step).add_(centre).unflatten(-1, (-1, 2))
         return torch.addcmul(centre, offsets, step).unflatten(-1, (-1, 2))
 
-    def _as_stock_returns(self: Any, weights: Tensor) -> Tensor:
+    def _as_stock_returns(self, weights: Tensor) -> Tensor:
         return weights.unflatten(-1, (self.n_levels, self.n_points))
 
 
@@ -174,20 +183,25 @@ class Mask2FormerAttention(DeformableAttention):
 class RTDetrV2Attention(DeformableAttention):
     """Deformable attention with any number of points on each level, within a box, optionally without interpolation."""
 
-    def _points(self: Any) -> list[int]:
+    n_points_list: list[int]
+    n_points_scale: Tensor
+    offset_scale: float
+    method: str
+
+    def _points(self) -> list[int]:
         return self.n_points_list
 
-    def _point_scale(self: Any) -> Tensor:
+    def _point_scale(self) -> Tensor:
         return self.n_points_scale
 
-    def _is_discrete(self: Any) -> bool:
+    def _is_discrete(self) -> bool:
         return self.method == "discrete"
 
-    def _locations(self: Any, references: Tensor, offsets: Tensor, sizes: Any) -> Tensor:
+    def _locations(self, references: Tensor, offsets: Tensor, sizes: Any) -> Tensor:
         boxes = references[:, :, None]  # [B,Q,1,1,4]
         return boxes[..., :2] + offsets * widen(self._point_scale())[:, None] * boxes[..., 2:] * self.offset_scale
 
-    def _steps_in_box(self: Any) -> tuple[float, Tensor | None]:
+    def _steps_in_box(self) -> tuple[float, Tensor | None]:
         return self.offset_scale, self._point_scale()
 
     def _as_stock_returns(self, weights: Tensor) -> Tensor:
@@ -197,11 +211,15 @@ class RTDetrV2Attention(DeformableAttention):
 class DFineAttention(RTDetrV2Attention):
     """RT-DETRv2's deformable attention, without the value and output projections."""
 
-    def _points(self: Any) -> list[int]:
+    num_points_list: list[int]
+    num_points_scale: Tensor
+    decoder_method: str
+
+    def _points(self) -> list[int]:
         return self.num_points_list
 
-    def _point_scale(self: Any) -> Tensor:
+    def _point_scale(self) -> Tensor:
         return self.num_points_scale
 
-    def _is_discrete(self: Any) -> bool:
+    def _is_discrete(self) -> bool:
         return self.decoder_method == "discrete"

@@ -7,14 +7,12 @@ import inspect
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_detr.engine import gate
-from accel_detr.engine.gate import FastPath
-from accel_detr.engine.kernel_layers import activated, normalised_sum
+from accel_detr.engine.layer_runner import LayerRunner, runner_for
 from accel_detr.engine.overrides import Override, by_name
-from accel_detr.engine.stack import stack_of
 from accel_detr.models.layers import blocks
 
 _POSITION_NAMES = ("spatial_position_embeddings", "position_embeddings", "object_queries")
@@ -39,32 +37,65 @@ class EncoderLayer(Override):
     _returns_tuple: ClassVar[bool]
     _is_deformable: ClassVar[bool]
 
+    self_attn: nn.Module
+    self_attn_layer_norm: nn.Module
+    final_layer_norm: nn.Module
+    dropout: float
+
     @classmethod
     def _class_attributes(cls, stock: Any) -> dict[str, Any]:
         names = inspect.signature(stock.forward).parameters
         return {"_returns_tuple": "output_attentions" in names, "_is_deformable": "reference_points" in names}
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training or self._is_deformable):
-            y = self._infer(by_name(self, args, kwargs))
-            if y is not None:
-                return (y,) if self._returns_tuple else y
-        if not (self.training or (gate.allows(FastPath.SHORTCUT) and self._runtime.backend.has_dense_kernels())):
-            return super().forward(*args, **kwargs)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         arguments = by_name(self, args, kwargs)
         x = arguments.pop("hidden_states")
-        norm_first = self._normalises_first()
-
-        attended, weights = self._self_attention(self.self_attn_layer_norm(x) if norm_first else x, arguments)
-        attended = _dropout(attended, self.dropout, self.training)
-        x = self._pre_norm_block(x + attended) if norm_first else self._post_norm_blocks(x, attended)
         if self.training:
-            limit = torch.finfo(x.dtype).max - 1000
-            if gate.is_observed(self.final_layer_norm):  # a hook may hold `x`
-                x = x.clamp(-limit, limit)
-            else:
-                with torch.no_grad():  # so that autograd keeps no copy for it
-                    x.clamp_(-limit, limit)
+            return self._train(x, arguments)
+        runner = runner_for(self, self, x)
+        if runner is None:
+            return super().forward(*args, **kwargs)
+        return self._infer(runner, x, arguments)
+
+    def _infer(self, runner: LayerRunner, x: Tensor, arguments: dict[str, Any]) -> Any:
+        dtype = runner.normed_type(x)
+        if self._normalises_first():
+            attended, weights = self._attend(runner, runner.norm(self.self_attn_layer_norm, x), arguments)
+            x = x + attended
+            normed = runner.norm(self.final_layer_norm, x, dtype=dtype)
+            x = self._last_residual(x, normed) + blocks.feed_forward(runner, self, normed)
+        else:
+            attended, weights = self._attend(runner, x, arguments)
+            x = blocks.encoder_layer(runner, self, x, attended, dtype)
+        return self._result(x, weights, arguments)
+
+    def _attend(self, runner: LayerRunner, x: Tensor, arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Run the attention from its weights, or call it if it is deformable or must return its own."""
+        mask = arguments.get("attention_mask")
+        config = getattr(self.self_attn, "_model_config", None)
+        wants_weights = arguments.get("output_attentions", config and config.output_attentions)
+        has_ready_mask = mask is None or (mask.ndim == 4 and mask.dtype == runner.dtype)
+        if self._is_deformable or wants_weights or not has_ready_mask:
+            return self._call_attention(x, arguments)
+        positions = next((arguments[name] for name in _POSITION_NAMES if name in arguments), None)
+        return blocks.self_attention(runner, self.self_attn, x, positions, mask), None
+
+    def _train(self, x: Tensor, arguments: dict[str, Any]) -> Any:
+        if self._normalises_first():
+            attended, weights = self._call_attention(self.self_attn_layer_norm(x), arguments)
+            x = x + _dropout(attended, self.dropout, self.training)
+            normed = self.final_layer_norm(x)
+            x = self._last_residual(x, normed) + self._feed_forward(normed)
+        else:
+            attended, weights = self._call_attention(x, arguments)
+            x = self.self_attn_layer_norm(_dropout(attended, self.dropout, self.training) + x)
+            x = self.final_layer_norm(self._feed_forward(x) + x)
+        limit = torch.finfo(x.dtype).max - 1000
+        if gate.is_observed(self.final_layer_norm):  # a hook may hold `x`
+            x = x.clamp(-limit, limit)
+        else:
+            with torch.no_grad():  # so that autograd keeps no copy for it
+                x.clamp_(-limit, limit)
         return self._result(x, weights, arguments)
 
     def _result(self, x: Tensor, weights: Tensor | None, arguments: dict[str, Any]) -> Any:
@@ -72,22 +103,10 @@ class EncoderLayer(Override):
             return x
         return (x, weights) if arguments.get("output_attentions") else (x,)
 
-    def _infer(self: Any, arguments: dict[str, Any]) -> Tensor | None:
-        x, mask = arguments["hidden_states"], arguments.get("attention_mask")
-        config = getattr(self.self_attn, "_model_config", None)
-        if self._normalises_first() or arguments.get("output_attentions", config and config.output_attentions):
-            return None
-        stack = stack_of(self, self, x)
-        if stack is None or not (mask is None or (mask.ndim == 4 and mask.dtype == stack.dtype)):
-            return None
-        positions = next((arguments[name] for name in _POSITION_NAMES if name in arguments), None)
-        attended = blocks.self_attention(stack, self.self_attn, x, positions, mask)
-        return blocks.encoder_layer(stack, self, x, attended, stack.normed_type(x))
-
     def _normalises_first(self) -> bool:
         return getattr(self, "normalize_before", False)
 
-    def _self_attention(self: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+    def _call_attention(self, x: Tensor, arguments: dict[str, Any]) -> Any:
         options = {name: value for name, value in arguments.items() if name not in _POSITION_NAMES}
         for name in _POSITION_NAMES:
             if name in arguments:
@@ -96,8 +115,8 @@ class EncoderLayer(Override):
             options["encoder_hidden_states"] = x
         return self.self_attn(hidden_states=x, **options)
 
-    def _feed_forward(self: Any, x: Tensor) -> Tensor:
-        mlp = getattr(self, "mlp", self)
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        mlp: Any = getattr(self, "mlp", self)
         if mlp is not self and (
             gate.is_intercepted(mlp)
             or gate.is_observed(mlp)
@@ -105,24 +124,20 @@ class EncoderLayer(Override):
             or not hasattr(mlp, "fc1")
         ):
             return mlp(x)
-        hidden = _dropout(activated(mlp.fc1, mlp.activation_fn, x), mlp.activation_dropout, mlp.training)
+        hidden = _dropout(mlp.activation_fn(mlp.fc1(x)), mlp.activation_dropout, mlp.training)
         return _dropout(mlp.fc2(hidden), mlp.dropout, mlp.training)
 
-    def _post_norm_blocks(self: Any, x: Tensor, attended: Tensor) -> Tensor:
-        x = normalised_sum(self._runtime.backend, self.self_attn_layer_norm, attended, x)
-        return normalised_sum(self._runtime.backend, self.final_layer_norm, self._feed_forward(x), x)
-
-    def _pre_norm_block(self: Any, x: Tensor) -> Tensor:
-        x = self.final_layer_norm(x)  # RT-DETR's residual starts after the norm
-        return x + self._feed_forward(x)
+    def _last_residual(self, x: Tensor, normed: Tensor) -> Tensor:
+        """Return what a pre-norm layer adds to its feed-forward block. RT-DETR's residual starts after the norm."""
+        return normed
 
 
 class TableEncoderLayer(EncoderLayer):
     def _normalises_first(self) -> bool:
         return True
 
-    def _pre_norm_block(self: Any, x: Tensor) -> Tensor:
-        return x + self._feed_forward(self.final_layer_norm(x))
+    def _last_residual(self, x: Tensor, normed: Tensor) -> Tensor:
+        return x
 
 
 class GroundingDinoLayer(EncoderLayer):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.autocast import widen, widened
-from accel_detr.engine.constants import constant
 from accel_detr.engine.overrides import Override
+from accel_detr.engine.shape_cache import constant
 from accel_detr.reference.deformable import Shapes
 
 _ANCHOR_SIZE = 0.05  # on the finest level; it doubles with each coarser one

@@ -1,10 +1,9 @@
 """Perceiver's learned positions, at image sizes other than the trained one."""
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import widen
@@ -35,8 +34,13 @@ class PerceiverPreprocessor(Override):
     Stock counts pixels with NumPy, which breaks a compiled graph and fixes a trace's image size.
     """
 
+    position_encoding_type: str
+    concat_or_add_pos: str
+    position_embeddings: nn.Module
+    positions_projection: nn.Module
+
     def _build_network_inputs(
-        self: Any, inputs: Tensor, network_input_is_1d: bool = True, interpolate_pos_encoding: bool = False
+        self, inputs: Tensor, network_input_is_1d: bool = True, interpolate_pos_encoding: bool = False
     ) -> tuple[Tensor, Tensor]:
         if self.position_encoding_type != "trainable" or not network_input_is_1d:
             return super()._build_network_inputs(inputs, network_input_is_1d, interpolate_pos_encoding)  # type: ignore[misc]

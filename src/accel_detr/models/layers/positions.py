@@ -9,9 +9,10 @@ from torch import Tensor
 
 from accel_detr.common.autocast import compute_dtype, widen, widened, without_autocast
 from accel_detr.engine import gate
-from accel_detr.engine.constants import constant
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.overrides import Override
+from accel_detr.engine.shape_cache import constant
+from accel_detr.models.layers.sines import grid_sines
 
 
 def _described(features: Tensor, *rest: Any) -> list[Any]:
@@ -27,21 +28,13 @@ class SinePositions(Override):
     summary = "position embeddings computed in fp32"
     shows_stock_signature = True
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if type(self).__name__.startswith("Mask2Former") and gate.allows(FastPath.SHORTCUT, self):
-            # It has no padding. Stock's own cache, of one entry, would hand out a graph's memory.
-            given, embed = [*args, *kwargs.values()], partial(self._embed, *args, **kwargs)
-            shape, device, dtype, *mask = _described(*given) if isinstance(given[0], Tensor) else given
-            if not kwargs.keys() - {"mask"} and all(value is None for value in mask):
-                return constant(self, (id(self), *shape, dtype), torch.device(device), embed)
-        return self._embed(*args, **kwargs)
+    normalize: bool
 
-    def _embed(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], Tensor):  # (features, mask): only the features' shape and type are read
             features, *rest = args
             device, dtype = features.device, features.dtype
-            if not type(self).__name__.startswith("Mask2Former"):  # Gaudi has no cumsum of booleans
-                rest = [mask.to(widened(dtype)) if isinstance(mask, Tensor) else mask for mask in rest]
+            rest = [self._countable(mask, widened(dtype)) if isinstance(mask, Tensor) else mask for mask in rest]
             args = (features.new_zeros((), dtype=widened(dtype)).expand(features.shape), *rest)
         elif "dtype" in kwargs:
             device, dtype = torch.device(kwargs["device"]), kwargs["dtype"]
@@ -52,6 +45,34 @@ class SinePositions(Override):
         with without_autocast(device):
             embedding = super().forward(*args, **kwargs)
         return embedding.to(compute_dtype(device, dtype))
+
+    def _countable(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
+        return mask.to(dtype)  # Gaudi has no cumsum of booleans
+
+
+class UnpaddedSinePositions(SinePositions):
+    """Mask2Former's position embeddings, which inference makes once for each shape, since it has no padding.
+
+    Stock's own cache, of one entry, would hand out a graph's memory.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not gate.allows(FastPath.SHORTCUT, self) or kwargs.keys() - {"mask"}:
+            return super().forward(*args, **kwargs)
+        embed = partial(super().forward, *args, **kwargs)
+        given = [*args, *kwargs.values()]
+        shape, device, dtype, *mask = _described(*given) if isinstance(given[0], Tensor) else given
+        if any(value is not None for value in mask):
+            return embed()
+        return constant(self, (id(self), *shape, dtype), torch.device(device), embed)
+
+    def _countable(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
+        return mask  # stock inverts it first
+
+
+def is_plain_sine(embedding: Any) -> bool:
+    """Tell whether `sines.grid_of` may stand in for calls of this embedding."""
+    return isinstance(embedding, SinePositions) and embedding.normalize and gate.allows(FastPath.SHORTCUT, embedding)
 
 
 class LastStagePositions(Override):
@@ -85,14 +106,6 @@ def is_free(*sides: Any) -> bool:
     return any([isinstance(side, torch.SymInt) for side in sides])  # noqa: C419
 
 
-def grid_sines(rows: int, columns: int, channels: int, temperature: float, device: torch.device) -> Tensor:
-    """Return a grid's embeddings [1,rows*columns,channels]: the sines and cosines of the row, then of the column."""
-    rates = temperature ** -(torch.arange(channels // 4, device=device) / (channels // 4))
-    row, column = (torch.arange(side, device=device)[:, None] * rates for side in (rows, columns))
-    row, column = torch.broadcast_tensors(row[:, None], column[None])
-    return torch.cat([row.sin(), row.cos(), column.sin(), column.cos()], -1).flatten(0, 1)[None]
-
-
 class FreeReferencePoints(Override):
     """Deformable DETR's encoder, with reference points that keep the image size dynamic in an export or a trace."""
 
@@ -114,7 +127,10 @@ class UncachedGridPositions(Override):
     That cache makes the first step unlike the rest, and frees what graphs use.
     """
 
-    def forward(self: Any, *args: Any, **named: Any) -> Tensor:
+    embed_dim: int
+    temperature: float
+
+    def forward(self, *args: Any, **named: Any) -> Tensor:
         if not is_free(named.get("width"), named.get("height")):
             return super().forward(*args, **named)
         sines = grid_sines(named["height"], named["width"], self.embed_dim, self.temperature, named["device"])

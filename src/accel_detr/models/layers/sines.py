@@ -1,4 +1,4 @@
-"""Sine position embeddings in few steps, for inference: all levels and coordinates at once."""
+"""Sine position embeddings in few steps: all levels and coordinates at once."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.common.autocast import without_autocast
-from accel_detr.engine import gate
-from accel_detr.engine.constants import constant
-from accel_detr.engine.gate import FastPath
-from accel_detr.models.layers.positions import SinePositions
+from accel_detr.engine.shape_cache import constant
 from accel_detr.reference.deformable import Shapes
 
 
@@ -34,8 +31,12 @@ class Grid(NamedTuple):
     extents: Tensor  # [B,L,2]: each level's width and height without padding
 
 
-def is_plain_sine(embedding: Any) -> bool:
-    return isinstance(embedding, SinePositions) and embedding.normalize and gate.allows(FastPath.SHORTCUT, embedding)  # type: ignore[return-value]
+def grid_sines(rows: int, columns: int, channels: int, temperature: float, device: torch.device) -> Tensor:
+    """Return a grid's embeddings [1,rows*columns,channels]: the sines and cosines of the row, then of the column."""
+    rates = temperature ** -(torch.arange(channels // 4, device=device) / (channels // 4))
+    row, column = (torch.arange(side, device=device)[:, None] * rates for side in (rows, columns))
+    row, column = torch.broadcast_tensors(row[:, None], column[None])
+    return torch.cat([row.sin(), row.cos(), column.sin(), column.cos()], -1).flatten(0, 1)[None]
 
 
 def grid_of(

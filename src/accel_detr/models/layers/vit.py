@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from accel_detr.common.autocast import without_autocast
-from accel_detr.engine.constants import constant
+from accel_detr.engine.layer_runner import runner_for
 from accel_detr.engine.overrides import Override, by_name
-from accel_detr.engine.stack import stack_of
+from accel_detr.engine.shape_cache import constant
 from accel_detr.models.layers import blocks
 from accel_detr.reference.norm import SummedNorm
 
@@ -37,30 +37,45 @@ class Dinov2Layer(Override):
 
     shows_stock_signature = True
 
+    num_windows: int
+    global_attention: bool
+    norm1: nn.Module
+    norm2: nn.Module
+    mlp: nn.Module
+    layer_scale1: Any
+    layer_scale2: Any
+
     @classmethod
     def _fits(cls, module: nn.Module) -> bool:
         return hasattr(_attention_of(module), "q_proj")
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         named = by_name(self, args, kwargs)
         x, attention = named["hidden_states"], _attention_of(self)
         config = getattr(attention, "_model_config", None)
         wants_weights = config is None or named.get("output_attentions", config.output_attentions)
-        stack = None if wants_weights or named.get("attention_mask") is not None else stack_of(self, self, x)
-        if stack is None:
+        runner = runner_for(self, self, x)
+        if runner is None or wants_weights or named.get("attention_mask") is not None:
             return super().forward(*args, **kwargs)
         windows, (first_norm, first_gain), (second_norm, second_gain), mlp = self._parts()
-        together = stack.norm(first_norm, x).reshape(x.shape[0] // windows, -1, x.shape[2])
-        x = _add_scaled(x, blocks.self_attention(stack, attention, together).view(x.shape), first_gain)
-        return _add_scaled(x, blocks.mlp(stack, mlp, stack.norm(second_norm, x)), second_gain)
+        together = runner.norm(first_norm, x).reshape(x.shape[0] // windows, -1, x.shape[2])
+        x = _add_scaled(x, blocks.self_attention(runner, attention, together).view(x.shape), first_gain)
+        return _add_scaled(x, blocks.mlp(runner, mlp, runner.norm(second_norm, x)), second_gain)
 
-    def _parts(self: Any) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[Any, ...]:
         windows = self.num_windows**2 if self.global_attention else 1
         return windows, (self.norm1, self.layer_scale1.lambda1), (self.norm2, self.layer_scale2.lambda1), self.mlp
 
 
 class LwViTLayer(Dinov2Layer):
-    def _parts(self: Any) -> tuple[Any, ...]:
+    window: bool
+    layernorm_before: nn.Module
+    layernorm_after: nn.Module
+    intermediate: nn.Module
+    gamma_1: Tensor
+    gamma_2: Tensor
+
+    def _parts(self) -> tuple[Any, ...]:
         first, second = (self.layernorm_before, self.gamma_1), (self.layernorm_after, self.gamma_2)
         return 1 if self.window else self.num_windows, first, second, self.intermediate
 
@@ -73,11 +88,16 @@ def _add_scaled(x: Tensor, y: Tensor, gain: Tensor) -> Tensor:
 class ChannelNorm(Override):
     """The projector's layer norm over a map's channels, fused. A GPU's autocast would first copy the map to fp32."""
 
-    def forward(self: Any, features: Tensor) -> Tensor:
-        stack = stack_of(self, self, features) if self.data_format == "channels_first" else None
-        if stack is not None:
+    data_format: str
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+    def forward(self, features: Tensor) -> Tensor:
+        runner = runner_for(self, self, features) if self.data_format == "channels_first" else None
+        if runner is not None:
             norm = SummedNorm(features.permute(0, 2, 3, 1), None, self.weight, self.bias, self.eps)
-            y = stack.backend.fused_norm(norm, stack.normed_type(features))
+            y = runner.backend.fused_norm(norm, runner.normed_type(features))
             if y is not None:
                 return y.permute(0, 3, 1, 2)
         return super().forward(features)

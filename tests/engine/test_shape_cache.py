@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from accel_detr.engine import wanted, weight_cache
+from accel_detr.engine import requested_outputs, weight_cache
 from tests.support.checks import assert_same_outputs
 from tests.support.ops import RecordedOps
 from tests.support.tiny import V5, cases, model_pair, padded_batch
@@ -75,7 +75,7 @@ def test_asking_for_less_gives_the_same_boxes(case):
     _, optimized = model_pair(case)
     inputs = padded_batch(optimized)
     whole = optimized(**inputs)
-    with wanted.only(("logits", "pred_boxes")):
+    with requested_outputs.only(("logits", "pred_boxes")):
         part = optimized(**inputs)
     assert_close(part, {"logits": whole.logits, "pred_boxes": whole.pred_boxes}, rtol=1e-4, atol=1e-5)
 

@@ -15,13 +15,13 @@ from torch.nn import functional as F
 from accel_detr.common.autocast import without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import is_plain_parameter
-from accel_detr.engine import gate, islands
+from accel_detr.engine import gate, mixed_precision
 from accel_detr.engine.fusion.folding import activation_of
 from accel_detr.engine.gate import FastPath
-from accel_detr.engine.kernel_layers import FloatLinear
+from accel_detr.engine.kernel_layers import FloatLinear, prepared_linear
+from accel_detr.engine.overrides import stock_class
 from accel_detr.engine.runtime import Runtime
 from accel_detr.reference.convolution import ACTIVATIONS, Activation
-from accel_detr.reference.linear import FoldedLinear
 from accel_detr.reference.norm import SummedNorm, gated_sum
 
 T = TypeVar("T")
@@ -29,8 +29,8 @@ _Step = Callable[[Tensor], Tensor]
 _STOCK = ("transformers.models.", "transformers.activations", "torch.nn.modules.")
 
 
-def stack_of(owner: Any, module: nn.Module, x: Tensor) -> "Stack | None":
-    """Return the `Stack` for `module` on the device of `x`, or None if its layers must be called.
+def runner_for(owner: Any, module: nn.Module, x: Tensor) -> "LayerRunner | None":
+    """Return the `LayerRunner` for `module` on the device of `x`, or None if its layers must be called.
 
     `owner` is an optimized module that is or contains `module`. The caller sees to it that nobody has asked
     transformers for the outputs of single layers.
@@ -38,29 +38,25 @@ def stack_of(owner: Any, module: nn.Module, x: Tensor) -> "Stack | None":
     if not gate.allows(FastPath.PREPARED, owner, module) or (module is not owner and _is_watched(module)):
         return None
     runtime = owner._runtime
-    precision = islands.precision_now(runtime, x.device)
+    precision = mixed_precision.precision_now(runtime, x.device)
 
-    def make() -> Stack | None:
+    def make() -> LayerRunner | None:
         parts = [part for part in module.modules() if part is not module]
         is_stock = all(type(part).__module__.startswith(_STOCK) for part in (module, *parts))
         if not is_stock or any(part.training or _is_watched(part) for part in parts):
             return None
         weights = list(module.parameters())
         is_uniform = len({weight.dtype for weight in weights}) == 1 and all(map(is_plain_parameter, weights))
-        return Stack(runtime, precision, x.device, weights[0].dtype) if is_uniform else None
+        return LayerRunner(runtime, precision, x.device, weights[0].dtype) if is_uniform else None
 
-    return runtime.cache.get(module, ("stack", precision), make)
+    return runtime.cache.get(module, ("runner", precision), make)
 
 
 def _is_watched(module: nn.Module) -> bool:
     return gate.is_intercepted(module, harmless=("transformers.",))
 
 
-def _is(kind: type, module: Any) -> bool:
-    return getattr(module, "_stock_class", type(module)) is kind
-
-
-class Stack:
+class LayerRunner:
     """Runs a module's layers from their weights, in one precision on one device.
 
     It lives in the weight cache, so what it has prepared is dropped when a weight changes.
@@ -71,8 +67,10 @@ class Stack:
         is_half = precision.dtype != torch.float32 and stored != torch.float64
         #: The type of products.
         self.dtype = precision.dtype if is_half else stored
-        #: For heads, which run in the type of their weights, with autocast off.
-        self.exact: Stack = self if precision is Precision.FP32 else Stack(runtime, Precision.FP32, device, stored)
+        #: The runner for heads, which run in the type of their weights, with autocast off.
+        self.exact: LayerRunner = self
+        if precision is not Precision.FP32:
+            self.exact = LayerRunner(runtime, Precision.FP32, device, stored)
         self._derived: dict[Hashable, Any] = {}
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -102,7 +100,7 @@ class Stack:
         return self.derived((x.dtype, norm), probe)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call a module or function that has no fast path here, in this stack's precision."""
+        """Call a module or function that has no fast path here, in this runner's precision."""
         with self._precision.applied(self._device):
             return function(*args)
 
@@ -115,9 +113,11 @@ class Stack:
         """
         if callable(activation):
             name = activation_of(activation) if isinstance(activation, nn.Module) else None
-            return self.linear(x, layer, name, is_private) if name else self.call(activation, self.linear(x, layer))
-        key = (layer, activation, is_private)
-        return (self._derived.get(key) or self.derived(key, lambda: self._prepare([layer], activation, is_private)))(x)
+            if name is None:
+                return self.call(activation, self.linear(x, layer))
+            return self.linear(x, layer, name, is_private)
+        product = self.derived((layer, activation, is_private), lambda: self._prepare([layer], activation, is_private))
+        return product(x)
 
     def linears(self, x: Tensor, *layers: Any, is_private: bool = False) -> Sequence[Tensor]:
         """Return each layer's result for `x`, from one joined matrix product where that pays."""
@@ -133,25 +133,13 @@ class Stack:
         """
         if self.backend.has_dense_kernels() and self._precision is Precision.FP32:
             return False
-        return all(_is(nn.Linear, layer) and not isinstance(layer, FloatLinear) for layer in layers)
+        return all(stock_class(layer) is nn.Linear and not isinstance(layer, FloatLinear) for layer in layers)
 
     def _prepare(self, layers: Sequence[Any], activation: Activation | None, is_private: bool) -> _Step:
-        first, backend, dtype = layers[0], self.backend, self.dtype
-        if not (_is(nn.Linear, first) or _is(nn.Conv2d, first)):
-            activate = ACTIVATIONS[activation] if activation else lambda y: y
-            return lambda x: activate(self.call(first, x.to(dtype)))
-        weights = [layer.weight.detach().flatten(1) for layer in layers]
-        biases = [
-            w.new_zeros(len(w)) if layer.bias is None else layer.bias.detach()
-            for layer, w in zip(layers, weights, strict=True)
-        ]
-        weight, bias = ((parts[0] if len(parts) == 1 else torch.cat(parts)).to(dtype) for parts in (weights, biases))
-        stays_float = self._precision is Precision.INT8 and isinstance(first, FloatLinear)
-        folded = FoldedLinear(weight, bias, activation, self._precision, is_private, stays_float)
-        prepared = backend.prepare_linear(folded)
-        if prepared is None:
-            return lambda x: backend.linear(x.to(dtype), weight, bias, activation)
-        return prepared if folded.precision is Precision.INT8 else lambda x: prepared(x.to(dtype))
+        if stock_class(layers[0]) in (nn.Linear, nn.Conv2d):
+            return prepared_linear(self.backend, layers, self._precision, self.dtype, activation, is_private)
+        activate = ACTIVATIONS[activation] if activation else lambda y: y
+        return lambda x: activate(self.call(layers[0], x.to(self.dtype)))
 
     def norm(
         self,
@@ -164,14 +152,8 @@ class Stack:
     ) -> Tensor:
         """Return `norm(x + residual)` as `dtype`, by default `self.dtype`. See `SummedNorm` for `gates` and `limit`."""
         dtype = dtype or self.dtype
-        if not _is(nn.LayerNorm, norm) or norm.bias is None:
+        if stock_class(norm) is not nn.LayerNorm or norm.bias is None:
             return self.call(norm, gated_sum(x, residual, gates, limit)).to(dtype)
         step = SummedNorm(x, residual, norm.weight, norm.bias, norm.eps, gates, limit)
         y = self.backend.fused_norm(step, dtype)
-        if y is not None:
-            return y
-        if not self.backend.has_dense_kernels():
-            return step().to(dtype)
-        if gates is not None or limit != math.inf:
-            x, residual = gated_sum(x, residual, gates, limit), None
-        return self.backend.add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps).to(dtype)
+        return step().to(dtype) if y is None else y

@@ -13,7 +13,7 @@ owns_process = False
 
 
 @contextmanager
-def lasting_objects() -> Iterator[None]:
+def frozen_afterwards() -> Iterator[None]:
     """Pause garbage collection inside the block, then freeze all objects so that they are never collected."""
     if not (owns_process and gc.isenabled()):
         yield

@@ -1,18 +1,15 @@
 """Tensors that depend on shapes alone, such as anchors and position grids. Inference makes each of them once."""
 
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from accel_detr.engine import gate
+from accel_detr.engine import call_state, gate
 from accel_detr.engine.gate import FastPath
 
 T = TypeVar("T")
-_this_thread = threading.local()
 
 
 def constant(
@@ -29,7 +26,7 @@ def constant(
     runtime = module._runtime
     weights = None if of is None else runtime.cache.get(of, "identity", object)
     full_key = (*key, device, runtime.precision.in_effect(device), weights)
-    held = getattr(_this_thread, "held", None)
+    held = call_state.current.held_constants
     if held is not None and full_key in held:
         return held[full_key]
     if runtime.backend.is_capturing():  # a graph of the user's would not keep it alive
@@ -42,13 +39,3 @@ def constant(
     if held is not None:
         held[full_key] = value
     return value
-
-
-@contextmanager
-def holding(held: dict[Hashable, Any]) -> Iterator[None]:
-    """Collect in `held` the constants that this thread uses, so that a graph can keep them alive."""
-    _this_thread.held = held
-    try:
-        yield
-    finally:
-        _this_thread.held = None
