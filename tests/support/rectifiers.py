@@ -51,6 +51,7 @@ class SameRectifiers(TorchFunctionMode):
         if func is not F.relu:
             return func(*args, **(kwargs or {}))
         x, mask = args[0], next(self._masks)
-        assert x.shape == mask.shape
+        if x.shape != mask.shape:  # a box head, which we run on the selected tokens alone
+            return F.relu(x)
         assert (x[mask != (x > 0)].abs() <= 1e-3 * x.std()).all()
         return x * mask
