@@ -24,5 +24,5 @@ def test_one_gradient_that_is_two_per_cent_off_is_not_the_same(case):
     stock, optimized = tiny.model_pair(case)
     layers = [module for name, module in optimized.named_modules() if name.endswith("layers.0.self_attn.v_proj")]
     layers[-1].bias.register_hook(lambda gradient: gradient * 1.02)
-    with pytest.raises(AssertionError, match="v_proj.bias"):
+    with pytest.raises(AssertionError, match=r"v_proj\.bias"):
         assert_same_training(stock, optimized)

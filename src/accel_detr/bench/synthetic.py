@@ -85,6 +85,9 @@ def _keep_activations_in_range(model: Any) -> None:
     hooks = [norm.register_forward_pre_hook(calibrate) for norm in model.modules() if is_foldable_norm(norm)]
     if hooks:
         side = getattr(model.config, "image_size", family_of(model.config).smallest_side)
+        strides = getattr(model.config, "feat_strides", None)
+        while strides and sum((side // stride) ** 2 for stride in strides) < model.config.num_queries:
+            side *= 2
         model(**random_inputs(model.config, 1, side, side))
     for hook in hooks:
         hook.remove()
