@@ -3,8 +3,6 @@
 import copy
 from typing import Any, NamedTuple
 
-from accel_detr.bench import synthetic
-
 
 class Architecture(NamedTuple):
     family: str
@@ -111,8 +109,14 @@ ARCHITECTURES = {
 }
 
 
+def usual_size(name: str) -> tuple[int, int]:
+    return ARCHITECTURES[name].size if name in ARCHITECTURES else (800, 1066)
+
+
 def random_model(name: str) -> Any:
     """Return a model of one of `ARCHITECTURES`, or of a family's default size."""
+    from accel_detr.bench import synthetic  # here, so that other runtimes' processes are free of transformers
+
     if name not in ARCHITECTURES:
         return synthetic.random_model(synthetic.family_config(name))
     family, _, settings = ARCHITECTURES[name]

@@ -28,6 +28,7 @@ from accel_detr.cpu import bindings, kernel_table
 from accel_detr.errors import one_line
 from accel_detr.reference.hardware import computes_natively, cpu_name
 from benchmarks import coco
+from benchmarks.architectures import ARCHITECTURES, usual_size
 from benchmarks.runtimes import OURS, RUNTIMES, STOCK, Case, check_fast_paths
 
 _WARM_UP = 3
@@ -74,8 +75,8 @@ def _peak_megabytes() -> float:
     return resident_megabytes("VmHWM") - _state["baseline"]
 
 
-def _check_fast_paths(shape: Sequence[int]) -> None:
-    check_fast_paths(_state["run"], _pixels(shape, 0))
+def _check_fast_paths(shape: Sequence[int], repeats_sizes: bool) -> None:
+    check_fast_paths(_state["run"], _pixels(shape, 0), repeats_sizes)
 
 
 def _count_flops(shape: Sequence[int]) -> int:
@@ -197,7 +198,7 @@ def compare(case: Case, names: Sequence[str], runs: int) -> dict[str, Any]:
         summaries = {name: peer.summary() for name, peer in peers.items()}
         for name, peer in peers.items():
             if name.startswith(OURS):
-                peer.call(_check_fast_paths, shape)
+                peer.call(_check_fast_paths, shape, not case.any_size)
             # The other peers in fp32 have just been shown to agree with stock.
             if case.coco and case.is_pretrained and (name == OURS or peer.precision != "fp32"):
                 summaries[name]["AP"] = peer.call(_average_precision, case, peers[OURS].call(_class_names))
@@ -246,8 +247,9 @@ def describe(result: dict[str, Any]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
-    parser.add_argument("model", help="a checkpoint such as facebook/detr-resnet-50, or a family such as rt_detr")
-    parser.add_argument("--size", type=int, nargs=2, default=(800, 1066), metavar=("HEIGHT", "WIDTH"))
+    kinds = f"a checkpoint such as facebook/detr-resnet-50, a family such as rt_detr, or {', '.join(ARCHITECTURES)}"
+    parser.add_argument("model", help=kinds)
+    parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--mixed", action="store_true", help="a new size for every image")
     parser.add_argument("--runs", type=int, default=15)
@@ -260,7 +262,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not computes_natively(torch.device("cpu"), torch.bfloat16):
         options.without += [name for name, runtime in RUNTIMES.items() if runtime.precision == "bf16"]
     with tempfile.TemporaryDirectory() as folder:
-        size = (options.size[0], options.size[1])
+        size = (options.size[0], options.size[1]) if options.size else usual_size(options.model)
         case = Case(options.model, options.batch_size, size, options.mixed, options.threads, Path(folder), options.coco)
         result = compare(case, [name for name in RUNTIMES if name not in options.without], options.runs)
     print(describe(result))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import accel_detr
 from accel_detr.bench.evidence import OperatorCounts
-from benchmarks import coco
+from benchmarks import architectures, coco
 
 # No runtime is to report on its use.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -23,7 +23,7 @@ Run = Callable[[Tensor], tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Case:
-    model: str  # a checkpoint, or a family for random weights
+    model: str  # a checkpoint; or for random weights, a family or one of `architectures`
     batch: int
     size: tuple[int, int]
     any_size: bool
@@ -36,12 +36,11 @@ class Case:
         return "/" in self.model
 
     def load(self) -> nn.Module:
-        from accel_detr.bench import synthetic  # here, so that the exporters' memory is free of transformers
-        from accel_detr.checkpoints import loading
+        from accel_detr.checkpoints import loading  # here, so that the exporters' memory is free of transformers
 
         if self.is_pretrained:
             return _LogitsAndBoxes(loading.load_model(self.model)).eval()
-        return _LogitsAndBoxes(synthetic.random_model(synthetic.family_config(self.model))).eval()
+        return _LogitsAndBoxes(architectures.random_model(self.model)).eval()
 
     def example(self) -> Tensor:
         return torch.randn(self.batch, 3, *self.size)
@@ -51,12 +50,18 @@ class _LogitsAndBoxes(nn.Module):
     """Takes no mask, so that at a fixed size the exporters can fold the position embeddings into constants."""
 
     def __init__(self, detector: nn.Module) -> None:
+        from accel_detr.bench.synthetic import random_inputs
+
         super().__init__()
         self.detector = detector
+        self.prompt = random_inputs(detector.config, 1, 1, 1).get("input_ids")
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.detector(pixel_values=pixels)
-        return outputs.logits, outputs.pred_boxes
+        if self.prompt is None:
+            outputs = self.detector(pixel_values=pixels)
+            return outputs.logits, outputs.pred_boxes
+        outputs = self.detector(pixel_values=pixels, input_ids=self.prompt.expand(len(pixels), -1))
+        return outputs.logits[..., : self.prompt.shape[1]], outputs.pred_boxes
 
 
 def export_onnx(model: nn.Module, case: Case) -> None:
@@ -132,14 +137,14 @@ def _openvino(case: Case, file: str, in_fp32: bool = True) -> Run:
     return lambda pixels: tuple(map(torch.from_numpy, request.infer([pixels.numpy()], share_inputs=True).to_tuple()))
 
 
-def check_fast_paths(run: Any, pixels: Tensor) -> None:
+def check_fast_paths(run: Any, pixels: Tensor, repeats_sizes: bool) -> None:
+    """Check that the last call was replayed, if its size came before, and that the products run on our kernels."""
+    report = accel_detr.explain(run)
+    assert not (repeats_sizes and report.no_graph), f"The last call was not replayed.\n{report}"
     with OperatorCounts() as operators:
         run(pixels)
-    report = accel_detr.explain(run)
-    wanted = (
-        ("convolve", "convolve_winograd", "linear") if report.precision == "fp32" else [f"convolve_{report.precision}"]
-    )
-    idle = [name for name in wanted if not operators.dense_kernel_calls[name]]
+    convolution = "convolve" if report.precision == "fp32" else f"convolve_{report.precision}"
+    idle = [name for name in (convolution, f"linear_{report.precision}") if not operators.dense_kernel_calls[name]]
     assert not idle or "oneDNN" in str(report.kernels), f"The kernels {idle} did not run.\n{report}"
 
 
@@ -159,9 +164,9 @@ RUNTIMES = {
     "ONNX Runtime": Runtime(lambda _, case: _onnx_runtime(case), export_onnx),
     "OpenVINO": Runtime(lambda _, case: _openvino(case, "model.xml"), export_openvino),
     "OpenVINO from ONNX": Runtime(lambda _, case: _openvino(case, "model.onnx"), export_onnx),
-    OURS: Runtime(lambda model, _: accel_detr.optimize(model, "cpu")),
+    OURS: Runtime(lambda model, _: accel_detr.optimize(model, "cpu", graphs=True)),
     "OpenVINO default": Runtime(lambda _, case: _openvino(case, "model.xml", False), export_openvino, "bf16"),
-    f"{OURS} bf16": Runtime(lambda model, _: accel_detr.optimize(model, "cpu", "bf16"), None, "bf16"),
+    f"{OURS} bf16": Runtime(lambda model, _: accel_detr.optimize(model, "cpu", "bf16", graphs=True), None, "bf16"),
     "OpenVINO int8": Runtime(lambda _, case: _openvino(case, "int8.xml", False), export_openvino_int8, "int8"),
-    f"{OURS} int8": Runtime(lambda model, _: accel_detr.optimize(model, "cpu", "int8"), None, "int8"),
+    f"{OURS} int8": Runtime(lambda model, _: accel_detr.optimize(model, "cpu", "int8", graphs=True), None, "int8"),
 }

@@ -254,13 +254,13 @@ def test_jit_trace_records_the_real_parameters_and_takes_other_batch_sizes(case)
         assert not torch.allclose(traced(pixels), stock(pixels).pred_boxes, atol=1e-3)
 
 
-def test_graphs_on_a_cpu_give_one_notice_and_the_right_result():
-    with pytest.warns(accel_detr.Notice, match="cpu backend has no graphs") as notices:
-        stock, optimized = model_pair(graphs=True)
+def test_a_backend_without_graphs_gives_one_notice_and_the_right_result():
+    with pytest.warns(accel_detr.Notice, match="reference backend has no graphs") as notices:
+        stock, optimized = model_pair(backend="reference", graphs=True)
     assert len(notices) == 1
     assert notices[0].filename == tiny.__file__
     assert_same_outputs(stock, optimized)
-    assert "graphs: the cpu backend has no graphs" in str(accel_detr.explain(optimized))
+    assert "graphs: the reference backend has no graphs" in str(accel_detr.explain(optimized))
 
 
 def test_explain_names_what_was_and_was_not_replaced():

@@ -68,12 +68,10 @@ def describe_run(model: Any, args: argparse.Namespace) -> str:
     return "\n".join(filter(None, [" ".join([headline, *report.limitations]), " ".join(outcomes)]))
 
 
-def load(args: argparse.Namespace) -> tuple["accel_detr.Detector", Any]:
-    """Return a detector with the optimized model, and transformers' own processor for it."""
+def load(args: argparse.Namespace) -> "accel_detr.Detector":
+    """Return a detector with the optimized model."""
     if args.use_hpu_graphs:
         accel_detr.prefer_lazy()  # before anything imports torch
-    from transformers import AutoImageProcessor
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", accel_detr.Notice)  # describe_run says the same in terms of the flags
         detector = accel_detr.Detector.from_pretrained(
@@ -88,7 +86,7 @@ def load(args: argparse.Namespace) -> tuple["accel_detr.Detector", Any]:
         )
     if hasattr(detector.model.config, "text_config"):
         raise AccelDetrError(f"{args.model_name_or_path} is not a detector that works from an image alone.")
-    return detector, AutoImageProcessor.from_pretrained(args.model_name_or_path)
+    return detector
 
 
 def time_calls(model: Any, inputs: Any, count: int) -> tuple[Any, list[float]]:
@@ -112,11 +110,11 @@ def main(args: argparse.Namespace) -> None:
     if args.save_image:
         check_destination(args.save_image, source)
 
-    detector, processor = load(args)
+    detector = load(args)
     result = detector(source)
     if isinstance(result, list):
         raise AccelDetrError(f"{result[0].image} has several pictures. Pass one.")
-    model, image = detector.model, result.picture()
+    model, processor, image = detector.model, detector.processor, result.picture()
     print(describe_run(model, args), flush=True)
 
     inputs = processor(images=image, return_tensors="pt").to(model.device)
@@ -152,4 +150,6 @@ if __name__ == "__main__":
     except AccelDetrError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
     sys.exit(0)

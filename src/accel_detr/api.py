@@ -8,6 +8,7 @@ from torch import nn
 
 from accel_detr import registry
 from accel_detr.backend import precision_problem
+from accel_detr.common.cores import limit_torch_threads
 from accel_detr.common.precision import Precision
 from accel_detr.engine.explanation import Explanation
 from accel_detr.engine.graphs.cache import graph_limit
@@ -65,6 +66,7 @@ def optimize_with(model: nn.Module, selection: registry.Selection, options: Opti
     detector, family = find_detector(model)
     current = next(detector.parameters()).device
     device = selection.backend.device_for(current)
+    limit_torch_threads()
 
     runtime = Runtime(selection.backend, selection.reason)
     # An instance's own `forward` hides the one that its new class has.
@@ -95,17 +97,20 @@ def _around(detector: nn.Module, model: nn.Module) -> list[nn.Module]:
 
 def _choose_mode(runtime: Runtime, family: Family, graphs: bool | None, compile: bool) -> None:
     problems = runtime.backend.unsupported_options()
-    if {"no_reads", "no_uploads"} & set(family.lacks):
+    if {"no_reads", "no_uploads"} & set(family.unmet_guarantees):
         problems.setdefault("graphs", f"{family.title}'s forward exchanges data with the host, which no graph can hold")
     if runtime.precision is Precision.INT8:
         problems.setdefault("compile", "torch.compile would replace the int8 kernels by float ones")
+    if compile and "compile" not in problems and runtime.backend.replays_on_host:
+        problems.setdefault("graphs", "the code of torch.compile cannot be recorded on a CPU")
     runtime.graph_obstacle = problems.get(
         "graphs", "optimize was called without graphs=True" if graphs is False else None
     )
     may_compile = "graphs" in problems and "compile" not in problems and runtime.backend.compiles_in_place_of_graphs
-    if may_compile and (graphs or (graphs is None and "one_graph" not in family.lacks)):
+    if may_compile and (graphs or (graphs is None and "one_graph" not in family.unmet_guarantees)):
         problems["graphs"] = runtime.graph_obstacle = f"{problems['graphs']}, so torch.compile is used instead"
         compile = True
+    runtime.asked_for_graphs = bool(graphs)
     runtime.records_steps = bool(graphs) and "graphs" not in problems and runtime.backend.captures_steps
     graphs = "graphs" not in problems if graphs is None else graphs
     for option, wanted in (("graphs", graphs), ("compile", compile)):

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -16,10 +17,12 @@ from accel_detr.errors import BackendUnavailableError, Notice
 from accel_detr.reference import assignment, deformable
 from accel_detr.reference.convolution import Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
+from accel_detr.reference.functions import FUNCTIONS, Function
 from accel_detr.reference.hardware import computes_natively
 from accel_detr.reference.linear import FoldedLinear
 from accel_detr.reference.norm import SummedNorm, gated_sum
 from accel_detr.reference.placement import Placement
+from accel_detr.reference.steps import Surroundings, padded
 
 Forward = Callable[..., Any]
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -73,6 +76,9 @@ class Backend:
     runs_ahead: ClassVar[bool] = False
     #: Whether `capture` can hold a backward pass, and draws new random numbers at each replay.
     captures_steps: ClassVar[bool] = False
+    #: Whether a graph is a list of calls on the host. Such a one is cheap to record, returns tensors of the caller's
+    #: own, and may be replayed by several threads at once.
+    replays_on_host: ClassVar[bool] = False
     #: Whether torch's fused optimizers run on the device.
     fuses_optimizers: ClassVar[bool] = True
     #: Set by the registry if the backend was asked for by name. A missing kernel is then an error.
@@ -167,6 +173,21 @@ class Backend:
         """Prepare a convolution for inference at any input size, in `conv.precision`."""
         return conv
 
+    def fuse_conv_with(self, conv: FoldedConv, around: Surroundings) -> Callable[..., Tensor]:
+        """Prepare a convolution and the steps around it. The result is called as `around.around` is."""
+        return partial(around.around, self.fuse_conv(conv))
+
+    def empty_map(self, shape: Sequence[int], precision: Precision, is_private: bool) -> Tensor | None:
+        """Return a map [B,C,H,W] for a concatenation, whose slices convolutions take as `out`, or None if they do not.
+
+        `is_private` is as in `FoldedConv`.
+        """
+        return None
+
+    def keeps_nan(self, precision: Precision) -> bool:
+        """Tell whether a NaN is sure to come through this precision's fused convolutions."""
+        return False
+
     def fuses_learning(self, x: Tensor) -> bool:
         """Tell whether, with gradients on, the convolutions after this feature map should go to `learning_conv`."""
         return False
@@ -178,6 +199,14 @@ class Backend:
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
         """Pack a linear layer for inference in `linear.precision`. None runs it as it is."""
         return None
+
+    def add_linear(self, residual: Tensor, linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Return `residual + linear(x)`, for inference. `linear` may be a result of `prepare_linear`."""
+        return residual + linear(x)
+
+    def function(self, name: Function, x: Tensor) -> Tensor:
+        """Return one of `reference.functions` of `x`."""
+        return FUNCTIONS[name](x)
 
     def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
         """Compute `norm().to(dtype)` in one kernel, for inference. Return None to leave it to the separate steps."""
@@ -204,6 +233,12 @@ class Backend:
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
         return F.max_pool2d(x, side, stride, padding)
 
+    def max_pool_padded(
+        self, x: Tensor, window: Sequence[int], extra_padding: tuple[int, int], out: Tensor | None
+    ) -> Tensor:
+        """Return `max_pool` of `x` with zeros below it and on its right. `out` is a place that it need not use."""
+        return self.max_pool(padded(x, extra_padding), *window)
+
     def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Move one of the caller's inputs to the model's device."""
         return tensor.to(device)
@@ -226,6 +261,10 @@ class Backend:
     def is_capturing(self) -> bool:
         """Tell whether this thread's work is being recorded as a graph, and not run."""
         return False
+
+    def outside_graph(self) -> AbstractContextManager[Any]:
+        """Return a context whose work a graph that is being recorded takes for constants."""
+        return nullcontext()
 
     def is_in_callers_graph(self) -> bool:
         """Tell whether the caller is recording a graph that must read the weights themselves, and not our copies."""

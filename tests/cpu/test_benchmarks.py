@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+import accel_detr
 from benchmarks import chart, dense_kernels, peers
+from benchmarks import threads as thread_benchmark
 from tests.support import tiny
 from tests.support.dense import needs_dense_kernels
 
@@ -55,3 +57,15 @@ def test_the_exporters_run_and_agree(tmp_path):
     results = json.loads((tmp_path / "r.json").read_text())["peers"]
     assert [peer["agrees"] for peer in results.values() if peer["precision"] == "fp32"] == [True] * 5
     assert [name for name in results if "int8" in name] == ["OpenVINO int8", "accel_detr int8"]
+
+
+@needs_dense_kernels
+def test_the_share_of_a_replay_that_runs_on_one_thread(threads):
+    threads(2)
+    model = accel_detr.optimize(tiny.stock_model("d-fine"), "cpu", graphs=True)
+    inputs = tiny.padded_batch(model)
+    with torch.no_grad():
+        model(**inputs)
+        milliseconds, serial_share, kernels = thread_benchmark.timed_replay(model, inputs)
+    assert 0 < serial_share < 1
+    assert 0 < kernels["convolve"] < milliseconds

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from accel_detr.cpu import functional
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.norm import SummedNorm
 from tests.support.dense import ACTIVATIONS, random_conv
 from tests.support.ops import RecordedOps
 
@@ -73,7 +74,7 @@ def test_attention(seed):
 def test_layer_norm_and_pooling():
     (x, residual), (gain, shift) = torch.randn(2, 70, 64).bfloat16(), torch.randn(2, 64)
     exact = F.layer_norm(x.double() + residual, (64,), gain.double(), shift.double())
-    assert_rounded_once(functional.add_layer_norm(x, residual, gain, shift, 1e-5), exact)
+    assert_rounded_once(functional.layer_norm(SummedNorm(x, residual, gain, shift, 1e-5), x.dtype), exact)
     image = x.view(1, 7, 10, 64).permute(0, 3, 1, 2)
     image[0, 1, 2, 2] = torch.nan
     assert_close(functional.max_pool(image, 3, 2, 1), F.max_pool2d(image, 3, 2, 1), rtol=0, atol=0, equal_nan=True)

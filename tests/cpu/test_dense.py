@@ -102,7 +102,7 @@ def test_a_wrong_input_is_named(x, message):
 
 
 def test_what_is_left_to_onednn():
-    grouped = FoldedConv(torch.ones(8, 1, 3, 3), torch.ones(8), (1, 1), (1, 1), (1, 1), 8)
+    grouped = FoldedConv(torch.ones(8, 2, 3, 3), torch.ones(8), (1, 1), (1, 1), (1, 1), 4)
     assert convolution.fits(random_conv(8, 8, (7, 7)))
     assert not any(map(convolution.fits, [grouped, random_conv(8, 8, (8, 8)), random_conv(8, 8).to(torch.bfloat16)]))
 

@@ -13,6 +13,7 @@ from accel_detr.cpu.convolution import NativeConv
 from accel_detr.cpu.linear import NativeLinear
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.linear import FoldedLinear
+from accel_detr.reference.steps import Surroundings
 from tests.support.dense import ACTIVATIONS, activated, random_conv
 from tests.support.ops import RecordedOps
 from tests.support.rows import EMULATED
@@ -145,7 +146,7 @@ def test_an_offset_that_all_tokens_share_costs_no_accuracy(activation):
 def test_what_stays_in_float():
     def kernels(conv):
         with RecordedOps() as ops:
-            kernel_choice.fuse(FoldedConv(**vars(conv) | {"precision": Precision.INT8}))(
+            kernel_choice.fuse(FoldedConv(**vars(conv) | {"precision": Precision.INT8}), Surroundings())(
                 torch.ones(1, conv.weight.shape[1], 9, 9)
             )
         return [func.name().partition("::")[2] for func, *_ in ops.named("accel_detr_cpu")]

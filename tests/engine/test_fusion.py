@@ -7,11 +7,18 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
+from transformers.models.hgnet_v2.modeling_hgnet_v2 import HGNetV2LearnableAffineBlock
 
+import accel_detr
+from accel_detr.backend import Backend
 from accel_detr.cpu import CpuBackend
 from accel_detr.engine import fusion
 from accel_detr.engine.runtime import Runtime
+from tests.support import tiny
+from tests.support.dense import needs_dense_kernels
+from tests.support.ops import RecordedOps
 
 
 class Block(nn.Module):
@@ -89,6 +96,97 @@ def test_random_graphs_equal_stock(first_seed):
     assert sum(count.activations for count in counts) > 10
 
 
+def learnt_affine():
+    block = HGNetV2LearnableAffineBlock()
+    block.scale.data.uniform_(0.5, 1.5)
+    block.bias.data.normal_()
+    return block
+
+
+def random_dense_block(seed):
+    """Concatenations, splits, paddings, pooling and learnt scales among layers, wired at random."""
+    draw = random.Random(seed)
+    widths, layers, program = [8], [], []
+
+    def add(step, sources, *new_widths):
+        program.append((step, sources))
+        widths.extend(new_widths)
+
+    def add_layer(layer, source, width, padding=None):
+        index = len(layers)
+        layers.append(layer)
+        add(lambda m, x: [m.layers[index](F.pad(x, padding) if padding else x)], [source], width)
+
+    def recent():
+        return max(0, len(widths) - 1 - int(draw.expovariate(0.6)))
+
+    add_layer(conv_norm(), 0, 8)
+    for _ in range(14):
+        kind = draw.choice(["conv", "conv", "conv", "padded", "cat", "cat", "split", "add", "elementwise"])
+        source, outputs, side = recent(), draw.choice([8, 16]), draw.choice([1, 1, 3])
+        width = widths[source]
+        if kind == "conv":
+            after = draw.choice([[], [nn.ReLU()], [nn.ReLU(), learnt_affine()], [learnt_affine()]])
+            add_layer(nn.Sequential(nn.Conv2d(width, outputs, side, padding=side // 2), *after), source, outputs)
+        elif kind == "padded":
+            layer = draw.choice([nn.Conv2d(width, width, 2), nn.MaxPool2d(2, 1, ceil_mode=True)])
+            add_layer(layer, source, width, (0, 1, 0, 1))
+        elif kind == "cat":
+            sources = [recent() for _ in range(draw.randint(1, 3))]
+            add(lambda _, *pieces: [torch.cat(pieces, 1)], sources, sum(widths[index] for index in sources))
+        elif kind == "split" and source and width % 2 == 0:
+            add(lambda _, x: x.chunk(2, 1), [source], width // 2, width // 2)
+        elif kind == "add":
+            other = draw.choice([index for index, count in enumerate(widths) if count == width])
+            add(lambda _, a, b: [a + b], [source, other], width)
+        elif kind == "elementwise":
+            add_layer(draw.choice([nn.ReLU(True), nn.SiLU(), nn.LeakyReLU(0.1, True), learnt_affine()]), source, width)
+    extra_output = draw.randrange(len(widths))
+
+    def run(block, x):
+        values = [x]
+        for step, sources in program:
+            values += step(block, *(values[index] for index in sources))
+        return values[-1], values[extra_output]
+
+    return Block(run, layers=nn.ModuleList(layers))
+
+
+@pytest.mark.parametrize("first_seed", range(0, 800, 200))
+def test_random_dense_blocks_equal_stock(first_seed):
+    with RecordedOps() as ops:
+        for seed in range(first_seed, first_seed + 200):
+            fused_like_stock(random_dense_block(seed))
+    outputs = [args[4] for _, args, *_ in ops.named("accel_detr_cpu::convolve")]
+    assert sum(not output.is_contiguous() for output in outputs) > 20 or not CpuBackend().has_dense_kernels()
+
+
+@needs_dense_kernels
+@torch.no_grad()
+def test_hgnets_backbone_copies_only_each_blocks_input():
+    backbone = accel_detr.optimize(tiny.stock_model("d-fine"), "cpu").model.backbone.model
+    x = torch.randn(1, 3, 64, 96)
+    backbone(x)
+    with RecordedOps() as ops:
+        backbone(x)
+    blocks = sum(type(module).__name__ == "HGNetV2BasicLayer" for module in backbone.modules())
+    assert not sum(map(ops.count, ["aten::cat", "aten::mul", "aten::add", "aten::relu", "pad"])), ops
+    assert ops.count("aten::copy_") <= blocks
+
+
+@pytest.mark.parametrize(("side", "steps"), [(1, 0), (3, 1)])
+@torch.no_grad()
+def test_a_learnt_scale_moves_into_a_reader_without_padding_on_any_backend(side, steps):
+    block = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU(), learnt_affine(), conv_norm(side)).eval()
+    x = torch.randn(1, 8, 5, 6)
+    expected = block(x)
+    fusion.install_regions(block, Runtime(Backend(), ""))
+    block(x)
+    with RecordedOps() as ops:
+        assert_close(block(x), expected)
+    assert ops.count("addcmul") == steps
+
+
 @pytest.mark.parametrize(
     ("first", "second", "merged"),
     [
@@ -130,7 +228,7 @@ def _sum_into_input(block, x):
     [
         _aliased_sum,
         _sum_into_input,
-        lambda m, x: torch.cat([m.a(x), m.b(x)], 1),
+        lambda m, x: torch.cat([m.a(x), m.b(x)], 2),
         lambda m, x: m.a(x) if x.shape[-1] > 100 else m.b(m.a(x)),
         lambda m, x: m.a(x) + m.b(x) + 1,
     ],

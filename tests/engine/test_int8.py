@@ -80,7 +80,7 @@ def test_every_family_stays_close_to_stock(use_rows, case, rows, precision):
         expected = stock(**inputs)
     with QuerySelection(selection.picks):
         for_another_picture = stock(**showing(data.rocket(), inputs))
-    assert operators.dense_kernel_calls[f"convolve_{precision}"] > 10
+    assert operators.products_in(precision) > 10
     name = next(name for name in BOXES if name in expected)
     assert actual[name].dtype == torch.float32 or (case, precision) == ("mask2former", "bf16")
     assert_close_to(expected, actual, for_another_picture)
@@ -196,7 +196,7 @@ def test_with_matrix_units_bf16_stays_with_onednn(use_rows, monkeypatch):
     model = accel_detr.optimize(stock_model("detr-native"), "cpu", "bf16")
     with OperatorCounts() as operators:
         logits(model)
-    assert not operators.dense_kernel_calls["convolve_bf16"]
+    assert not operators.products_in("bf16")
     assert "matrix units" in accel_detr.explain(model).kernels
 
 
@@ -208,7 +208,7 @@ def test_detr_finds_the_same_objects_whatever_the_batch():
     )
     with OperatorCounts() as operators:
         expected, actual = exact(data.coffee()), quantised(data.coffee())
-    assert operators.dense_kernel_calls["convolve_int8"] > 80
+    assert operators.products_in("int8") > 80
     pairs = pair_up(expected, actual)
     assert len(expected) == len(actual) == len(pairs) >= 3
     assert pairs[:, 0].min() > 0.95

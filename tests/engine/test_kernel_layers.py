@@ -38,24 +38,23 @@ def kernels_used(stock, optimized, size=(200, 260)):
 
 def test_every_kernel_runs_and_the_outputs_equal_stock():
     used = kernels_used(wide_detr(), accel_detr.optimize(wide_detr(), "cpu"))
-    linear = 1 + 2 * 6 + 2 * 2  # the projection, the encoder, and the decoder's keys and values: it has too few queries
+    linear = 1 + 2 * 5 + 2 * 8  # the projection, the encoder and the decoder, with queries and keys joined
     assert used == {
         "convolve": 16,
         "convolve_winograd": 1,
         "max_pool": 1,
-        "linear": linear,
+        "linear_fp32": linear,
         "attention": 2,
-        "add_layer_norm": 2 * 2 + 2 * 3,
+        "add_layer_norm": 2 * 2 + 2 * 4 + 1,  # the decoder's last norm also follows each layer, for the auxiliary loss
     }
 
 
 @cases(*tiny.DETECTORS)
 def test_every_family_equals_stock_with_even_its_smallest_layers_on_the_kernels(case, monkeypatch):
     monkeypatch.setattr("accel_detr.cpu.functional._FEWEST_ROWS", 1)
-    monkeypatch.setattr("accel_detr.cpu.functional._FEWEST_COLUMNS", 1)
     monkeypatch.setattr(buffers, "SMALLEST_POOLED", 1)
     used = kernels_used(*model_pair(case), size=(96, 128))
-    assert used["linear"] > 10
+    assert used["linear"] + used["linear_fp32"] > 10
     assert used["add_layer_norm"]
 
 
@@ -114,7 +113,7 @@ def test_linear_weights_are_never_stale():
         for layer in model.model.encoder.modules():
             if isinstance(layer, nn.Linear):
                 layer.weight.data.neg_()  # as PEFT merges an adapter
-    assert kernels_used(stock, optimized)["linear"]
+    assert kernels_used(stock, optimized)["linear_fp32"]
 
 
 @cases("detr-native", "deformable", "rt-detr")
@@ -138,8 +137,9 @@ def test_a_decoder_samples_before_it_projects_where_that_is_less_work(case, monk
     calls = []
     for cost in (deformable._SAMPLE_COST, 0):
         monkeypatch.setattr(deformable, "_SAMPLE_COST", cost)
-        calls.append(kernels_used(stock, optimized, (96, 128))["linear"])
-    assert calls[0] - calls[1] == stock.config.decoder_layers
+        calls.append(kernels_used(stock, optimized, (96, 128))["linear_fp32"])
+    more_in_a_layer = stock.config.decoder_attention_heads - 1  # each head has a small product of its own
+    assert calls[1] - calls[0] == stock.config.decoder_layers * more_in_a_layer
 
 
 class OnlyForLinear(torch.Tensor):
@@ -204,7 +204,7 @@ def test_a_box_head_fuses_its_relus(case):
     x = torch.randn(100, heads[0].layers[0].in_features)
     with RecordedOps() as ops:
         actual = heads[1](x)
-    assert (ops.count("relu"), ops.count("accel_detr_cpu::linear")) == (0, 2)
+    assert (ops.count("relu"), ops.count("accel_detr_cpu::linear")) == (0, len(heads[0].layers))
     assert_close(actual, heads[0](x))
 
 

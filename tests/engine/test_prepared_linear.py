@@ -38,11 +38,11 @@ def logits(model):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_each_layer_is_prepared_once_but_not_in_fp32_nor_in_a_head(prepared, precision):
+def test_each_layer_is_prepared_once_but_not_in_a_head(prepared, precision):
     model = accel_detr.optimize(stock_model("detr-native"), "cpu", precision)
     assert torch.equal(logits(model), logits(model))
     in_the_body = sum(layer.out_features for layer in model.model.modules() if isinstance(layer, nn.Linear))
-    assert prepared == (["bf16"] * in_the_body if precision == "bf16" else [])
+    assert prepared == [precision] * in_the_body
 
 
 def _edit_in_place(model):

@@ -44,7 +44,7 @@ def test_each_precision(name, real_data, cells, reference_ap, precision, toleran
     with OperatorCounts() as operators:
         detector(cells.images[0].path)
     assert precision == "fp16" or operators.dense_kernel_calls
-    assert precision != "int8" or operators.dense_kernel_calls["convolve_int8"]
+    assert precision != "int8" or operators.products_in("int8")
     ap = accel_detr.evaluate(detector, cells, progress=False).metrics["AP"]
     assert ap == pytest.approx(reference_ap, abs=tolerance)
 

@@ -67,9 +67,8 @@ def test_flags_and_statistics(run, tiny_model):
     code, output, errors = run(*tiny_model, "--use_hpu_graphs", "--bf16", "--backend", "cpu", "--n_iterations", 4)
     assert code == 0
     assert output.splitlines()[:2] == [
-        "Backend: cpu on cpu, fp32, eager.",
-        "--use_hpu_graphs is off: the cpu backend has no graphs. "
-        "--bf16 is off: this CPU has no bf16 hardware, so the model runs in fp32.",
+        "Backend: cpu on cpu, fp32, graphs.",
+        "--use_hpu_graphs is on. --bf16 is off: this CPU has no bf16 hardware, so the model runs in fp32.",
     ]
     assert "accel_detr" not in errors
     assert not detections(output)

@@ -16,7 +16,7 @@ from accel_detr.detection.preparing import prepare, take
 from accel_detr.labels.dataset import LabelledImage, LabelledSet
 from accel_detr.media.images import load_image
 from accel_detr.media.pixels import from_array
-from accel_detr.training.dataset import Samples
+from accel_detr.training.dataset import TrainingImages
 from accel_detr.training.sampler import Draw
 
 LEVELS = np.linspace(0, 1, 64 * 96).reshape(64, 96)
@@ -88,7 +88,7 @@ def test_white_is_zero(white, dtype):
 def test_training_sees_what_detection_sees(checkpoint, tmp_path):
     (path := tmp_path / "x-ray.png").write_bytes(png((LEVELS[..., None] * 4095).round()))
     settings = Detector.from_pretrained(checkpoint).preprocessing
-    samples = Samples(LabelledSet([], [LabelledImage(str(path), (96, 64))], []), settings, "none")
+    samples = TrainingImages(LabelledSet([], [LabelledImage(str(path), (96, 64))], []), settings, "none")
     learnt = samples[Draw(0, (96, 64), 0, cropped=False)]["pixel_values"].permute(1, 2, 0)
     assert_shows((learnt - torch.tensor(settings.offset)) / torch.tensor(settings.gain), LEVELS)
     assert_shows(prepare(path, settings).canvas, LEVELS)

@@ -24,7 +24,7 @@ def _fresh_compiler():
 
 
 def lacks(model):
-    return FAMILIES[model.config.model_type].lacks
+    return FAMILIES[model.config.model_type].unmet_guarantees
 
 
 @torch.no_grad()
@@ -38,7 +38,7 @@ def traffic(model, **options):
 
 def test_the_main_families_promise_everything():
     line = ("detr", "table-transformer", "conditional_detr", "dab-detr", "deformable_detr", "rt_detr", "rt_detr_v2")
-    assert not any(FAMILIES[name].lacks for name in (*line, "d_fine", "grounding-dino", "mm-grounding-dino"))
+    assert not any(FAMILIES[name].unmet_guarantees for name in (*line, "d_fine", "grounding-dino", "mm-grounding-dino"))
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ def assert_alike(actual, expected):
 
 class GraphContract:
     half_precision = "bf16"
+    host_traffic = tuple(HOST_TRAFFIC)
 
     @pytest.fixture(autouse=True)
     def _no_gradients(self):
@@ -232,6 +233,9 @@ class GraphContract:
 
     @pytest.mark.parametrize("through", HOST_TRAFFIC)
     def test_a_failed_capture_falls_back_with_its_reason(self, pair, through):
+        if through not in self.host_traffic:
+            pytest.skip("this backend's graphs can hold it")
+
         class Reads(torch.nn.Module):
             def forward(self, x):
                 return x[..., :4] * HOST_TRAFFIC[through](x)

@@ -26,3 +26,7 @@ class OperatorCounts(TorchDispatchMode):
         """Return how often each of the CPU's dense kernels was called."""
         prefix = "accel_detr_cpu::"
         return Counter({name.removeprefix(prefix): n for name, n in self.counts.items() if name.startswith(prefix)})
+
+    def products_in(self, precision: str) -> int:
+        """Return how many convolutions and linear layers ran on the CPU's kernels for bf16 or int8."""
+        return self.dense_kernel_calls[f"convolve_{precision}"] + self.dense_kernel_calls[f"linear_{precision}"]

@@ -73,8 +73,9 @@ def bench_inference(
         if chosen.has_dense_kernels() and census.fused and not (dense or half):
             raise AccelDetrError(f"No layer ran on the dense kernels.\n{report}")
         counts = {"native kernel calls": operators.native_kernel_calls, "dense kernel calls": dense}
-        lower = counts[f"of them in {report.precision}"] = operators.dense_kernel_calls[f"convolve_{report.precision}"]
-        if report.precision == "int8" and not lower:
+        if report.precision != "fp32":
+            counts[f"of them in {report.precision}"] = operators.products_in(report.precision)
+        if report.precision == "int8" and not operators.products_in("int8"):
             raise AccelDetrError(f"No layer is large enough to run in int8.\n{report}")
         fast_paths |= {name: count for name, count in counts.items() if count}
     with exact_float32():

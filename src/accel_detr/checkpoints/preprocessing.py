@@ -78,7 +78,7 @@ class Preprocessing:
 
 def _sizing(processor: Any, config: Any) -> Sizing:
     family = family_of(config)
-    pads, multiple = family.takes_mask, family.side_multiple(config)
+    pads, multiple = family.ignores_padding, family.side_multiple(config)
     canvas = _entries(getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None)
     frame = (canvas["width"], canvas["height"]) if canvas.keys() >= {"width", "height"} else None
     if not processor.do_resize:

@@ -85,13 +85,10 @@ def _compare_on_photos(arguments: argparse.Namespace) -> int:
 
     images = find_sources(arguments.images)
 
-    import torch
-
     from accel_detr.bench.photos import bench_photos
     from accel_detr.detection.detector import Detector
 
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
+    _set_threads(arguments.threads)
     names = ("backend", "graphs", "compile", "allow_pickle", "threshold", "classes")
     options = {name: getattr(arguments, name) for name in names} | {"size": arguments.size and min(arguments.size)}
     in_fp32, other = (
@@ -121,7 +118,6 @@ def _photo_table(result: "PhotoComparison") -> str:
 
 
 def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
-    import torch
 
     from accel_detr.bench.inference import bench_inference
     from accel_detr.bench.loss import bench_loss
@@ -131,8 +127,7 @@ def _measure(arguments: argparse.Namespace) -> list["Comparison"]:
     from accel_detr.checkpoints.loading import load_model
     from accel_detr.models.families import FAMILIES, family_of
 
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
+    _set_threads(arguments.threads)
     if arguments.operator:
         size = arguments.size or FAMILIES["deformable_detr"].usual_size
         return bench_operator(size, arguments.batch_size, arguments.runs, arguments.backend, arguments.precision)
@@ -175,3 +170,13 @@ def _table(comparison: "Comparison") -> str:
         share = peaks["optimized"] / peaks["stock"]
         lines.append(f"Peak memory: stock {peaks['stock']:.0f} MB, optimized {peaks['optimized']:.0f} MB ({share:.0%})")
     return "\n".join(lines)
+
+
+def _set_threads(count: int | None) -> None:
+    import torch
+
+    from accel_detr.common.cores import limit_torch_threads
+
+    limit_torch_threads()  # before stock runs, and before the user's own number
+    if count:
+        torch.set_num_threads(count)

@@ -1,6 +1,7 @@
 """Looks at the installation and the machine, and says what will and will not work."""
 
 import importlib
+import os
 import platform
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -10,6 +11,7 @@ import torch
 import accel_detr
 from accel_detr import registry
 from accel_detr.backend import Backend, precision_problem
+from accel_detr.common.cores import available_cores, limit_torch_threads
 from accel_detr.common.precision import Precision
 from accel_detr.errors import BackendUnavailableError, one_line
 from accel_detr.reference.hardware import computes_natively, cpu_name
@@ -43,6 +45,7 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
+    limit_torch_threads()
     versions = {"accel-detr": accel_detr.__version__, "python": platform.python_version(), "torch": torch.__version__}
     problems = []
     for package, fix in _REQUIRED.items():
@@ -89,8 +92,11 @@ def _precisions(backend: Backend) -> dict[str, str]:
 def _devices() -> dict[str, str]:
     types = {"bf16": torch.bfloat16, "fp16": torch.float16}
     native = [name for name, dtype in types.items() if computes_natively(torch.device("cpu"), dtype)]
+    threads = f"{torch.get_num_threads()} threads"
+    if available_cores() < (os.cpu_count() or 1):
+        threads += f" (a CPU quota or affinity mask allows {available_cores()} of {os.cpu_count()} cores)"
     devices = {
-        "cpu": f"{cpu_name()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, "
+        "cpu": f"{cpu_name()}, {threads}, {torch.backends.cpu.get_cpu_capability()}, "
         f"hardware for {', '.join(['fp32', *native])}"
     }
     if torch.cuda.is_available():

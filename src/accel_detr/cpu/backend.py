@@ -2,17 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.backend import Backend, FusedConv
+from accel_detr.backend import Backend, FusedConv, TensorFunction
 from accel_detr.common import torch_ops
 from accel_detr.common.autocast import is_autocasting
 from accel_detr.common.precision import Precision
 from accel_detr.cpu import (
+    bindings,
+    buffers,
     build,
     convolution,
     convolution_backward,
@@ -23,16 +28,24 @@ from accel_detr.cpu import (
     native,
     onednn,
     onednn_matmul,
+    recording,
 )
+from accel_detr.cpu.linear import NativeLinear
+from accel_detr.cpu.packed_weights import FLOATS
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
 from accel_detr.errors import Notice
 from accel_detr.reference.convolution import ACTIVATIONS, Activation, FoldedConv
 from accel_detr.reference.deformable import Shapes
+from accel_detr.reference.functions import Function
 from accel_detr.reference.hardware import cpu_flags
 from accel_detr.reference.linear import FoldedLinear
+from accel_detr.reference.norm import SummedNorm
+from accel_detr.reference.placement import Placement
+from accel_detr.reference.steps import Surroundings
 
 _CPU = torch.device("cpu")
+_DENSE_KERNELS = "the dense kernels, which run on x86-64 with AVX2 unless ACCEL_DETR_DENSE_KERNELS is 0"
 
 
 @torch.compiler.assume_constant_result
@@ -54,6 +67,7 @@ class CpuBackend(Backend):
     priority = 10
     device_type = "cpu"
     has_kernels = True
+    replays_on_host = True
 
     def __init__(self) -> None:
         self._dense_kernels = _wants_dense_kernels()
@@ -68,6 +82,25 @@ class CpuBackend(Backend):
         which = "grouped convolutions" if self._dense_kernels else "convolutions"
         return [f"{which} are folded but not packed: {problem}; an official x86-64 torch wheel has oneDNN"]
 
+    def unsupported_options(self) -> dict[str, str]:
+        if not self.has_dense_kernels():
+            return {"graphs": f"the CPU's graphs need {_DENSE_KERNELS}"}
+        problem = native.problem()
+        return {"graphs": problem} if problem else {}
+
+    def capture(self, function: TensorFunction, inputs: Sequence[Tensor], sibling: Any) -> TensorFunction:
+        from accel_detr.cpu.graphs.replay import CpuGraph  # it needs torch's private dispatch modes
+
+        return CpuGraph(function, inputs)
+
+    def graph_settings(self) -> Hashable | None:
+        if bindings.is_watched():  # a mode or a profiler wants to see each operator
+            return None
+        return torch.get_num_threads(), torch.backends.mkldnn.enabled, torch.get_default_dtype()
+
+    def outside_graph(self) -> AbstractContextManager[Any]:
+        return recording.by(None)
+
     def build_kernels(self, device: torch.device, every: bool = False) -> str | None:
         return native.problem()
 
@@ -78,9 +111,26 @@ class CpuBackend(Backend):
         self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor, points: Sequence[int], discrete: bool
     ) -> Tensor:
         fits = value.is_cpu and value.dtype in deformable.VALUE_TYPES and value.shape[1] <= deformable.MAX_PIXELS
-        if fits and gate.allows(FastPath.OPERATOR) and _has_kernel():
+        if not (fits and gate.allows(FastPath.OPERATOR) and _has_kernel()):
+            return super().deformable_attention(value, shapes, locations, weights, points, discrete)
+        if gate.is_being_recorded() or recording.current.recorder is None:
             return torch_ops.deformable_attention(value, shapes, locations, weights, points, discrete)
-        return super().deformable_attention(value, shapes, locations, weights, points, discrete)
+        # A graph would not see the steps inside the operator.
+        return deformable.forward(
+            value, [side for shape in shapes for side in shape], locations, weights, points, discrete
+        )
+
+    def deformable_attention_around(
+        self, value: Tensor, shapes: Shapes, placement: Placement, keeps_weights: bool
+    ) -> tuple[Tensor, Tensor | None] | None:
+        if not (self._takes_floats(value) and deformable.can_place(value, shapes, placement)):
+            return None
+        locations, weights = deformable.place_samples(shapes, placement)
+        if placement.visible is not None:
+            value = value.masked_fill(~placement.visible[..., None, None], 0)
+        return self.deformable_attention(
+            value, shapes, locations, weights, placement.points, placement.discrete
+        ), weights
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
@@ -98,15 +148,34 @@ class CpuBackend(Backend):
         return super().attention(query, key, value, mask, scale, dropout)[..., :width]
 
     def fuse_conv(self, conv: FoldedConv) -> FusedConv:
+        return self._native_conv(conv, Surroundings()) or self._onednn_conv(conv)
+
+    def fuse_conv_with(self, conv: FoldedConv, around: Surroundings) -> Callable[..., Tensor]:
+        if type(self).fuse_conv is not CpuBackend.fuse_conv:  # a subclass has convolutions of its own
+            return super().fuse_conv_with(conv, around)
+        return self._native_conv(conv, around) or partial(around.around, self._onednn_conv(conv))
+
+    def _native_conv(self, conv: FoldedConv, around: Surroundings) -> convolution.NativeConv | None:
         if self._has_rows(conv.precision):
-            fused = kernel_choice.fuse(conv)
-            if fused:
-                return fused
+            return kernel_choice.fuse(conv, around)
+        if conv.precision is Precision.FP32 and self._runs_dense_kernels() and convolution.fits(conv):
+            return convolution.NativeConv(conv, around=around)
+        return None
+
+    def _onednn_conv(self, conv: FoldedConv) -> FusedConv:
         if conv.precision is Precision.INT8 and conv.weight.dtype == torch.float32:
             return kernel_choice.on_float32(onednn.fuse(conv))
-        if self.has_dense_kernels() and convolution.fits(conv) and _has_kernel():
-            return convolution.NativeConv(conv)
         return onednn.fuse(conv)
+
+    def empty_map(self, shape: Sequence[int], precision: Precision, is_private: bool) -> Tensor | None:
+        if not self._has_kernels_for(precision):
+            return None
+        batch, channels, height, width = shape
+        dtype = kernel_choice.map_type(precision, is_private)
+        return bindings.channels_first(buffers.empty(batch, height, width, channels, dtype=dtype))
+
+    def keeps_nan(self, precision: Precision) -> bool:
+        return self._has_kernels_for(precision)
 
     def fuses_learning(self, x: Tensor) -> bool:
         types = (torch.float32, torch.bfloat16) if is_autocasting(_CPU) else (torch.float32,)
@@ -114,21 +183,28 @@ class CpuBackend(Backend):
             return False
         if is_autocasting(_CPU):
             return torch.get_autocast_dtype("cpu") == torch.bfloat16 and self._has_rows(Precision.BF16)
-        return self.has_dense_kernels() and _has_kernel()
+        return self._runs_dense_kernels()
 
     def learning_conv(self, conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
         if is_autocasting(_CPU):
             return convolution_backward.convolve_bf16(conv, gain, x, residual)
-        if convolution.fits(conv) and functional.is_plain(x, torch.float32):
+        if conv.groups == 1 and convolution.fits(conv) and functional.is_plain(x, torch.float32):
             return convolution_backward.convolve(conv, gain, x, residual)
         return super().learning_conv(conv, gain, x, residual)
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
-        return kernel_choice.prepare_linear(linear) if self._has_rows(linear.precision) else None
+        return kernel_choice.prepare_linear(linear) if self._has_kernels_for(linear.precision) else None
+
+    def add_linear(self, residual: Tensor, linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return linear.added_to(residual, x) if isinstance(linear, NativeLinear) else residual + linear(x)
+
+    def function(self, name: Function, x: Tensor) -> Tensor:
+        y = functional.function(name, x) if self._takes_floats(x) else None
+        return super().function(name, x) if y is None else y
 
     def int8_problem(self, device: torch.device) -> str | None:
         if not self.has_dense_kernels():
-            return "it needs the dense kernels, which run on x86-64 with AVX2 unless ACCEL_DETR_DENSE_KERNELS is 0"
+            return f"it needs {_DENSE_KERNELS}"
         return kernel_choice.problem(Precision.INT8)
 
     def kernels_for(self, precision: Precision) -> str | None:
@@ -142,6 +218,12 @@ class CpuBackend(Backend):
 
     def _has_rows(self, precision: Precision) -> bool:
         return precision is not Precision.FP32 and self.has_dense_kernels() and kernel_choice.problem(precision) is None
+
+    def _has_kernels_for(self, precision: Precision) -> bool:
+        return self._runs_dense_kernels() if precision is Precision.FP32 else self._has_rows(precision)
+
+    def _runs_dense_kernels(self) -> bool:
+        return self.has_dense_kernels() and _has_kernel()
 
     def has_dense_kernels(self) -> bool:
         return self._dense_kernels
@@ -157,24 +239,40 @@ class CpuBackend(Backend):
     def _learns(self, *tensors: Tensor | None) -> bool:
         return gate.allows_own_backward() and self.has_dense_kernels() and functional.are_plain(torch.float32, *tensors)
 
+    def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
+        takes = self._takes_floats(norm.x, norm.residual, norm.gates, norm.gain, norm.shift) and dtype in FLOATS
+        if not (takes and norm.gain.dtype == norm.shift.dtype == torch.float32):
+            return None
+        return functional.layer_norm(norm, dtype)
+
     def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
-        takes = self._takes_either_type(x, residual) and all(
-            functional.is_plain(t, torch.float32) for t in (gain, shift)
-        )
-        takes = takes and gate.allows_on((gain, shift), FastPath.KERNEL)
-        y = functional.add_layer_norm(x, residual, gain, shift, eps) if takes else None
+        dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        y = self.fused_norm(SummedNorm(x, residual, gain, shift, eps), dtype)
         return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
 
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
-        y = functional.max_pool(x, side, stride, padding) if self._takes_either_type(x) else None
+        y = functional.max_pool(x, side, stride, padding) if self._takes_floats(x) else None
         return super().max_pool(x, side, stride, padding) if y is None else y
+
+    def max_pool_padded(
+        self, x: Tensor, window: Sequence[int], extra_padding: tuple[int, int], out: Tensor | None
+    ) -> Tensor:
+        side, stride, padding = window
+        y = functional.max_pool(x, side, stride, padding, extra_padding, out) if self._takes_floats(x) else None
+        return super().max_pool_padded(x, window, extra_padding, out) if y is None else y
+
+    def _takes_floats(self, *tensors: Tensor | None) -> bool:
+        """Tell whether the kernels that read both fp32 and bf16 can serve this call."""
+        if not gate.allows_on(tensors, FastPath.KERNEL):
+            return False
+        return all(t is None or functional.is_plain(t, *FLOATS) for t in tensors) and self._runs_dense_kernels()
 
     def _takes(self, *tensors: Tensor | None) -> bool:
         """Tell whether the dense kernels can serve this call: an eager one, on plain fp32 tensors without gradients."""
         if not gate.allows_on(tensors, FastPath.KERNEL, float32_on=_CPU):
             return False
         plain = functional.are_plain(torch.float32, *tensors)
-        return plain and self.has_dense_kernels() and _has_kernel()
+        return plain and self._runs_dense_kernels()
 
     def _takes_either_type(self, first: Tensor, *others: Tensor | None) -> bool:
         if first.dtype != torch.bfloat16:

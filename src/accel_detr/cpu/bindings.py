@@ -4,14 +4,18 @@ Each kernel is also a private torch operator, so that profilers and dispatch mod
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel_detr.cpu import buffers, kernel_table, native
-from accel_detr.cpu.structs import Attention, Convolution, Numbers
+from accel_detr.cpu import buffers, kernel_table, native, recording
+from accel_detr.cpu.elementwise import Operation, launch_for
+from accel_detr.cpu.launch import Launch
+from accel_detr.cpu.structs import Attention, Centring, Convolution, Image, Norm, Rows, as_rows
+from accel_detr.reference.functions import LOGIT_EPS
 
 #: Mirrors csrc/activation.h.
 ACTIVATION_CODES = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
@@ -19,6 +23,8 @@ ACTIVATION_CODES = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
 MAX_TAPS = 49
 #: Mirrors csrc/int8.h.
 INT8_BLOCK = 32
+#: Mirrors csrc/layer_norm.cpp.
+WIDEST_NORM = 4096
 #: Sums of up to this many products fit into 32 bits.
 MAX_INT8_DEPTH = 2**31 // (255 * 127)
 
@@ -27,14 +33,21 @@ _count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
 
+def is_watched() -> bool:
+    """Tell whether a profiler, or a mode other than a default device, expects to see each operator."""
+    function_modes: list[Any] = getattr(torch.overrides, "_get_current_function_mode_stack", list)()
+    return bool(_count_modes() or _is_profiling()) or any(type(m).__name__ != "DeviceContext" for m in function_modes)
+
+
 def _register(name: str, arguments: str, kernel: Callable[..., None]) -> Any:
     torch.library.define(f"accel_detr_cpu::{name}", f"({arguments}) -> ()")
     torch.library.impl(f"accel_detr_cpu::{name}", "cpu", kernel)
     operator = getattr(torch.ops.accel_detr_cpu, name).default
 
-    def call(*args: Any, **kwargs: Any) -> None:
+    def call(*args: Any) -> None:
         # Each kernel leaves the caches cold, and the dispatcher would then take up to 0.1 ms.
-        (operator if kwargs or _count_modes() or _is_profiling() else kernel)(*args, **kwargs)
+        is_dispatched = (_count_modes() or _is_profiling()) and recording.current.recorder is None
+        (operator if is_dispatched else kernel)(*args)
 
     return call
 
@@ -57,17 +70,14 @@ def _call(function: Any, *arguments: Any) -> Any:
     return function(*map(_as_c, (*arguments, native.threads())))
 
 
-def _call_with_workspace(kernels: Any, name: str, problem: ctypes.Structure) -> None:
-    measure, threads = getattr(kernels, f"{name}_workspace"), ctypes.byref(native.threads())
-    measure.restype = ctypes.c_int64
-    size = measure(ctypes.byref(problem), threads)
-    workspace = buffers.empty(size, dtype=torch.uint8) if size else None
-    getattr(kernels, name)(ctypes.byref(problem), _as_c(workspace), threads)
-
-
 def channels_last(x: Tensor) -> Tensor:
     """Return [B,C,H,W] as a contiguous [B,H,W,C]."""
     return x.permute(0, 2, 3, 1).contiguous()
+
+
+def pixels_of(x: Tensor) -> Tensor:
+    """Return [B,C,H,W] as [B,H,W,C]. A slice of a channels-last map's channels stays where it is."""
+    return as_rows(x.permute(0, 2, 3, 1))
 
 
 def channels_first(output: Tensor) -> Tensor:
@@ -104,46 +114,60 @@ def winograd_spectra(panels: Tensor, allocate: Callable[..., Tensor]) -> Tensor:
     """Return the Winograd transform of the panels that `pack` gave. They may be in fp32 or rounded to bf16."""
     count, depth, width = panels.shape
     spectra = allocate(36, count, depth // 9, width)
-    _call(native.library().winograd_weights, Numbers.of(panels), count * width, depth // 9, spectra)
+    problem = Convolution(channels=depth // 9, out_channels=count * width)
+    problem.reads(input=panels)
+    problem.writes(output=spectra)
+    Launch.of("winograd_weights", problem).run()
     return spectra
 
 
-#: x [B,H,W,C]; residual and output [B,h,w,K]; window as in `problems.WINDOW`.
+#: x [B,H,W,C]; residual and output [B,h,w,K]; the window and the epilogue as in `structs.Convolution.of`.
 _CONVOLUTION = (
-    "Tensor x, Tensor weights, Tensor? bias, Tensor? residual, Tensor(a!) output, int[] window, int activation"
+    "Tensor x, Tensor weights, Tensor? bias, Tensor? residual, Tensor(a!) output, int[] window, float[] epilogue"
 )
 
 
-def _convolve(
-    x: Tensor,
-    weights: Tensor,
-    bias: Any,
-    residual: Any,
-    output: Tensor,
-    window: Sequence[int],
-    activation: int,
-    row: int = 0,
-    gains: Any = None,
-    centre: Any = None,
-) -> None:
-    operands = {"weights": weights, "bias": bias, "gains": gains, "centre": centre}
-    problem = Convolution.of(x, output, window, activation, residual, **operands)
-    _call_with_workspace(kernel_table.rows()[row], "convolve", problem)
+def _convolution(
+    x: Tensor, weights: Tensor, bias: Any, residual: Any, output: Tensor, window: Any, epilogue: Any
+) -> Convolution:
+    problem = Convolution.of(x, output, window, epilogue)
+    problem.reads(weights=weights, bias=bias, residual=residual)
+    return problem
 
 
-#: One operator for each number format, so that a profile shows which ran. Prepared linear layers use them too.
-CONVOLVE = {
-    number_format: _register(name, f"{_CONVOLUTION}, int row=0, Tensor? gains=None, Tensor? centre=None", _convolve)
-    for number_format, name in (("fp32", "convolve"), ("bf16", "convolve_bf16"), ("int8", "convolve_int8"))
-}
+def _convolve(*arguments: Any) -> None:
+    *usual, row, gains, centre = arguments
+    problem = _convolution(*usual)
+    problem.reads(gains=gains, centre=centre)
+    Launch.with_workspace(kernel_table.rows()[row], "convolve", problem).run()
+
+
+def _direct(name: str) -> Any:
+    return _register(name, f"{_CONVOLUTION}, int row, Tensor? gains, Tensor? centre", _convolve)
+
+
+#: One operator for each kind of layer and number format, so that a profile shows which ran.
+CONVOLVE = {"fp32": _direct("convolve"), "bf16": _direct("convolve_bf16"), "int8": _direct("convolve_int8")}
+PACKED_LINEAR = {number_format: _direct(f"linear_{number_format}") for number_format in CONVOLVE}
 convolve = CONVOLVE["fp32"]
 
 
 @_operator(_CONVOLUTION)
 def convolve_winograd(*arguments: Any) -> None:
-    x, weights, bias, residual, output, window, activation = arguments
-    problem = Convolution.of(x, output, window, activation, residual, weights=weights, bias=bias)
-    _call_with_workspace(native.library(), "convolve_winograd", problem)
+    Launch.with_workspace(native.library(), "convolve_winograd", _convolution(*arguments)).run()
+
+
+@_operator(_CONVOLUTION)
+def convolve_depthwise(*arguments: Any) -> None:
+    Launch.of("convolve_depthwise", _convolution(*arguments)).run()
+
+
+def interleave_image(x: Tensor, left: int, output: Tensor) -> None:
+    """Copy an fp32 image [B,C,H,W] to a wider [B,H,w,C], from column `left` on, with zeros at both sides."""
+    problem = Image(*x.shape, left, output.shape[2] - left - x.shape[3], *x.stride())
+    problem.reads(input=x)
+    problem.writes(output=output)
+    Launch.of("interleave_image", problem).run()
 
 
 @_operator("Tensor x, Tensor upstream, int[] window, int first, Tensor(a!) inputs, Tensor(b!) gradients")
@@ -161,47 +185,73 @@ def winograd_gradient_taps(spectra: Tensor) -> Tensor:
     return taps
 
 
-@_operator("Tensor x, Tensor(a!) output, int[] window")
-def max_pool(x: Tensor, output: Tensor, window: Sequence[int]) -> None:
-    _call(native.library().max_pool, Convolution.of(x, output, (*window, 1, 1, 0)))
+def pooling(x: Tensor, output: Tensor, window: Sequence[int], padding_value: float = -math.inf) -> Convolution:
+    """Describe a pooling layer. `window` has the sides, the strides and the padding."""
+    return Convolution.of(x, output, (*window, 1, 1, 0), (0, 0, 1, padding_value))
+
+
+@_operator("Tensor x, Tensor(a!) output, int[] window, float padding_value")
+def max_pool(x: Tensor, output: Tensor, window: Sequence[int], padding_value: float) -> None:
+    Launch.of("max_pool", pooling(x, output, window, padding_value)).run()
+
+
+def pointwise_window(depth: int) -> tuple[int, ...]:
+    return 1, 1, 1, 1, 0, 0, 1, 1, depth
 
 
 @_operator("Tensor x, Tensor weight, Tensor? bias, Tensor(a!) output, int activation")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activation: int) -> None:
-    """Write a linear layer's result to `output`, computed as a 1x1 convolution."""
-    problem = Convolution.of(x, output, (1, 1, 1, 1, 0, 0, 1, 1, x.shape[-1]), activation, weights=weight, bias=bias)
-    _call_with_workspace(kernel_table.rows()[kernel_table.best("fp32", weight.shape[0])], "linear", problem)
+    """Write a linear layer's result to `output`. The weights are read where they lie, and packed on the way."""
+    problem = _convolution(x, weight, bias, None, output, pointwise_window(x.shape[-1]), (activation, 0, 1, 0))
+    Launch.with_workspace(kernel_table.rows()[kernel_table.best("fp32", weight.shape[0])], "linear", problem).run()
 
 
-@_operator("Tensor x, Tensor? residual, Tensor gain, Tensor shift, float eps, Tensor(a!) output")
-def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, output: Tensor) -> None:
-    _call(
-        native.library().add_layer_norm,
-        Numbers.of(x),
-        residual,
-        gain,
-        shift,
-        eps,
-        output,
-        x.numel() // len(gain),
-        len(gain),
-    )
+@_operator(
+    "Tensor x, Tensor? residual, Tensor gain, Tensor shift, float eps, Tensor? gates, float limit, Tensor(a!) output"
+)
+def add_layer_norm(
+    x: Tensor, residual: Any, gain: Tensor, shift: Tensor, eps: float, gates: Any, limit: float, output: Tensor
+) -> None:
+    problem = Norm(x.numel() // len(gain), len(gain), eps=eps, limit=limit)
+    problem.reads(input=x, residual=residual, gates=gates, gain=gain, shift=shift)
+    problem.writes(output=output)
+    Launch.of("add_layer_norm", problem).run()
 
 
 def centre_tokens(x: Tensor, weight: Tensor, bias: Tensor | None, centre: Tensor, result: Tensor) -> None:
     """Write an estimate of the median token of `x` to `centre`, and the linear layer's output for it to `result`.
 
-    All tensors must be contiguous, and all but `x` in fp32. `x` needs at least 32 tokens.
+    All tensors but `x` must be contiguous and in fp32. `x` needs at least 32 tokens.
     """
-    (columns, depth), kernel = weight.shape, native.library().centre_tokens
-    _call(kernel, Numbers.of(x), x.numel() // depth, depth, weight, bias, columns, centre, result)
+    columns, depth = weight.shape
+    problem = Centring(x.numel() // depth, depth, columns)
+    problem.reads(input=x, weights=weight, bias=bias)
+    problem.writes(centre=centre, result=result)
+    Launch.of("centre_tokens", problem).run()
 
 
 @_operator("Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, Tensor(a!) output")
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, output: Tensor) -> None:
-    problem = Attention(output, scale, query=query, key=key, value=value, mask=mask)
-    row = kernel_table.best("bf16" if query.dtype == torch.bfloat16 else "fp32", value.shape[-1])
-    _call_with_workspace(kernel_table.rows()[row], "attention", problem)
+    batch, queries, heads, width = output.shape
+    problem = Attention(batch, heads, queries, *key.shape[2:], width, scale=scale)
+    problem.reads(query=query, key=key, value=value, mask=mask)
+    problem.writes(output=output)
+    row = kernel_table.best("bf16" if query.dtype == torch.bfloat16 else "fp32", width, takes_narrow=False)
+    Launch.with_workspace(kernel_table.rows()[row], "attention", problem).run()
+
+
+@_operator("str name, Tensor x, Tensor(a!) output")
+def function(name: str, x: Tensor, output: Tensor) -> None:
+    """Write one of `reference.functions` of `x` to `output`. A softmax needs rows, and an output in fp32."""
+    launch: Launch | None
+    if name == "softmax":
+        launch = Launch.of("softmax", Rows.of(x, output))
+    elif name == "logit":
+        launch = launch_for(Operation.LOGIT, output, x, LOGIT_EPS)
+    else:
+        launch = launch_for(Operation[name.upper()], output, x)
+    assert launch is not None
+    launch.run()
 
 
 def repeat_multiply_add(steps: int) -> float:

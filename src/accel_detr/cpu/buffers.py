@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from accel_detr.common.locks import PerProcessLock
+from accel_detr.cpu import recording
 
 _LINE = 64  # bytes in a cache line
 #: Tensors with fewer elements are left to the C allocator, which reuses small blocks well.
@@ -114,7 +115,12 @@ class Pool:
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if math.prod(shape) < SMALLEST_POOLED:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        count = math.prod(shape) * dtype.itemsize
+        tensor = _as_tensor(self._lease(math.prod(shape) * dtype.itemsize), shape, dtype)
+        if recording.current.recorder is not None:  # which sees only torch's own allocations
+            recording.current.recorder.add_buffer(tensor)
+        return tensor
+
+    def _lease(self, count: int) -> Any:
         with self._lock():
             self._requests += 1
             if self._requests % _PATIENCE == 0:
@@ -122,10 +128,10 @@ class Pool:
             for block in self._blocks:  # oldest first, so that results which the user keeps gather in few blocks
                 memory = block.lease(count)
                 if memory is not None:
-                    return _as_tensor(memory, shape, dtype)
+                    return memory
             # Idle blocks have just proved too small. Without them, the pool stays near the size that is in use.
             self._blocks = [*(block for block in self._blocks if not block.is_idle()), _Block(count)]
-            return _as_tensor(self._blocks[-1].lease(count), shape, dtype)
+            return self._blocks[-1].lease(count)
 
     def _drop_unused_blocks(self) -> None:
         self._blocks = [block for block in self._blocks if block.served_lately or not block.is_idle()]

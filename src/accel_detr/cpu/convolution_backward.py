@@ -15,6 +15,7 @@ from accel_detr.cpu import bindings, buffers, convolution, kernel_choice
 from accel_detr.cpu.convolution import NativeConv
 from accel_detr.cpu.onednn_matmul import is_ordinary, multiply
 from accel_detr.reference.convolution import FoldedConv
+from accel_detr.reference.steps import Surroundings
 
 #: With a smaller input, packing the weights for each call does not pay.
 FEWEST_NUMBERS = 2**17
@@ -34,7 +35,8 @@ def convolve_bf16(conv: FoldedConv, gain: Tensor | None, x: Tensor, residual: Te
     conv = conv.scaled(gain)
     if not any(tensor is not None and tensor.requires_grad for tensor in (conv.weight, conv.bias, x, residual)):
         with buffers.for_one_call(), without_autocast(x.device):
-            if fused := kernel_choice.fuse(replace(conv, precision=Precision.BF16).to(torch.bfloat16)):
+            fused = kernel_choice.fuse(replace(conv, precision=Precision.BF16).to(torch.bfloat16), Surroundings())
+            if fused:
                 return fused(x, residual)
     return conv(x.contiguous(memory_format=torch.channels_last), residual)
 

@@ -4,14 +4,19 @@ Nothing is kept between calls, so no edit of a weight can go unseen.
 Each function returns None for shapes that torch does better, or should refuse in its own words.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from accel_detr.cpu import bindings, buffers
+from accel_detr.cpu.packed_weights import FLOATS
+from accel_detr.cpu.structs import as_rows, pitch_of
 from accel_detr.reference.convolution import Activation
+from accel_detr.reference.functions import Function
+from accel_detr.reference.norm import SummedNorm
 
-# With fewer rows, packing the right-hand matrix does not pay. With fewer columns, most of a tile is empty.
-_FEWEST_ROWS, _FEWEST_COLUMNS = 48, 16
+_FEWEST_ROWS = 48  # with fewer, packing the right-hand matrix does not pay
 
 
 def is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
@@ -31,37 +36,67 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activatio
     if not fit_a_linear_layer(x, weight, bias):
         return None
     columns, depth = weight.shape
-    if columns < _FEWEST_COLUMNS or not x.numel() >= _FEWEST_ROWS * depth > 0:
+    if not (columns and depth and x.numel() >= _FEWEST_ROWS * depth):
         return None
     output = buffers.empty(*x.shape[:-1], columns)
     bias = None if bias is None else bias.contiguous()
-    bindings.linear(x.contiguous(), weight.contiguous(), bias, output, bindings.ACTIVATION_CODES[activation])
+    bindings.linear(as_rows(x), weight.contiguous(), bias, output, bindings.ACTIVATION_CODES[activation])
     return output
 
 
-def max_pool(x: Tensor, side: int, stride: int, padding: int) -> Tensor | None:
-    if x.ndim != 4 or not x.numel() or not x.is_contiguous(memory_format=torch.channels_last):
+def fitting_pixels(out: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """Return a map [B,C,H,W] that was offered for a result of this shape as [B,H,W,C], or None if it does not fit."""
+    if out is None or out.shape != shape or not is_plain(out, *FLOATS):
+        return None
+    pixels = out.permute(0, 2, 3, 1)
+    return None if pitch_of(pixels) is None else pixels
+
+
+def max_pool(
+    x: Tensor, side: int, stride: int, padding: int, extra_padding: tuple[int, int] = (0, 0), out: Tensor | None = None
+) -> Tensor | None:
+    if x.ndim != 4 or not x.numel() or pitch_of(x.permute(0, 2, 3, 1)) is None:
         return None
     batch, channels, *sizes = x.shape
-    if channels % bindings.panel_columns() or stride < 1 or not 0 <= 2 * padding <= side <= min(sizes):
+    if stride < 1 or not 0 <= 2 * padding <= side <= min(sizes) or (padding and any(extra_padding)):
         return None
-    output = buffers.empty(
-        batch, *((size + 2 * padding - side) // stride + 1 for size in sizes), channels, dtype=x.dtype
+    height, width = (
+        (size + extra + 2 * padding - side) // stride + 1 for size, extra in zip(sizes, extra_padding, strict=True)
     )
-    bindings.max_pool(bindings.channels_last(x), output, (side, side, stride, stride, padding, padding))
+    output = fitting_pixels(out, (batch, channels, height, width))
+    if output is None:
+        output = buffers.empty(batch, height, width, channels, dtype=x.dtype)
+    padding_value = 0.0 if any(extra_padding) else -math.inf
+    bindings.max_pool(x.permute(0, 2, 3, 1), output, (side, side, stride, stride, padding, padding), padding_value)
     return bindings.channels_first(output)
 
 
-def add_layer_norm(x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor | None:
-    # Without a sum to fuse, what we gain is the pooled output.
-    suits = x.numel() >= buffers.SMALLEST_POOLED if residual is None else x.shape == residual.shape
-    if not (suits and x.ndim and x.numel() and x.shape[-1:] == gain.shape == shift.shape):
+def layer_norm(norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
+    x, residual, gain, shift, eps, gates, limit = norm
+    if not (x.ndim and x.numel() and x.shape[-1:] == gain.shape == shift.shape and len(gain) <= bindings.WIDEST_NORM):
         return None
-    if x.shape[-1] % bindings.panel_columns():
+    if residual is not None and residual.shape != x.shape:
         return None
-    output = buffers.empty(*x.shape, dtype=x.dtype)
-    residual = None if residual is None else residual.contiguous()
-    bindings.add_layer_norm(x.contiguous(), residual, gain.contiguous(), shift.contiguous(), eps, output)
+    if gates is not None and (residual is None or gates.shape != (*x.shape[:-1], 2 * len(gain))):
+        return None
+    x, residual, gates = (None if tensor is None else as_rows(tensor) for tensor in (x, residual, gates))  # type: ignore[assignment]
+    output = buffers.empty(*x.shape, dtype=dtype)
+    bindings.add_layer_norm(x, residual, gain.contiguous(), shift.contiguous(), eps, gates, limit, output)
+    return output
+
+
+def function(name: Function, x: Tensor) -> Tensor | None:
+    if name == "relu" or not (x.numel() and 0 < x.ndim <= 4):  # torch's ReLU is exact, so a graph has a kernel for it
+        return None
+    if name == "softmax":
+        if x.dtype != torch.float32:
+            return None
+        x = as_rows(x)
+    if x.ndim == 4 and x.stride(1) == 1 and name != "softmax":
+        output = bindings.channels_first(buffers.empty(x.shape[0], *x.shape[2:], x.shape[1], dtype=x.dtype))
+    else:
+        output = buffers.empty(*x.shape, dtype=x.dtype)
+    bindings.function(name, x, output)
     return output
 
 

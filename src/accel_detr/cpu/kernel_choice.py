@@ -18,6 +18,7 @@ from accel_detr.reference.attention import attention_with_weights
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.hardware import cpu_flags
 from accel_detr.reference.linear import FoldedLinear
+from accel_detr.reference.steps import Surroundings
 
 #: With fewer inputs or outputs, int8 costs accuracy and saves no time.
 _FEWEST_INT8_CHANNELS = 32
@@ -70,6 +71,8 @@ def _takes(weight: Tensor, precision: Precision) -> bool:
     if not functional.is_plain(weight, precision.dtype) or weight.ndim < 2 or not weight.numel():
         return False
     outputs, inputs = weight.shape[:2]
+    if precision is Precision.FP32:
+        return True
     if precision is Precision.BF16:
         return inputs % 2 == 0
     pays = min(inputs, outputs) >= _FEWEST_INT8_CHANNELS and inputs <= bindings.MAX_INT8_DEPTH
@@ -90,21 +93,25 @@ def _is_better_in_float32(conv: FoldedConv) -> bool:
     return is_thin or (convolution.suits_winograd(conv) and inputs * outputs <= _MOST_WINOGRAD_PAIRS)
 
 
-def fuse(conv: FoldedConv) -> NativeConv | None:
+def map_type(precision: Precision, is_private: bool) -> torch.dtype:
+    """Return the type of a feature map. Between our own int8 convolutions, bf16 halves the memory traffic."""
+    return torch.bfloat16 if is_private and precision is Precision.INT8 else precision.dtype
+
+
+def fuse(conv: FoldedConv, around: Surroundings) -> NativeConv | None:
     """Return the convolution on our own kernels, or None to leave it to oneDNN.
 
     Its precision must have no `problem`.
     """
-    # Between our own convolutions, bf16 halves the memory traffic, and rounds less than int8 does.
-    dtype = torch.bfloat16 if conv.is_private else conv.precision.dtype
+    dtype = map_type(conv.precision, conv.is_private)
     fits = conv.groups == 1 and conv.weight[0, 0].numel() <= bindings.MAX_TAPS and not convolution.reads_rows(conv)
     if fits and _takes(conv.weight, conv.precision) and not _is_better_in_float32(conv):
-        return NativeConv(conv, conv.precision, dtype)
+        return NativeConv(conv, conv.precision, dtype, around)
     fits = conv.weight.dtype == conv.precision.dtype and convolution.fits(conv.to(torch.float32))
     if not fits:
         return None
     reads_image = convolution.reads_rows(conv) and not problem(Precision.BF16)
-    return NativeConv(conv, "bf16" if reads_image else "fp32", dtype)
+    return NativeConv(conv, "bf16" if reads_image else "fp32", dtype, around)
 
 
 def on_float32(conv: FusedConv) -> FusedConv:
@@ -119,9 +126,12 @@ def on_float32(conv: FusedConv) -> FusedConv:
 def prepare_linear(linear: FoldedLinear) -> NativeLinear | None:
     weight, bias = linear.weight, linear.bias
     is_sound = weight.ndim == 2 and (bias is None or (bias.shape == weight.shape[:1] and bias.is_cpu))
-    has_bf16 = problem(Precision.BF16) is None
+    if not is_sound:
+        return None
+    has_bf16 = linear.precision is not Precision.FP32 and problem(Precision.BF16) is None
     dtype = torch.bfloat16 if linear.is_private and has_bf16 else linear.precision.dtype
-    if linear.stays_float:
+    if linear.stays_float and has_bf16:
         linear = replace(linear.to(torch.bfloat16), bias=bias, precision=Precision.BF16)
-        is_sound = is_sound and has_bf16
-    return NativeLinear(linear, dtype) if is_sound and _takes(linear.weight, linear.precision) else None
+    elif linear.precision is Precision.INT8 and (linear.stays_float or not _takes(weight, Precision.INT8)):
+        linear, dtype = replace(linear, precision=Precision.FP32), torch.float32
+    return NativeLinear(linear, dtype) if _takes(linear.weight, linear.precision) else None

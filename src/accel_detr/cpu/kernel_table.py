@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 from functools import cache
 
 from accel_detr.cpu import native
@@ -9,6 +10,7 @@ from accel_detr.cpu.native import fields
 
 # Like the library's own functions, these take whatever arguments they are given.
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64)
+_NARROW_COST = 1.25
 
 
 class KernelRow(ctypes.Structure):
@@ -36,12 +38,18 @@ def places_of(number_format: str) -> list[int]:
     return [place for place, row in enumerate(rows()) if row.format == number_format.encode()]
 
 
-def best(number_format: str, columns: int) -> int:
-    """Return the index of the format's row that wastes the fewest columns. Of equal ones, take the widest."""
-    return _best(native.library(), number_format, columns)
+def best(number_format: str, columns: int, takes_narrow: bool = True) -> int:
+    """Return the index of the format's row that wastes the least on these columns. Of equal ones, take the widest."""
+    return _best(native.library(), number_format, columns, takes_narrow)
 
 
 @cache
-def _best(library: ctypes.CDLL, number_format: str, columns: int) -> int:
-    widths = {place: rows()[place].tile_columns for place in places_of(number_format)}
-    return min(widths, key=lambda place: (-columns % widths[place], -widths[place]))
+def _best(library: ctypes.CDLL, number_format: str, columns: int, takes_narrow: bool) -> int:
+    def cost(place: int) -> tuple[float, int]:
+        width = rows()[place].tile_columns
+        padded = columns + -columns % width
+        if width < rows()[0].tile_columns:  # one vector wide, with a load for each multiply-add
+            return padded * _NARROW_COST if takes_narrow else math.inf, -width
+        return padded, -width
+
+    return min(places_of(number_format), key=cost)

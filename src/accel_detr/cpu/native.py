@@ -21,7 +21,7 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Threads(ctypes.Structure):
     """The fork-join function and the number of threads that a kernel runs on. Mirrors csrc/parallel.h."""
 
-    _fields_ = (("fork_join", ctypes.c_void_p), ("count", ctypes.c_int64))
+    _fields_ = (("fork_join", ctypes.c_void_p), ("count", ctypes.c_int64), ("team", ctypes.c_void_p))
 
 
 def threads() -> Threads:

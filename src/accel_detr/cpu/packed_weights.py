@@ -24,14 +24,20 @@ class Product:
 
 
 class Direct(Product):
-    def __init__(self, weights: Tensor, number_format: str, pixels_per_tap: int = 1) -> None:
+    def __init__(self, weights: Tensor, number_format: str, pixels_per_tap: int = 1, is_linear: bool = False) -> None:
         self.types = {"fp32": FLOATS[:1], "bf16": FLOATS[1:], "int8": FLOATS}[number_format]
-        self._kernel, self._row = bindings.CONVOLVE[number_format], kernel_table.best(number_format, len(weights))
+        self._kernel = (bindings.PACKED_LINEAR if is_linear else bindings.CONVOLVE)[number_format]
+        self._row = kernel_table.best(number_format, len(weights))
         self._gains = None
         if number_format == "int8":
             self._gains = _input_gains(weights.view(len(weights), -1, weights.shape[-1] // pixels_per_tap))
             weights = weights / self._gains.repeat(pixels_per_tap)
         self._panels = bindings.pack_taps(self.readable(weights), self._row)
+
+    def unpacked(self) -> Tensor:
+        """Return the [columns, taps * depth] matrix of fp32 panels, with the zero columns that fill the last one."""
+        width = kernel_table.rows()[self._row].tile_columns
+        return self._panels.view(torch.float32).view(len(self._panels), -1, width).mT.flatten(0, 1)
 
     def __call__(self, x: Tensor, *arguments: Any, centre: Tensor | None = None) -> None:
         """Convolve `x` with the weights. In int8, `centre` is first subtracted from each row of `x`."""
@@ -67,3 +73,13 @@ class Winograd(Product):
     def __call__(self, x: Tensor, *arguments: Any) -> None:
         spectra = bindings.winograd_spectra(self._weights, buffers.empty) if self._is_compact else self._weights
         bindings.convolve_winograd(x, spectra, *arguments)
+
+
+class Depthwise(Product):
+    """The weights of a convolution in which each channel has one filter of its own, in fp32."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self._taps = weights.flatten(1).T.float().contiguous()
+
+    def __call__(self, x: Tensor, *arguments: Any) -> None:
+        bindings.convolve_depthwise(x, self._taps, *arguments)

@@ -1,10 +1,11 @@
-"""Mirrors csrc/problems.h: what the dense kernels are asked to do."""
+"""Mirrors the structs of csrc/ in which the kernels are asked to do something."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,46 +27,101 @@ def _zeros(count: int) -> int:
     return ctypes.addressof(_zeros_by_count.get(count) or _zeros_by_count.setdefault(count, (ctypes.c_float * count)()))
 
 
+def pitch_of(tensor: Tensor) -> int | None:
+    """Return the distance between the rows of a [...,C] tensor, or None unless they are whole and evenly spaced."""
+    if tensor.is_contiguous():
+        return tensor.shape[-1]
+    *outer, (width, step) = zip(tensor.shape, tensor.stride(), strict=True)
+    outer = [(length, stride) for length, stride in outer if length > 1]
+    if not outer or (step != 1 and width > 1):
+        return None
+    is_even = all(stride == length * inner for (_, stride), (length, inner) in itertools.pairwise(outer))
+    return outer[-1][1] if is_even and outer[-1][1] >= width else None
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """Return a [...,C] tensor as the kernels can read it: itself, or a contiguous copy."""
+    return tensor.contiguous() if pitch_of(tensor) is None else tensor
+
+
+class Operand(NamedTuple):
+    #: Where the tensor's address lies in the problem.
+    field: int
+    tensor: Tensor
+    is_written: bool
+
+
 class Numbers(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("is_bf16", ctypes.c_int64))
+    _fields_ = (("data", ctypes.c_void_p), *fields(ctypes.c_int64, "is_bf16 pitch"))
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Numbers":
-        return cls(tensor.data_ptr(), tensor.dtype == torch.bfloat16)
+        return cls(tensor.data_ptr(), tensor.dtype == torch.bfloat16, pitch_of(tensor))
 
 
-class Convolution(ctypes.Structure):
+class Heads(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), *fields(ctypes.c_int64, "batch_stride head_stride row_stride"))
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Heads":
+        return cls(tensor.data_ptr(), *tensor.stride()[:3])
+
+
+class Problem(ctypes.Structure):
+    """A kernel's struct. It keeps the tensors that it points to alive, and lists them for a graph."""
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        return []
+
+    def reads(self, **tensors: Tensor | None) -> None:
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                self._point(name, tensor, is_written=False)
+
+    def writes(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            self._point(name, tensor, is_written=True)
+
+    def _point(self, name: str, tensor: Tensor, is_written: bool) -> None:
+        kind, offset = _field(type(self), name)
+        setattr(self, name, tensor.data_ptr() if kind is ctypes.c_void_p else kind.of(tensor))
+        self.operands.append(Operand(offset, tensor, is_written))
+
+
+@cache
+def _field(struct: Any, name: str) -> tuple[Any, int]:
+    return dict(struct._fields_)[name], getattr(struct, name).offset
+
+
+class Convolution(Problem):
     _fields_ = (
         *fields(ctypes.c_int64, "batch height width channels out_height out_width out_channels"),
-        *fields(ctypes.c_int64, f"{' '.join(WINDOW)} activation"),
+        *fields(ctypes.c_int64, f"{' '.join(WINDOW)} activation adds_last"),
+        *fields(ctypes.c_float, "scale shift"),
         *fields(Numbers, "input residual output"),
         *fields(ctypes.c_void_p, "weights bias gains centre zeros"),
     )
 
     @classmethod
     def of(
-        cls,
-        x: Tensor,
-        output: Tensor,
-        window: Sequence[int],
-        activation: int = 0,
-        residual: Tensor | None = None,
-        **operands: Tensor | None,
+        cls, x: Tensor, output: Tensor, window: Sequence[int], epilogue: Sequence[float] = (0, 0, 1, 0)
     ) -> "Convolution":
-        """Describe a convolution of these tensors. `x` and `output` are [B,H,W,C], or for a linear layer [...,C]."""
-        problem = cls.from_buffer_copy(_sizes(x.shape, output.shape, tuple(window), activation))
-        problem.input, problem.output = Numbers.of(x), Numbers.of(output)
-        if residual is not None:
-            problem.residual = Numbers.of(residual)
-        for name, tensor in operands.items():
-            if tensor is not None:
-                setattr(problem, name, tensor.data_ptr())
+        """Describe a convolution of `x` to `output`, which are [B,H,W,C], or for a linear layer [...,C].
+
+        `epilogue` has the activation's code, `adds_last`, the scale and the shift.
+        """
+        problem = cls.from_buffer_copy(_sizes(x.shape, output.shape, tuple(window), tuple(epilogue)))
+        problem.reads(input=x)
+        problem.writes(output=output)
         return problem
 
 
 @lru_cache(maxsize=1024)
-def _sizes(x: Sequence[int], output: Sequence[int], window: Sequence[int], activation: int) -> Convolution:
-    problem = Convolution(activation=activation, **dict(zip(WINDOW, window, strict=True)))
+def _sizes(x: Sequence[int], output: Sequence[int], window: Sequence[int], epilogue: Sequence[float]) -> Convolution:
+    activation, adds_last, scale, shift = epilogue
+    problem = Convolution(**dict(zip(WINDOW, window, strict=True)))
+    problem.activation, problem.adds_last, problem.scale, problem.shift = int(activation), int(adds_last), scale, shift
     x, output = (shape if len(shape) == 4 else (1, 1, math.prod(shape[:-1]), shape[-1]) for shape in (x, output))
     problem.batch, problem.height, problem.width, problem.channels = x
     _, problem.out_height, problem.out_width, problem.out_channels = output
@@ -73,11 +129,7 @@ def _sizes(x: Sequence[int], output: Sequence[int], window: Sequence[int], activ
     return problem
 
 
-class Heads(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), *fields(ctypes.c_int64, "batch_stride head_stride row_stride"))
-
-
-class Attention(ctypes.Structure):
+class Attention(Problem):
     _fields_ = (
         *fields(ctypes.c_int64, "batch heads queries keys depth width"),
         *fields(Heads, "query key value mask"),
@@ -85,8 +137,60 @@ class Attention(ctypes.Structure):
         ("scale", ctypes.c_float),
     )
 
-    def __init__(self, output: Tensor, scale: float, **inputs: Any) -> None:
-        heads = {name: Heads(t.data_ptr(), *t.stride()[:3]) for name, t in inputs.items() if t is not None}
-        super().__init__(output=output.data_ptr(), scale=scale, **heads)
-        self.batch, self.queries, self.heads, self.width = output.shape
-        self.keys, self.depth = inputs["key"].shape[2:]
+
+class Norm(Problem):
+    _fields_ = (
+        *fields(ctypes.c_int64, "rows width"),
+        *fields(Numbers, "input residual gates output"),
+        *fields(ctypes.c_void_p, "gain shift"),
+        *fields(ctypes.c_float, "eps limit"),
+    )
+
+
+class Centring(Problem):
+    _fields_ = (
+        *fields(ctypes.c_int64, "tokens depth columns"),
+        ("input", Numbers),
+        *fields(ctypes.c_void_p, "weights bias centre result"),
+    )
+
+
+class Image(Problem):
+    _fields_ = (
+        *fields(ctypes.c_int64, "batch channels height width left right"),
+        *fields(ctypes.c_int64, "image_stride channel_stride row_stride pixel_stride"),
+        ("input", ctypes.c_void_p),
+        ("output", Numbers),
+    )
+
+
+class Rows(Problem):
+    _fields_ = (
+        *fields(ctypes.c_int64, "rows width kept"),
+        *fields(Numbers, "input output"),
+        ("indices", ctypes.c_void_p),
+    )
+
+    @classmethod
+    def of(cls, x: Tensor, output: Tensor) -> "Rows":
+        problem = cls(x.numel() // x.shape[-1], x.shape[-1], output.shape[-1])
+        problem.reads(input=x)
+        problem.writes(output=output)
+        return problem
+
+
+class Picking(Problem):
+    _fields_ = (
+        *fields(ctypes.c_int64, "batch kept row_bytes image_stride row_stride"),
+        *fields(ctypes.c_void_p, "input indices output"),
+    )
+
+
+class Placement(Problem):
+    _fields_ = (
+        *fields(ctypes.c_int64, "rows heads points reference_size reference_pitch"),
+        *fields(ctypes.c_void_p, "reference_of pixel_steps references spread"),
+        *fields(Numbers, "offsets scores"),
+        *fields(ctypes.c_void_p, "locations weights"),
+        ("scale", ctypes.c_float),
+    )

@@ -54,7 +54,7 @@ class Run:
     on_record: OnRecord | None
     #: The rows of a run without an output, if a saver needs them at the end.
     _kept_records: list[dict[str, Any]] = field(default_factory=list)
-    #: What has ended the last stream.
+    #: The signal that stopped a live stream.
     _interruption: KeyboardInterrupt | None = None
 
     def do(self) -> None:
@@ -190,7 +190,7 @@ class Run:
                 raise
             self._interruption = interruption  # which is how a stream is ended
 
-        # Either marks the video as done, and so must wait until its file is saved.
+        # An error row and `end_video` both mark the video as done, and so must wait until its file is saved.
         if fault is not None:
             self._show(self._add(video, fault.to_json(), stamp), bar)
         elif not video.is_live:

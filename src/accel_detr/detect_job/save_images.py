@@ -35,7 +35,7 @@ class ImageSaver(Saver):
         return self.target / "pictures"
 
     def _without_own(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
-        return self._without_made(outputs, sources, self._path_for)
+        return self._without_annotated_copies(outputs, sources, self._path_for)
 
     def _path_for(self, source: Source, frame: int | None = None) -> Path:
         return self.target / (with_frame(self._mirror.stem_for(source), frame) + ANNOTATED_SUFFIX)

@@ -50,7 +50,7 @@ class VideoSaver(Saver):
 
     def _without_own(self, outputs: Outputs, sources: list[Source]) -> list[Source]:
         if not self._is_file:
-            return self._without_made(outputs, sources, self._path_for)
+            return self._without_annotated_copies(outputs, sources, self._path_for)
         return super()._without_own(outputs, sources) if outputs.resume else sources
 
     def _path_for(self, source: Source) -> Path:

@@ -1,4 +1,4 @@
-"""What all that `detect` saves beside its rows has in common: locks, ownership, scratch files and resuming."""
+"""The base class of `detect`'s savers: locks, ownership, scratch files and resuming."""
 
 import contextlib
 import os
@@ -24,7 +24,8 @@ Records = Callable[[], Iterable[dict[str, Any]]]
 class Saver:
     """The base class for saving one kind of file beside a run's rows.
 
-    The first process calls the methods down to `clean` before the model is loaded, and `close` at the end. Under
+    The first process calls `check_request`, `claim`, `check` and `clean` before the model is loaded, and `close` at
+    the end. Under
     torchrun, the others get a pickled copy. All call `begin`, and then `save` from several threads.
     """
 
@@ -69,7 +70,7 @@ class Saver:
         yield
 
     def save(self, source: Source, result: Detections) -> None:
-        """Save the files for one result, which may be an error. An `InputError` costs that result alone."""
+        """Save the files for one result, which may be an error. An `InputError` fails only that result."""
 
     def close(self, outputs: Outputs, records: Records) -> None:
         """Finish, once all rows are written."""
@@ -89,7 +90,7 @@ class Saver:
             return sources
         return [source for source in sources if not Path(source.identity).is_relative_to(target)]
 
-    def _without_made(
+    def _without_annotated_copies(
         self, outputs: Outputs, sources: list[Source], path_for: Callable[[Source], Path]
     ) -> list[Source]:
         """Return the sources without those that are made from the others, which a shell's glob takes in."""

@@ -19,6 +19,7 @@ from accel_detr.checkpoints.finding import find_checkpoint
 from accel_detr.checkpoints.names import full_name
 from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.readout import PROMPTED, Readout, detector_family
+from accel_detr.common.cores import available_cores
 from accel_detr.common.validation import whole_number
 from accel_detr.detection.classes import Classes, label_ids_of, phrases_of
 from accel_detr.detection.devices import Device, move_optimized, move_to
@@ -34,7 +35,7 @@ from accel_detr.media.source import Source, told_apart
 from accel_detr.media.urls import UrlOptions
 from accel_detr.models.rewrite import find_detector
 from accel_detr.models.root import Root
-from accel_detr.runs.parallel import available_cores, map_in_started_batches
+from accel_detr.runs.parallel import map_in_started_batches
 
 
 class CallOptions(TypedDict, total=False):
@@ -112,18 +113,23 @@ class Detector:
         self.tile = whole_number("tile", tile)
         self.model = find_detector(model)[0]
         self._prompted = PROMPTED.get(detector_family(self.model).scoring)
+        self.processor = processor
         self._tokenizer = getattr(processor, "tokenizer", None)
         if self._prompted and self._tokenizer is None:
             raise InputError(f"{type(self.model).__name__} needs a processor with a tokenizer. Use AutoProcessor.")
         if not isinstance(find_detector(model)[0], Root):
-            optimize(model, move_to(device, model))
+            backend = move_to(device, model)
+            is_on_host = registry.select(backend, self.model.device).backend.replays_on_host
+            optimize(model, backend, graphs=None if is_on_host else False)
         elif device is not None:
             move_optimized(device, model, self._runner.runtime)
         model.eval()
 
         on_cpu = self.model.device.type == "cpu"
         if buckets is None:
-            buckets = not on_cpu or self._runner.runtime.graphs or self._runner.runtime.compile
+            runtime = self._runner.runtime
+            has_costly_graphs = runtime.graphs and not runtime.backend.replays_on_host
+            buckets = not on_cpu or has_costly_graphs or runtime.compile
         settings = Preprocessing.of(processor, self.model.config).with_decoding(
             max_pixels=max_pixels, levels=checked_levels(levels), is_fast=fast_decode, bgr=bgr
         )
@@ -175,7 +181,13 @@ class Detector:
         vars(self).update(state)
         if "model" in state:  # pickled by 0.1.0 or before
             self.model = vars(self).pop("model")
-            for name, default in (("tile", None), ("keep_images", None), ("keep_query", False), ("insecure", False)):
+            for name, default in (
+                ("processor", None),
+                ("tile", None),
+                ("keep_images", None),
+                ("keep_query", False),
+                ("insecure", False),
+            ):
                 vars(self).setdefault(name, default)
 
     @property
@@ -345,7 +357,7 @@ class Detector:
         Each layer's weights are packed as they are reached, since a kept copy would never be used.
         """
         runtime = self.model._runtime
-        runs_once = self.tile is None and not (self._prompted or runtime.graphs or runtime.compile)
+        runs_once = self.tile is None and not (self._prompted or runtime.compile)
         runtime.keeps_weights = not (runs_once and self.model.device.type == "cpu" and not runtime.cache.values())
         try:
             yield

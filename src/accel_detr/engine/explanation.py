@@ -37,6 +37,8 @@ class Explanation:
     kernels: str | None = None
     #: Why the latest call was not replayed from a graph.
     no_graph: str | None = None
+    #: The operators that the latest graph on a CPU leaves to torch, and how often it calls each.
+    torch_calls: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         title = f"{self.model} ({self.family}) on {self.device}"
@@ -45,6 +47,9 @@ class Explanation:
         sections = {
             "backend": [f"{self.backend} ({self.backend_reason})"],
             "mode": [self.mode + (f" ({self.graphs} held, {self.replays} replays)" if self.graphs else "")],
+            "torch calls": [", ".join(f"{name} ({n})" for name, n in self.torch_calls.items())]
+            if self.torch_calls
+            else [],
             "no graph": [self.no_graph] if self.no_graph else [],
             "precision": [self.precision],
             "kernels": [self.kernels] if self.kernels else [],

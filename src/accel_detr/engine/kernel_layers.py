@@ -1,15 +1,18 @@
 """Linear layers, norms and pooling, which run on a backend's dense kernels in inference."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from accel_detr.backend import Backend
+from accel_detr.backend import Backend, FusedConv
+from accel_detr.common.autocast import compute_dtype, without_autocast
 from accel_detr.common.precision import Precision
 from accel_detr.common.tensors import is_plain_parameter
-from accel_detr.engine import gate
+from accel_detr.engine import call_state, gate
+from accel_detr.engine.fusion import folding
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.overrides import Override
 from accel_detr.reference.convolution import Activation
@@ -23,22 +26,31 @@ def prepared_linear(
     dtype: torch.dtype,
     activation: Activation | None = None,
     is_private: bool = False,
+    gain: Tensor | None = None,
+    may_pack: bool = True,
 ) -> Callable[[Tensor], Tensor]:
     """Return one product for linear layers or 1x1 convolutions that read the same input, with their results joined.
 
-    The weights are read now, and cast to `dtype`. `is_private` is passed to `FoldedLinear`.
+    The weights are read now, multiplied by each output's `gain`, and cast to `dtype`. `is_private` is passed to
+    `FoldedLinear`. Without `may_pack`, the backend makes no copy of fp32 weights.
     """
     weights = [layer.weight.detach().flatten(1) for layer in layers]
     biases = [
         weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
         for layer, weight in zip(layers, weights, strict=True)
     ]
-    weight, bias = _joined(weights).to(dtype), _joined(biases).to(dtype)
+    weight, bias = _joined(weights), _joined(biases)
+    if gain is not None:
+        weight, bias = weight * gain.detach()[:, None], bias * gain.detach()
+    weight, bias = weight.to(dtype), bias.to(dtype)
+
     stays_float = precision is Precision.INT8 and isinstance(layers[0], FloatLinear)
-    prepared = backend.prepare_linear(FoldedLinear(weight, bias, activation, precision, is_private, stays_float))
+    reads_in_place = precision is Precision.FP32 and (isinstance(layers[0], Float32Linear) or not may_pack)
+    folded = FoldedLinear(weight, bias, activation, precision, is_private, stays_float)
+    prepared = None if reads_in_place else backend.prepare_linear(folded)
     if prepared is None:
         return lambda x: backend.linear(x.to(dtype), weight, bias, activation)
-    if precision is Precision.INT8:  # it reads any float type
+    if precision is Precision.INT8 or getattr(prepared, "casts_input", False):
         return prepared
     return lambda x: prepared(x.to(dtype))
 
@@ -49,13 +61,14 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 class Linear(Override):
     summary = "linear layers, with gradients off"
+    _packs_float32: ClassVar[bool] = True
 
     weight: Tensor
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
         backend, precision = self._runtime.backend, self._precision(input.device)
-        if precision is Precision.FP32 or not self._may_be_prepared():
+        if not self._may_be_prepared(precision, input):
             return backend.linear(input, self.weight, self.bias)
         cache = self._runtime.cache
         return cache.get(self, precision, lambda: prepared_linear(backend, [self], precision, precision.dtype))(input)
@@ -63,7 +76,11 @@ class Linear(Override):
     def _precision(self, device: torch.device) -> Precision:
         return self._runtime.precision.in_effect(device)
 
-    def _may_be_prepared(self) -> bool:
+    def _may_be_prepared(self, precision: Precision, x: Tensor) -> bool:
+        if precision is Precision.FP32 and not (self._packs_float32 and self._runtime.keeps_weights):
+            return False
+        if precision is Precision.FP32 and x.dtype != torch.float32:  # torch refuses it, in its own words
+            return False
         is_plain = is_plain_parameter(self.weight) and self.weight.dtype == torch.float32
         return is_plain and gate.allows(FastPath.PREPARED, self)
 
@@ -73,10 +90,40 @@ class FloatLinear(Linear):
 
 
 class Float32Linear(FloatLinear):
-    """A linear layer of an int8 model that stays in fp32, as those of its heads do."""
+    """A linear layer that stays in fp32, as those of the heads do.
+
+    Its weights are read where they lie, since people edit single classes' rows through `.data`.
+    """
+
+    _packs_float32 = False
 
     def _precision(self, device: torch.device) -> Precision:
         return Precision.FP32.in_effect(device)
+
+
+class PatchEmbedding(Override):
+    """A vision transformer's first convolution. Its module reshapes the result, so no fused plan covers it."""
+
+    summary = "patch embeddings"
+
+    weight: Tensor
+
+    @classmethod
+    def _fits(cls, module: Any) -> bool:
+        return folding.is_conv(module) and module.kernel_size == module.stride != (1, 1) and module.in_channels <= 4
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_usual = type(input) is Tensor and input.ndim == 4 and input.numel() > 0 and input.dtype == self.weight.dtype
+        if not (is_usual and gate.allows(FastPath.PREPARED, self)) or call_state.current.is_observed:
+            return super().forward(input)
+        runtime, precision = self._runtime, self._runtime.precision.in_effect(input.device)
+
+        def fuse() -> FusedConv:
+            dtype = compute_dtype(input.device, self.weight.dtype)
+            with without_autocast(input.device):
+                return runtime.backend.fuse_conv(replace(folding.fold(self, None), precision=precision).to(dtype))
+
+        return runtime.cache.get(self, precision, fuse)(input)
 
 
 class MaxPool(Override):

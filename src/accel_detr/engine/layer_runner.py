@@ -6,6 +6,7 @@ fuse sums into norms. It is for modules whose every part is stock and unwatched.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -64,14 +65,17 @@ class LayerRunner:
 
     def __init__(self, runtime: Runtime, precision: Precision, device: torch.device, stored: torch.dtype) -> None:
         self.backend, self._precision, self._device = runtime.backend, precision, device
+        self._keeps_weights = runtime.keeps_weights
         is_half = precision.dtype != torch.float32 and stored != torch.float64
         #: The type of products.
         self.dtype = precision.dtype if is_half else stored
-        #: The runner for heads, which run in the type of their weights, with autocast off.
-        self.exact: LayerRunner = self
-        if precision is not Precision.FP32:
-            self.exact = LayerRunner(runtime, Precision.FP32, device, stored)
+        self._in_float32 = None if precision is Precision.FP32 else LayerRunner(runtime, Precision.FP32, device, stored)
         self._derived: dict[Hashable, Any] = {}
+
+    @property
+    def exact(self) -> "LayerRunner":
+        """Return the runner for heads, which run in the type of their weights, with autocast off."""
+        return self._in_float32 or self  # as an attribute, `self` would keep the packed weights until a collection
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return `make()`, cached by `key`. `make` may read only the module's weights."""
@@ -119,6 +123,16 @@ class LayerRunner:
         product = self.derived((layer, activation, is_private), lambda: self._prepare([layer], activation, is_private))
         return product(x)
 
+    def add_linear(self, residual: Tensor, x: Tensor, layer: Any, gain: Tensor) -> Tensor:
+        """Return `residual + gain * layer(x)`, in the residual's type or a wider one."""
+        # A layer scale can be as small as 1e-5, and would take weights in fp16 below its range.
+        if stock_class(layer) is not nn.Linear or self.dtype == torch.float16 or not self.backend.has_dense_kernels():
+            y = self.linear(x, layer)
+            with without_autocast(x.device):  # which would copy `y` to fp32 first
+                return torch.addcmul(residual, y, gain)
+        product = self.derived((layer, "scaled"), lambda: self._prepare([layer], None, False, gain))
+        return self.backend.add_linear(residual, product, x)
+
     def linears(self, x: Tensor, *layers: Any, is_private: bool = False) -> Sequence[Tensor]:
         """Return each layer's result for `x`, from one joined matrix product where that pays."""
         if len(layers) == 1 or not self.derived(layers, lambda: self._may_join(layers)):
@@ -126,18 +140,28 @@ class LayerRunner:
         joined = self.derived((layers, is_private), lambda: self._prepare(layers, None, is_private))(x)
         return joined.split([layer.weight.shape[0] for layer in layers], -1)
 
-    def _may_join(self, layers: Sequence[Any]) -> bool:
-        """Tell whether the layers may run as one matrix product.
+    def parts_of(self, layer: Any, count: int) -> list[_Step]:
+        """Return a float product, without the bias, for each of `count` equal parts of a linear layer's outputs."""
+        precision = Precision.of(self.dtype)
 
-        In fp32, dense kernels read the weights in place, and a joined copy would only cost memory.
-        """
-        if self.backend.has_dense_kernels() and self._precision is Precision.FP32:
+        def prepare() -> list[_Step]:
+            parts = [SimpleNamespace(weight=weight, bias=None) for weight in layer.weight.chunk(count)]
+            return [prepared_linear(self.backend, [part], precision, self.dtype) for part in parts]
+
+        return self.derived((layer, count), prepare)
+
+    def _may_join(self, layers: Sequence[Any]) -> bool:
+        """Tell whether the layers may run as one matrix product, from a joined copy of their weights."""
+        if self._precision is Precision.FP32 and not self._keeps_weights:
             return False
         return all(stock_class(layer) is nn.Linear and not isinstance(layer, FloatLinear) for layer in layers)
 
-    def _prepare(self, layers: Sequence[Any], activation: Activation | None, is_private: bool) -> _Step:
+    def _prepare(
+        self, layers: Sequence[Any], activation: Activation | None, is_private: bool, gain: Tensor | None = None
+    ) -> _Step:
         if stock_class(layers[0]) in (nn.Linear, nn.Conv2d):
-            return prepared_linear(self.backend, layers, self._precision, self.dtype, activation, is_private)
+            options = activation, is_private, gain, self._keeps_weights
+            return prepared_linear(self.backend, layers, self._precision, self.dtype, *options)
         activate = ACTIVATIONS[activation] if activation else lambda y: y
         return lambda x: activate(self.call(layers[0], x.to(self.dtype)))
 

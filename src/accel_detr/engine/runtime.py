@@ -28,6 +28,8 @@ class Runtime:
     backend_reason: str
     precision: Precision = Precision.FP32
     graphs: bool = False
+    #: False if graphs are on only because they work here.
+    asked_for_graphs: bool = False
     compile: bool = False
     #: Option -> why it was not applied.
     declined: dict[str, str] = field(default_factory=dict)
@@ -55,7 +57,7 @@ class Runtime:
     def options(self) -> Options:
         """Return the options that give a model the same settings as are in effect."""
         graphs: bool | None = False
-        if self.records_steps:
+        if self.graphs and self.asked_for_graphs:
             graphs = True
         elif self.graphs:
             graphs = None
@@ -68,7 +70,7 @@ class Runtime:
     def notice_failed_capture(self, reason: str) -> None:
         """Record a failed capture. Only the first gives a notice, since the cause may be the same for every shape."""
         reason += ". Other shapes can still get one"
-        if "graphs" in self.declined:
+        if "graphs" in self.declined or (self.backend.replays_on_host and not self.asked_for_graphs):
             self.declined["graphs"] = reason
         else:
             self.decline("graphs", reason)

@@ -33,7 +33,8 @@ def constant(
         return make()
     value = runtime.cache.by_shape.get(full_key)
     if value is None:
-        value = make()
+        with runtime.backend.outside_graph():
+            value = make()
         runtime.backend.publish(device)
         runtime.cache.by_shape.put(full_key, value)
     if held is not None:

@@ -90,6 +90,10 @@ class WeightCache:
                 self._samples = DeviceSamples(model, backend)
             return self._samples
 
+    def has(self, module: nn.Module) -> bool:
+        """Tell whether anything is kept for the module."""
+        return module in self._entries
+
     def values(self) -> list[Any]:
         with self._lock():
             return [value for entry in self._entries.values() for value in entry.variants.values()]

@@ -96,7 +96,7 @@ class Writer:
         from accel_detr.exporting.check import model_inputs
 
         family = family_of(self.traced.model.config)
-        masked = family.takes_mask and not self.end_to_end
+        masked = family.ignores_padding and not self.end_to_end
         if settings.sizing.frame:
             masked = family.reads_mask
         inputs = model_inputs(settings, 2, canvas, masked)

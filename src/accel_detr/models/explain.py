@@ -28,6 +28,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
     parts: list[Any] = [*(m for m in detector.modules() if isinstance(m, Override)), detector._criterion()]
     modes = [name for name, enabled in (("graphs", runtime.graphs), ("compiled", runtime.compile)) if enabled]
     graphs = [value for value in (*runtime.cache.values(), runtime.steps) if isinstance(value, GraphCache)]
+    replays = [replay for cache in graphs for replay in cache.replays_held()]
     return Explanation(
         *identity,
         backend=runtime.backend.name,
@@ -43,6 +44,7 @@ def describe(detector: nn.Module, family: Family) -> Explanation:
         limitations=[*runtime.backend.limitations(), *filter(None, [runtime.kernel_problem])],
         guarantees=dict(family.guarantees),
         obstacle=runtime.obstacle,
+        torch_calls=dict(getattr(replays[0], "torch_calls", {})) if replays else {},
         no_graph=runtime.graph_obstacle,
         kernels=runtime.backend.kernels_for(runtime.precision) if weight.dtype == torch.float32 else None,
     )
@@ -52,7 +54,7 @@ def _not_replaced(detector: Root, census: fusion.Census) -> dict[str, str]:
     parts = {}
     if census.fused < census.convolutions:
         parts[f"{census.convolutions - census.fused} of {census.convolutions} convolutions"] = (
-            "not a plain Conv2d inside a block of layer calls and additions, or hooked"
+            "not a plain Conv2d inside a block of layer calls, additions and concatenations, or hooked"
         )
     stock_attention = Counter(type(layer).__name__ for layer in _stock_attention(detector))
     parts |= {

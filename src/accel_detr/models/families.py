@@ -49,7 +49,7 @@ class Scoring(str, Enum):
     PHRASES_WITH_NMS = "phrases with NMS"
 
 
-def _any_side(config: Any) -> int:
+def _no_multiple(config: Any) -> int:
     return 1
 
 
@@ -82,13 +82,13 @@ class Family:
     #: Height and width for benchmarks.
     usual_size: tuple[int, int] = (800, 1066)
     #: Which of `GUARANTEES` do not hold. The tests measure each of them for every family.
-    lacks: tuple[str, ...] = ()
+    unmet_guarantees: tuple[str, ...] = ()
     #: Whether the model ignores padding, given a mask.
-    takes_mask: bool = False
+    ignores_padding: bool = False
     #: Whether it reads a mask at all. The RT-DETR line takes one and ignores it.
     reads_mask: bool = True
     #: Returns what the sides of an image must divide by, for a config.
-    side_multiple: Callable[[Any], int] = _any_side
+    side_multiple: Callable[[Any], int] = _no_multiple
     scoring: Scoring = Scoring.TOP_QUERIES
     #: The ends of the paths of modules that stay in fp32 in an int8 model, besides the heads.
     float32_in_int8: tuple[str, ...] = ()
@@ -110,7 +110,7 @@ class Family:
 
     @property
     def guarantees(self) -> dict[str, bool]:
-        return {text: name not in self.lacks for name, text in GUARANTEES.items()}
+        return {text: name not in self.unmet_guarantees for name, text in GUARANTEES.items()}
 
     @property
     def deformable(self) -> bool:
@@ -184,7 +184,7 @@ FAMILIES = {
         _DETR_LINE | _ENCODER_LAYER | {"Model": DetrForward},
         _DETR_HEADS,
         CrossEntropyCriterion,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.SOFTMAX,
         auxiliary_flag_changes_forward=True,
@@ -195,7 +195,7 @@ FAMILIES = {
         _DETR_LINE | {"EncoderLayer": TableEncoderLayer},
         _DETR_HEADS,
         CrossEntropyCriterion,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.SOFTMAX,
         auxiliary_flag_changes_forward=True,
@@ -212,7 +212,7 @@ FAMILIES = {
         },
         (*_DETR_HEADS, "ref_point_head"),
         FocalCriterion,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.TOP_100,
         auxiliary_flag_changes_forward=True,
@@ -224,7 +224,7 @@ FAMILIES = {
         | {"Attention": attention.DabAttention, "DecoderLayerSelfAttention": attention.DabSelfAttentionBlock},
         ("class_embed", "bbox_predictor", "bbox_embed", "ref_anchor_head"),
         FocalCriterion,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.TOP_100,
     ),
@@ -245,7 +245,7 @@ FAMILIES = {
         ("class_embed", "bbox_embed", "reference_points"),
         FocalCriterion,
         proposes_by_first_score=True,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.TOP_100,
     ),
@@ -287,6 +287,8 @@ FAMILIES = {
             **_ENCODER_LAYER,
             "Model": Deimv2Forward,
             **dict.fromkeys(["DINOv3ViTRopePositionEmbedding", "DINOv3ViTRotaryEmbedding"], vit.RotaryPositions),
+            "DINOv3ViTLayer": vit.Dinov3Layer,
+            "DINOv3ViTAttention": attention.InterfaceAttention,
             "SinePositionEmbedding": positions.UncachedGridPositions,
             "ConvEncoder": backbone.KeepsNaN,
             "SelfAttention": attention.InterfaceAttention,
@@ -305,7 +307,7 @@ FAMILIES = {
         _GROUNDING_DINO,
         _GROUNDING_DINO_HEADS,
         PhraseCriterion,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.PHRASES,
         inputs="prompt",
@@ -316,7 +318,7 @@ FAMILIES = {
         _GROUNDING_DINO,
         _GROUNDING_DINO_HEADS,
         PhraseCriterion,
-        takes_mask=True,
+        ignores_padding=True,
         frozen_parameters=_FIRST_LAYERS,
         scoring=Scoring.PHRASES,
         inputs="prompt",
@@ -354,7 +356,7 @@ FAMILIES = {
         "OmDetTurbo",
         _DEFORMABLE | {"Decoder": OmDetDecoder},
         ("encoder_bbox_head", "decoder_bbox_head", "query_position_head"),
-        lacks=("no_reads", "no_uploads", "one_graph"),
+        unmet_guarantees=("no_reads", "no_uploads", "one_graph"),
         scoring=Scoring.PHRASES_WITH_NMS,
         inputs="classes and task",
         reads_mask=False,
@@ -383,7 +385,7 @@ FAMILIES = {
             "ImagePreprocessor": perceiver.PerceiverPreprocessor,
         },
         task="ForImageClassificationLearned",
-        lacks=() if _V4 else ("no_reads",),
+        unmet_guarantees=() if _V4 else ("no_reads",),
         usual_size=(224, 224),
         inputs="pixels",
         config_completions={"image_size": 224},

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedModel
 
-from accel_detr.common.precision import Precision
 from accel_detr.engine import fusion, kernel_layers, mixed_precision
 from accel_detr.engine.mixed_precision import Float32Head
 from accel_detr.engine.overrides import Override, add, install, stock_class
@@ -85,11 +84,13 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
 
 
 def _add_kernel_layers(detector: nn.Module, family: Family, runtime: Runtime) -> None:
-    float_layers = int8_policy.float_layers(detector, family) if runtime.precision is Precision.INT8 else {}
+    float_layers = int8_policy.float_layers(detector, family, runtime.precision)
     for module in detector.modules():
         override = kernel_layers.OVERRIDES.get(stock_class(module))
         if override is kernel_layers.Linear:
             override = float_layers.get(module, kernel_layers.Linear)
+        elif kernel_layers.PatchEmbedding._fits(module):
+            override = kernel_layers.PatchEmbedding
         elif isinstance(module, Float32Head) and blocks.is_layer_list(module):
             override = PredictionHead
         if override is not None:

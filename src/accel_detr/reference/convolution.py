@@ -37,16 +37,16 @@ class FoldedConv:
             y = y + residual
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
-    def output_shape(self, x: Tensor) -> tuple[int, ...]:
+    def output_shape(self, x: Tensor, extra_padding: tuple[int, int] = (0, 0)) -> tuple[int, ...]:
         """Return the output's shape.
 
         Also check the input, since the errors of fused kernels do not say what is wrong.
         """
         outputs, inputs, *kernel = self.weight.shape
         sides = [
-            (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
-            for side, pad, gap, taps, step in zip(
-                x.shape[2:], self.padding, self.dilation, kernel, self.stride, strict=True
+            (side + extra + 2 * pad - gap * (taps - 1) - 1) // step + 1
+            for side, extra, pad, gap, taps, step in zip(
+                x.shape[2:], extra_padding, self.padding, self.dilation, kernel, self.stride, strict=True
             )
         ]
         if x.shape[1] != inputs * self.groups or min(sides) < 1:
@@ -62,6 +62,11 @@ class FoldedConv:
     def scaled(self, gain: Tensor | None) -> "FoldedConv":
         """Return this convolution with each filter times its gain, and the same bias."""
         return self if gain is None else replace(self, weight=self.weight * gain[:, None, None, None])
+
+    def after(self, scale: Tensor, shift: Tensor) -> "FoldedConv":
+        """Return this convolution of `x * scale + shift`, for two single numbers. It must have no padding."""
+        bias = self.bias + shift * self.weight.sum((1, 2, 3))
+        return replace(self, weight=self.weight * scale, bias=bias, has_bias=True)
 
     def plus(self, smaller: "FoldedConv") -> "FoldedConv":
         """Return one convolution for the sum of two branches whose kernels are centred on the same input pixels."""

@@ -24,7 +24,10 @@ class Collator:
 
     def __init__(self, model: Any, multiple: int = 128, buckets: Sequence[int] = BUCKETS, prompt: Any = None) -> None:
         detector, family = find_detector(model)
-        self._takes_mask, self._classes = family.takes_mask, (family.criterion or Criterion).classes_of(detector.config)
+        self._takes_mask, self._classes = (
+            family.ignores_padding,
+            (family.criterion or Criterion).classes_of(detector.config),
+        )
         self._prompt = None if prompt is None else torch.as_tensor(prompt).view(1, -1)
         self._multiple, self._buckets = multiple, buckets
 

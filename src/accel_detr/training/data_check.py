@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from accel_detr.common.cores import available_cores
 from accel_detr.common.text import one_plain_line
 from accel_detr.errors import InputError
 from accel_detr.labels.builder import EmptySplitError, Part
 from accel_detr.labels.class_names import ids_named
 from accel_detr.labels.dataset import Annotation, LabelledImage, LabelledSet
 from accel_detr.labels.joining import joined
-from accel_detr.runs.parallel import available_cores, map_in_threads
+from accel_detr.runs.parallel import map_in_threads
 from accel_detr.training.holding_out import Look, held_out_by_seed, hold_out, look_at
 
 _HELD_OUT = "No validation set was found, so about a tenth of the images was held out."

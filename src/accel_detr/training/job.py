@@ -56,10 +56,10 @@ def train(
 
     conventions = ranks.from_first(lambda: folder.conventions(folder.latest() if resume else None))
     reading = Reading(
-        settings.crowds, settings.box_format, settings.format, settings.boxes_on, conventions.reads_labels_as_released
+        settings.crowds, settings.box_format, settings.format, settings.boxes_on, conventions.reads_labels_as_0_1_0
     )
     splits = _splits(data, reading, annotations, images, val_annotations, val_images)
-    request = Request(model_name, splits, _renames(classes), settings, names_rate="lr" in options)
+    request = Request(model_name, splits, _renames(classes), settings, lr_was_given="lr" in options)
 
     with contextlib.ExitStack() as stack:
         ranks.from_first(lambda: folder.check_free(resume))  # before the lock makes the folder

@@ -19,7 +19,7 @@ from accel_detr.checkpoints.preprocessing import Preprocessing
 from accel_detr.checkpoints.trainable import choose_parameters, switch_dropout_off
 from accel_detr.common.text import printable
 from accel_detr.detection.detector import Detector
-from accel_detr.errors import InputError
+from accel_detr.errors import InputError, Notice
 from accel_detr.evaluation.job import evaluate
 from accel_detr.evaluation.report.page import write_report
 from accel_detr.labels.builder import Part
@@ -68,8 +68,8 @@ class Request(NamedTuple):
     #: The classes to keep, each with its new name. None keeps all.
     renames: Mapping[str, str] | None
     settings: Settings
-    #: If not, the recipe chooses the learning rate.
-    names_rate: bool
+    #: If it was not, the recipe chooses the learning rate.
+    lr_was_given: bool
 
 
 class Run:
@@ -79,14 +79,14 @@ class Run:
         self._request, self._folder, self._conventions, self._ranks = request, folder, conventions, ranks
         self._settings = request.settings
         self._latest = ranks.from_first(folder.latest)
-        self._model, self._processor, self._changes = load_start(
+        self._model, self._processor, self._load_warnings = load_start(
             self._latest or request.model, self._settings, resumed=bool(self._latest)
         )
         self._data = ranks.from_first(self._check_data)
 
         #: The token ids of the classes' names, for a model with text prompts.
         self._prompt: Tensor | None = None
-        #: The model's label id for each class, or None for one that it does not know.
+        #: The model's label id for each class, or None for one that it does not know. Prompted ones count as new.
         self._known_rows: list[int | None] = [None]
         if takes_prompts(self._model):
             self._prompt = prompt_for(self._model, self._processor, self._data.train.classes)
@@ -94,16 +94,20 @@ class Run:
             self._known_rows = rows_by_name(self._model, self._data.train.classes, request.renames)
 
         self._recipe = ranks.from_first(self._choose_recipe)
-        if not request.names_rate:
+        if not request.lr_was_given:
             self._settings = replace(self._settings, lr=self._recipe.default_lr)
         self._step_size = self._settings.batch_size * self._settings.accumulate * ranks.count
         self._fast_decode = self._settings.fast_decode or conventions.decodes_fast
 
     def do(self, kit: TrainerKit, arguments: Any) -> TrainingResult:
-        """Train to the end, with a Trainer of this kit and these of its arguments."""
+        """Train to the end, with a Trainer of this kit and `arguments` as its TrainingArguments."""
         self._ranks.from_first(self._begin)
         self._report_data()
         optimize(self._model, self._settings.backend, self._settings.precision, self._settings.graphs)
+        if self._settings.graphs and self._model.device.type == "cpu":
+            warnings.warn(
+                "accel_detr: on a CPU, --graphs replays the validation, but no training step.", Notice, stacklevel=1
+            )
         if not self._latest and self._prompt is None:
             self._replace_classes()
         self._set_up_trainer(kit, arguments)
@@ -125,7 +129,7 @@ class Run:
 
     def _choose_recipe(self) -> Recipe:
         if self._latest:
-            return Recipe.read(self._latest, self._conventions.unwritten_recipe)
+            return Recipe.read(self._latest, self._conventions.fallback_recipe)
         return Recipe.for_classes(self._known_rows)
 
     def _begin(self) -> None:
@@ -133,7 +137,7 @@ class Run:
         origin = describe_origin(self._request.model, self._data)
         if self._latest:
             has_same_classes = self._data.train.classes == list(self._model.config.id2label.values())
-            has_new_findings = self._conventions.reads_labels_as_released and self._data.has_corrections
+            has_new_findings = self._conventions.reads_labels_as_0_1_0 and self._data.has_corrections
             origin = reconciled(origin, self._folder.description() or {}, has_same_classes and has_new_findings)
         description = origin | {"images in a step": self._step_size} | self._settings.of_the_result()
         self._folder.begin(description, self._latest)
@@ -142,7 +146,7 @@ class Run:
         findings = self._ranks.from_first(lambda: _report(self._data.findings, self._folder.path / "label_report.txt"))
         self._say(*self._data.summary, *findings)
         if self._ranks.is_first:
-            for change in self._changes:
+            for change in self._load_warnings:
                 warnings.warn(change, stacklevel=4)
 
     def _replace_classes(self) -> None:
@@ -152,7 +156,7 @@ class Run:
         new = [index for index, row in enumerate(known) if row is None]
         replace_classes(self._model, dataset.classes, sources, new)
         self._say(summary)
-        if not new and not self._request.names_rate:
+        if not new and not self._request.lr_was_given:
             self._say(_GENTLE_RATE.format(self._settings.lr))
 
     def _set_up_optimizer(self) -> tuple[torch.optim.Optimizer, WeightAverage | None]:
@@ -175,7 +179,7 @@ class Run:
         self._sampler = StepSampler(dataset, preprocessing.sizing, self._step_size, settings.seed, cropped_epochs)
         self._say(_describe(self._sampler, self._latest))
 
-        if not self._request.names_rate:
+        if not self._request.lr_was_given:
             arguments.learning_rate = settings.lr
         if "warmup_steps" not in settings.trainer_arguments:
             arguments.warmup_steps = min(_LONGEST_WARM_UP, self._sampler.steps_per_epoch * settings.epochs // 10)
@@ -202,7 +206,9 @@ class Run:
         if self._average:
             chosen.append(callbacks.Averaging(self._average))
         chosen.append(callbacks.Patience(settings.patience))
-        chosen.append(callbacks.Checkpoints(self._folder, steps_per_epoch, settings.save_every, self._detects))
+        chosen.append(
+            callbacks.Checkpoints(self._folder, steps_per_epoch, settings.save_every, self._gives_finite_results)
+        )
         if settings.progress and self._ranks.is_first:
             chosen.append(self._progress)
         return chosen
@@ -239,7 +245,7 @@ class Run:
             write_report(result, folder.path, f"{folder.path.name}, {when}")
         return {f"eval_{name}": value for name, value in result.metrics.items() if value is not None}
 
-    def _detects(self) -> bool:
+    def _gives_finite_results(self) -> bool:
         """Tell whether the model that would be saved gives finite results for one picture."""
         picture = load_image(self._data.validation.images[0].path)
         with self._average.applied() if self._average else contextlib.nullcontext():

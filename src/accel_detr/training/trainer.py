@@ -13,10 +13,10 @@ from transformers.trainer_callback import PrinterCallback
 
 from accel_detr.backend import Backend, TrainerKit
 from accel_detr.checkpoints.class_head import class_heads
+from accel_detr.common.cores import available_cores
 from accel_detr.errors import AccelDetrError, InputError, one_line
 from accel_detr.models.auxiliary import auxiliary_losses
 from accel_detr.runs.files import writing
-from accel_detr.runs.parallel import available_cores
 from accel_detr.training.ema import WeightAverage
 from accel_detr.training.recipe import Recipe
 from accel_detr.training.sampler import StepSampler

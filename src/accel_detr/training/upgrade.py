@@ -14,7 +14,7 @@ class Conventions:
 
     format: int = FORMAT
     #: Whether labels are found as 0.1.0 found them. That release also missed faults that are reported now.
-    reads_labels_as_released: bool = False
+    reads_labels_as_0_1_0: bool = False
     #: Whether the validation images are drawn by the run's seed, and not by their content.
     holds_out_by_seed: bool = False
     #: Whether large JPEGs are decoded at a reduced size, whatever the settings say.
@@ -22,7 +22,7 @@ class Conventions:
     #: Whether the model from before the first step is saved, and can be the best one.
     keeps_start: bool = True
     #: The recipe of checkpoints that do not hold one.
-    unwritten_recipe: Recipe | None = None
+    fallback_recipe: Recipe | None = None
 
 
 def upgrade(description: dict[str, Any] | None) -> Conventions:
@@ -33,9 +33,9 @@ def upgrade(description: dict[str, Any] | None) -> Conventions:
     first_recipe = Recipe(uncropped_epochs=0, keeps_dropout=True, averages_weights=False, chooses_parameters=False)
     return Conventions(
         stored,
-        reads_labels_as_released=True,
+        reads_labels_as_0_1_0=True,
         holds_out_by_seed=True,
         decodes_fast=True,
         keeps_start=stored == 2,
-        unwritten_recipe=first_recipe if stored == 1 else None,
+        fallback_recipe=first_recipe if stored == 1 else None,
     )

@@ -10,31 +10,41 @@ namespace simd {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x <= 0, to a relative error of 2e-7, or of 1e-4 if `kIsRough`. Results below 2^-86 become 0.
+// 2^x for x from -126 to 0, to a relative error of 2e-7, or of 1e-4 if `kIsRough`.
 template <bool kIsRough = false>
-inline Wide exp2_of_negative(Wide x) {
+inline Wide exp2_in_range(Wide x) {
   constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves the result's exponent in the low bits
   const Wide shifted = x + kRound, r = x - (shifted - kRound);
   const Wide series =
       kIsRough ? 1.0f + r * (0.6932829f + r * (0.2422110f + r * 0.05500893f))
                : 1.0f + r * (0.6931470f + r * (0.2402224f + r * (0.05550733f + r * (0.009671513f + r * 0.001326473f))));
-  return x < -86.0f ? Wide{} : series * (Wide)((Bits)shifted << 23);
+  return series * (Wide)((Bits)shifted << 23);
+}
+
+// The same for any x <= 0. Results below 2^-86 become 0.
+template <bool kIsRough = false>
+inline Wide exp2_of_negative(Wide x) {
+  return x < -86.0f ? Wide{} : exp2_in_range<kIsRough>(x);
 }
 
 inline Wide magnitude(Wide x) { return (Wide)((Words<kLanes>)x & 0x7fffffffu); }
+
+inline Wide sigmoid(Wide x) {
+  const Wide e = exp2_of_negative(-kLog2E * magnitude(x));
+  return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
+}
 
 inline Wide silu(Wide x) {
   const Wide e = exp2_of_negative(-kLog2E * magnitude(x));
   return (x < 0.0f ? x * e : x) / (1.0f + e);
 }
 
-// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, within 1e-7.
+// x * Phi(x) = max(x, 0) - |x| * Phi(-|x|). The polynomial fits log2(Phi(-|x|)), for a result within 1.2e-7.
 inline Wide gelu(Wide x) {
-  const Wide t = 1.0f / (1.0f + 0.231641888f * magnitude(x));
-  const Wide series =
-      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-  const Wide tail = series * exp2_of_negative(-0.5f * kLog2E * x * x);
-  return x * (x < 0.0f ? tail : 1.0f - tail);
+  const Wide a = at_most(magnitude(x), splat(10.0f));  // further out, the second term is below 1e-22
+  const Wide high = -0.0531510892f + a * (0.00791633132f + a * (-0.000720493113f + a * 2.76638699e-05f));
+  const Wide exponent = -0.999999352f + a * (-1.1511367f + a * (-0.458969844f + a * high));
+  return at_least(x, Wide{}) - a * exp2_in_range(exponent);
 }
 
 // Calls visit(function), so that the choice is made outside the caller's loop.

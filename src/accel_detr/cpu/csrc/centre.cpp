@@ -26,22 +26,32 @@ static Wide median(const T* first, int64_t stride, int64_t channels) {
   return result - result == 0.0f ? result : Wide{};
 }
 
-// x [tokens, depth], weights [columns, depth] -> centre [depth], and `weights * centre + bias`. The bias may be null.
-extern "C" void centre_tokens(const Numbers* x, int64_t tokens, int64_t depth, const float* weights, const float* bias,
-                              int64_t columns, float* centre, float* result, const Threads* threads) {
-  constexpr int64_t kColumnsPerTask = 64;
-  x->typed([&](const auto* first) {
-    for (int64_t i = 0; i < depth; i += kLanes) {
-      simd::store_first(centre + i, median(first + i, tokens / kSamples * depth, depth - i), depth - i);
-    }
-  });
-  parallel_for(*threads, divide_up(columns, kColumnsPerTask), [=](int64_t task) {
-    for (int64_t column = task * kColumnsPerTask; column < std::min(columns, (task + 1) * kColumnsPerTask); ++column) {
-      Wide sums = {};
-      for (int64_t i = 0; i < depth; i += kLanes) {
-        sums += simd::load_first(weights + column * depth + i, depth - i) * simd::load_first(centre + i, depth - i);
+// The tokens' median goes to `centre` [depth], and `weights * centre + bias` to `result` [columns].
+struct Centring {
+  int64_t tokens, depth, columns;
+  Numbers input;
+  const float *weights, *bias;  // [columns, depth], and [columns] or null
+  float *centre, *result;
+};
+
+extern "C" void centre_tokens(const Centring* problem, char*, const Threads* threads) {
+  const Centring& p = *problem;
+  p.input.typed([&](const auto* first) {
+    parallel_for_ranges(*threads, divide_up(p.depth, kLanes), kSamples * kSamples, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin * kLanes; i < end * kLanes; i += kLanes) {
+        const Wide middle = median(first + i, p.tokens / kSamples * p.input.pitch, p.depth - i);
+        simd::store_first(p.centre + i, middle, p.depth - i);
       }
-      result[column] = simd::sum<kLanes>(sums) + (bias ? bias[column] : 0);
+    });
+  });
+  parallel_for_ranges(*threads, p.columns, p.depth, [&](int64_t begin, int64_t end) {
+    for (int64_t column = begin; column < end; ++column) {
+      const float* weights = p.weights + column * p.depth;
+      Wide sums = {};
+      for (int64_t i = 0; i < p.depth; i += kLanes) {
+        sums += simd::load_first(weights + i, p.depth - i) * simd::load_first(p.centre + i, p.depth - i);
+      }
+      p.result[column] = simd::sum<kLanes>(sums) + (p.bias ? p.bias[column] : 0);
     }
   });
 }

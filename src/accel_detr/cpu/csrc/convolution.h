@@ -11,7 +11,9 @@ using simd::Wide;
 
 constexpr int kMaxTaps = 49;                 // mirrored in cpu/bindings.py
 constexpr int64_t kGroupBytes = 256 * 1024;  // of weights: half of a small L2 cache
-constexpr int64_t kTasksPerThread = 16, kTilesPerTask = 32;
+constexpr int64_t kTasksPerThread = 64, kTilesPerTask = 32;
+constexpr int64_t kFewestProducts = 1 << 18;   // in a task: for less, handing it over costs more than it evens out
+constexpr int64_t kStretchBytes = 1024 * 1024;  // of input, which all groups read before the next stretch's turn
 constexpr int64_t kFewRowsPerThread = 512;
 constexpr int64_t kFewestSkippable = 32, kMostSkippable = 9 * 512;  // words in a tap, and in all taps
 constexpr int64_t kDenseTiles = 15;  // after a tile with too few zeros, so many are not searched for any
@@ -36,12 +38,25 @@ struct Sources {
     return 16 * total <= 15 * taps * words;
   }
 
+  // Moves on to the tile that starts at the pixel `first`, and has `count` pixels.
   void point_at(const Convolution& c, const Pixels& pixels, int64_t first, int64_t count) {
+    const int64_t taps = c.taps_y * c.taps_x;
+    if (first == next_ && tiles_in_reach_ > 0) {  // as most are: all taps move along their lines
+      const int64_t step = kRows * c.stride_x;
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        UNROLLED for (int r = 0; r < kRows; ++r) rows[tap][r] += step * pixels.bytes;
+      }
+      UNROLLED for (int r = 0; r < kRows; ++r) lefts[r] += step;
+      next_ += kRows, --tiles_in_reach_;
+      return;
+    }
+    next_ = first + kRows, tiles_in_reach_ = 0;
     int64_t x = first % c.out_width, y = first / c.out_width % c.out_height, image = first / c.out_width / c.out_height;
     const int64_t top = y * c.stride_y - c.pad_y, left = x * c.stride_x - c.pad_x;
     const int64_t bottom = top + (c.taps_y - 1) * c.dilation_y;
     const int64_t right = left + (kRows - 1) * c.stride_x + (c.taps_x - 1) * c.dilation_x;
-    if (x + kRows <= c.out_width && top >= 0 && left >= 0 && bottom < c.height && right < c.width) {  // as most are
+    if (x + kRows <= c.out_width && top >= 0 && left >= 0 && bottom < c.height && right < c.width) {
+      tiles_in_reach_ = std::min((c.out_width - x) / kRows - 1, (c.width - 1 - right) / (kRows * c.stride_x));
       const int64_t step = c.stride_x * pixels.bytes;
       for (int64_t i = 0, tap = 0; i < c.taps_y; ++i) {
         for (int64_t j = 0; j < c.taps_x; ++j, ++tap) {
@@ -66,30 +81,36 @@ struct Sources {
       }
     }
   }
+
+  // For a caller that has changed `rows`.
+  void forget_place() { next_ = -1; }
+
+ private:
+  int64_t next_ = -1, tiles_in_reach_ = 0;  // how many more tiles of this line touch no padding
 };
 
-// For tiles at the matrix's edges, and for activations that need more registers than a tile leaves.
-template <int kColumns>
-__attribute__((noinline)) void finish_slowly(const Convolution& c, float* sums, int64_t at, int64_t rows,
-                                             int64_t columns) {
-  const auto for_each_vector = [&, stride = c.out_channels](auto visit) ALWAYS_INLINE {
-    for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t i = 0; i < columns; i += kLanes) visit(sums + r * kColumns + i, at + r * stride + i, columns - i);
+// For activations that need more registers than a tile leaves. Unrolled, the vectors' long chains overlap.
+template <int kRows, int kColumns>
+__attribute__((noinline)) void finish_whole_tile(const Convolution& c, const float* sums, int64_t first,
+                                                 int64_t channel) {
+  with_epilogue(c, [=](const auto finish) {
+    _Pragma("GCC unroll 2") for (int r = 0; r < kRows; ++r) {
+      UNROLLED for (int i = 0; i < kColumns; i += kLanes) {
+        finish(simd::load(sums + r * kColumns + i), first + r, channel + i);
+      }
     }
-  };
-  if (c.residual.data) {
-    c.residual.typed([&](const auto* residual) {
-      for_each_vector([=](float* sum, int64_t place, int64_t count) {
-        simd::store(sum, simd::load(sum) + simd::load_first(residual + place, count));
-      });
-    });
-  }
-  c.output.typed([&](auto* output) {
-    simd::with_activation(c.activation, [&](auto activate) {
-      for_each_vector([=](float* sum, int64_t place, int64_t count) {
-        simd::store_first(output + place, activate(simd::load(sum)), count);
-      });
-    });
+  });
+}
+
+// For tiles at the matrix's edges.
+inline __attribute__((noinline)) void finish_part(const Convolution& c, const float* sums, int64_t stride,
+                                                  int64_t first, int64_t channel, int64_t rows, int64_t columns) {
+  with_epilogue(c, [=](const auto finish) {
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t i = 0; i < columns; i += kLanes) {
+        finish(simd::load(sums + r * stride + i), first + r, channel + i, columns - i);
+      }
+    }
   });
 }
 
@@ -97,21 +118,22 @@ template <typename Row>
 __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<Row::kRows>& sources, int64_t first,
                                             int64_t rows, int64_t panel, const char* weights, Ahead ahead) {
   constexpr int kRows = Row::kRows, kVectors = Row::kVectors, kColumns = Row::kColumns;
-  const int64_t taps = c.taps_y * c.taps_x, depth = c.depth, stride = c.out_channels;
-  const int64_t at = first * stride + panel * kColumns;
-  const int64_t columns = std::min<int64_t>(kColumns, stride - panel * kColumns);
-  const auto fetch_next_tile = [&](const auto* numbers) ALWAYS_INLINE {
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      const Ahead row(numbers, at + (r + kRows) * stride);
-      for (size_t byte = 0; byte < kColumns * sizeof(*numbers); byte += kLineBytes) row.fetch(byte);
-    }
+  const int64_t taps = c.taps_y * c.taps_x, depth = c.depth, channel = panel * kColumns;
+  const int64_t columns = std::min<int64_t>(kColumns, c.out_channels - channel);
+  const auto fetch_next_tile = [&](const Numbers& map) ALWAYS_INLINE {
+    map.typed([&](const auto* numbers) ALWAYS_INLINE {
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        const Ahead row(numbers, (first + r + kRows) * map.pitch + channel);
+        for (size_t byte = 0; byte < kColumns * sizeof(*numbers); byte += kLineBytes) row.fetch(byte);
+      }
+    });
   };
-  c.output.typed(fetch_next_tile);
-  if (c.residual.data && c.residual.data != c.output.data) c.residual.typed(fetch_next_tile);
+  fetch_next_tile(c.output);
+  if (c.residual.data && c.residual.data != c.output.data) fetch_next_tile(c.residual);
 
   Row tile;
   float last_bias[kColumns];
-  const float* bias = c.bias ? c.bias + panel * kColumns : kNoBias;
+  const float* bias = c.bias ? c.bias + channel : kNoBias;
   if (columns < kColumns) {
     for (int i = 0; i < kColumns; ++i) last_bias[i] = i < columns ? bias[i] : 0;
     bias = last_bias;
@@ -139,28 +161,35 @@ __attribute__((noinline)) void compute_tile(const Convolution& c, const Sources<
 
   if (rows < kRows || columns < kColumns || c.activation > kRelu) {
     tile.store(sums, kColumns);
-    return finish_slowly<kColumns>(c, sums, at, rows, columns);
+    if (rows == kRows && columns == kColumns) return finish_whole_tile<kRows, kColumns>(c, sums, first, channel);
+    return finish_part(c, sums, kColumns, first, channel, rows, columns);
   }
-  if (c.residual.data) {
-    c.residual.typed([&](const auto* residual) ALWAYS_INLINE {
-      UNROLLED for (int r = 0; r < kRows; ++r) {
-        const auto* row = residual + at + r * stride;
-        UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(row + v * kLanes);
-      }
-    });
-  }
+  const auto add_residual = [&](const auto* residual) ALWAYS_INLINE {
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      const auto* row = residual + (first + r) * c.residual.pitch + channel;
+      UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] += simd::load(row + v * kLanes);
+    }
+  };
+  if (c.residual.data && !c.adds_last) c.residual.typed(add_residual);
   if (c.activation == kRelu) {
     UNROLLED for (int r = 0; r < kRows; ++r) {
       UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] = simd::at_least(tile.sums[r][v], Wide{});
     }
   }
-  c.output.typed([&](auto* output) ALWAYS_INLINE { tile.store(output + at, stride); });
+  if (c.scale != 1 || c.shift != 0) {
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[r][v] = tile.sums[r][v] * c.scale + c.shift;
+    }
+  }
+  if (c.residual.data && c.adds_last) c.residual.typed(add_residual);
+  const int64_t pitch = c.output.pitch;
+  c.output.typed([&](auto* output) ALWAYS_INLINE { tile.store(output + first * pitch + channel, pitch); });
 }
 
 // A task keeps a group of panels in the L2 cache, and streams a band of pixels past them.
 template <typename Row>
 struct Division {
-  int64_t pixels, tiles, panels, panel_bytes, groups, bands;
+  int64_t pixels, tiles, panels, panel_bytes, groups, bands, stretches;
   // Whether each task packs its own band of the input, and takes it through all groups. Otherwise, as where taps
   // share their pixels, all of the input is packed first.
   bool packs_bands = false;
@@ -169,7 +198,16 @@ struct Division {
     pixels = c.batch * c.out_height * c.out_width, tiles = divide_up(pixels, Row::kRows);
     panels = divide_up(c.out_channels, Row::kColumns), panel_bytes = c.taps_y * c.taps_x * Row::panel_bytes(c.depth);
     groups = divide_up(panels, std::max<int64_t>(1, kGroupBytes / panel_bytes));
-    bands = std::min(tiles, std::max(divide_up(threads.count * kTasksPerThread, groups), tiles / kTilesPerTask));
+    const int64_t products = pixels * c.out_channels * c.taps_y * c.taps_x * c.depth;
+    const int64_t tasks = std::clamp(products / kFewestProducts, threads.count, threads.count * kTasksPerThread);
+    bands = std::min(tiles, std::max(divide_up(tasks, groups), tiles / kTilesPerTask));
+    stretches = std::clamp<int64_t>(pixels * c.channels * c.input.size() / kStretchBytes, 1, bands);
+    // Threads that keep to their own pixels from layer to layer pass little between their caches.
+    const int64_t own_numbers = pixels * (c.channels + c.out_channels) / threads.count;
+    if (4 * own_numbers >= c.out_channels * c.taps_y * c.taps_x * c.depth && bands >= threads.count) {
+      stretches = std::max(threads.count, stretches - stretches % threads.count);
+    }
+    bands -= bands % stretches;
     const bool reads_one_pixel = c.taps_y * c.taps_x == 1 && c.depth == c.channels;
     if (Row::kPacksInput && reads_one_pixel && tiles >= kTilesPerTask * threads.count) {
       packs_bands = true;
@@ -196,8 +234,8 @@ __attribute__((noinline)) void pack_pixels(const Convolution& c, int64_t count, 
     for (int64_t i = 0; i < count; ++i, target += Row::row_bytes(depth)) {
       const auto* numbers = reinterpret_cast<decltype(type)>(pixel(i));
       char* scales = target + Row::padded(depth);
-      centre ? Row::template pack_row<true>(numbers, 1, centre, gains, depth, target, scales)
-             : Row::template pack_row<false>(numbers, 1, centre, gains, depth, target, scales);
+      centre ? Row::template pack_row<true>(numbers, 1, 0, centre, gains, depth, target, scales)
+             : Row::template pack_row<false>(numbers, 1, 0, centre, gains, depth, target, scales);
     }
   });
 }
@@ -212,8 +250,9 @@ void pack_line(const Convolution& c, int64_t line, char* lines) {
   const int64_t channels = c.channels, margin = c.pad_x * channels, size = c.width * channels;
   char* target = lines + line * packed_width(c) * channels;
   c.input.typed([&](const auto* input) {
-    const char zero = Row::template pack_row<false>(input + line * size, c.width, nullptr, c.gains, channels,
-                                                    target + margin, target + size + 2 * margin);
+    const char zero = Row::template pack_row<false>(input + line * c.width * c.input.pitch, c.width, c.input.pitch,
+                                                    nullptr, c.gains, channels, target + margin,
+                                                    target + size + 2 * margin);
     std::memset(target, zero, margin), std::memset(target + margin + size, zero, margin);
   });
 }
@@ -227,6 +266,7 @@ void compute_task(const Convolution& c, const Division<Row>& d, const Pixels& pi
   const int64_t taps = c.taps_y * c.taps_x, words = Row::skippable_words(c.depth);
   const bool may_skip = words >= kFewestSkippable && taps * words <= kMostSkippable;
   int64_t next_search = 1;  // the first tile multiplies all weights, so that a NaN among them always shows
+  bool has_searched = false;
   Sources<kRows> sources;
   for (int64_t tile = d.first_tile(band); tile < end; ++tile) {
     const int64_t first = tile * kRows, rows = std::min<int64_t>(kRows, d.pixels - first);
@@ -237,6 +277,7 @@ void compute_task(const Convolution& c, const Division<Row>& d, const Pixels& pi
     if constexpr (Row::kPacksInput) {
       if (packed && group == 0) pack_pixels<Row>(c, kRows, [&](int64_t r) { return sources.rows[0][r]; }, packed);
       for (int r = 0; packed && r < kRows; ++r) sources.rows[0][r] = packed + r * Row::row_bytes(c.depth);
+      if (packed) sources.forget_place();
       for (int r = 0; r < kRows; ++r) {
         sources.to_scales[r] = packs_lines(c) ? (c.width - 1 - sources.lefts[r]) * c.channels : Row::padded(c.depth);
       }
@@ -244,7 +285,10 @@ void compute_task(const Convolution& c, const Division<Row>& d, const Pixels& pi
       if (packed && d.groups > 1) packed += kRows * Row::row_bytes(c.depth);
     }
     const bool searches = may_skip && tile >= next_search;
-    if (!sources.find_zeros(taps, searches ? words : 0)) next_search = tile + 1 + kDenseTiles;
+    if (searches || has_searched) {
+      if (!sources.find_zeros(taps, searches ? words : 0)) next_search = tile + 1 + kDenseTiles;
+      has_searched = searches;
+    }
     for (int64_t i = 0; i < count; ++i) {
       const int64_t fetched = i * Row::fetched_bytes(c.depth);
       compute_tile<Row>(c, sources, first, rows, begin + i, weights + i * d.panel_bytes,
@@ -302,8 +346,10 @@ void run(const Convolution* problem, char* workspace, const Threads* threads) {
     if (packs_lines(c)) c.width = packed_width(c), c.pad_x = 0;
     pixels.data = workspace, pixels.bytes = bytes;
   }
+  const int64_t bands = d.bands / d.stretches;  // of one stretch. They follow each other, and share their group
   parallel_for(*threads, d.bands * d.groups, [&](int64_t task) {
-    compute_task(c, d, pixels, d.band(c, task / d.groups), task % d.groups, weights_of(task % d.groups));
+    const int64_t group = task / bands % d.groups, band = task / bands / d.groups * bands + task % bands;
+    compute_task(c, d, pixels, d.band(c, band), group, weights_of(group));
   });
 }
 

@@ -15,6 +15,7 @@ struct Problem {
   const void* value;                         // [B,S,H,D]
   const float* locations;                    // [B,Q,H,P,2]
   const float* weights;                      // [B,Q,H,P]
+  float* output;                             // [B,Q,H,D], for the forward
 };
 
 struct Gradients {
@@ -30,7 +31,7 @@ using simd::Floats;
 using simd::kLanes;
 
 constexpr int kGroup = 16;           // points whose coordinates are worked out together
-constexpr int kQueriesPerTask = 32;  // neighbouring queries read neighbouring pixels
+constexpr int kQueriesPerTask = 16;  // neighbouring queries read neighbouring pixels
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 // Where a group of points falls. Corners run top left, top right, bottom left, bottom right.
@@ -268,10 +269,11 @@ void with_value_type(const Problem& p, const Visit& visit) {
 }  // namespace
 
 // `packed` is null, or room for one head of one image.
-extern "C" void deformable_attention_forward(const Problem* p, const Threads* threads, float* output, void* packed) {
+extern "C" void deformable_attention_forward(const Problem* p, char* packed, const Threads* threads) {
   with_value_type(*p, [&](auto element) {
     using T = decltype(element);
-    packed ? forward_by_head(*p, *threads, static_cast<T*>(packed), output) : forward<T>(*p, *threads, output);
+    if (packed) return forward_by_head(*p, *threads, reinterpret_cast<T*>(packed), p->output);
+    forward<T>(*p, *threads, p->output);
   });
 }
 

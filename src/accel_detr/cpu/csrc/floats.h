@@ -38,7 +38,8 @@ struct Floating : Tile<kRows, kVectors> {
       for (int i = 0; i < kColumns; ++i) Ahead(word_at(i, k), kColumns * stride).fetch();
       for (int i = 0; i < kColumns; i += 4) {
         UNROLLED for (int j = 0; j < kLine; j += 4) {
-          transpose_4x4(word_at(i, k + j), stride, panel + 4 * ((k + j) * kColumns + i));
+          const char* corner = reinterpret_cast<const char*>(word_at(i, k + j));
+          simd::transpose_4x4(corner, stride * sizeof(T), panel + 4 * ((k + j) * kColumns + i), 4 * kColumns);
         }
       }
     }
@@ -53,7 +54,7 @@ struct Floating : Tile<kRows, kVectors> {
   // The same panel from a matrix that lies the other way: `depth` rows, each `columns` long. The depth may be odd.
   static void pack_panel_by_rows(const T* source, int64_t stride, int64_t columns, int64_t depth, char* panel) {
     for (int64_t k = 0; k < depth; k += kPerWord) {
-      for (int64_t i = 0; i < kColumns; i += simd::kLanes, panel += sizeof(simd::Bits)) {
+      UNROLLED for (int64_t i = 0; i < kColumns; i += simd::kLanes, panel += sizeof(simd::Bits)) {
         const auto row = [&](int64_t index) {
           return index < depth && i < columns ? (simd::Bits)simd::load_first(source + index * stride + i, columns - i)
                                               : simd::Bits{};
@@ -62,21 +63,6 @@ struct Floating : Tile<kRows, kVectors> {
         std::memcpy(panel, &words, sizeof(words));
       }
     }
-  }
-
- private:
-  // Compilers make shuffles of this.
-  static void transpose_4x4(const T* source, int64_t stride, char* target) {
-    using Four = simd::Floats<4>;
-    const Four a = simd::read<Four>(source), b = simd::read<Four>(source + stride);
-    const Four c = simd::read<Four>(source + 2 * stride), d = simd::read<Four>(source + 3 * stride);
-    const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-    const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-    float* words = reinterpret_cast<float*>(target);
-    simd::store<4>(words, Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]});
-    simd::store<4>(words + kColumns, Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]});
-    simd::store<4>(words + 2 * kColumns, Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]});
-    simd::store<4>(words + 3 * kColumns, Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
   }
 };
 

@@ -126,14 +126,16 @@ struct Int8 : Tile<kRows, kVectors> {
   // Of `(source - centre) * gains`, for `count` pixels that share their scales. Returns the byte that stands for zero.
   // A NaN or an infinity makes all of the row's products NaN.
   template <bool kIsCentred, typename T>
-  static INLINED char pack_row(const T* source, int64_t count, const float* centre, const float* gains, int64_t depth,
-                               char* row, char* row_scales) {
+  static INLINED char pack_row(const T* source, int64_t count, int64_t pitch, const float* centre, const float* gains,
+                               int64_t depth, char* row, char* row_scales) {
     using simd::Wide;
     constexpr int kParts = kBlock / kLanes;
     const auto for_each_block = [&](auto visit) ALWAYS_INLINE {
-      for (int64_t start = 0; start < count * depth; start += depth) {
+      for (int64_t index = 0; index < count; ++index) {
+        const T* pixel = source + index * pitch;
+        const int64_t start = index * depth;
         const auto scaled = [&](auto load) ALWAYS_INLINE {
-          return (kIsCentred ? load(source + start) - load(centre) : load(source + start)) * load(gains);
+          return (kIsCentred ? load(pixel) - load(centre) : load(pixel)) * load(gains);
         };
         Wide x[kParts];
         int64_t at = 0;

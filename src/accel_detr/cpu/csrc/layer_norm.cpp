@@ -1,40 +1,69 @@
-// layer_norm(x + residual), in one pass over memory.
+// The layer norm of a sum, in one pass over memory. reference/norm.py states the maths.
 #include <cmath>
 
-#include "parallel.h"
 #include "problems.h"
+#include "tile.h"
 
 using simd::kLanes;
 using simd::Wide;
 
-template <typename T>
-static void normalise(const T* x, const T* residual, const float* gain, const float* shift, float eps, T* output,
-                      int64_t width) {
-  const auto sum_at = [=](int64_t i) {
-    return residual ? simd::load(x + i) + simd::load(residual + i) : simd::load(x + i);
-  };
-  Wide sums = {}, squares = {};
-  for (int64_t i = 0; i < width; i += kLanes) sums += sum_at(i);
-  const float mean = simd::sum<kLanes>(sums) / width;
-  for (int64_t i = 0; i < width; i += kLanes) squares += (sum_at(i) - mean) * (sum_at(i) - mean);
-  const float scale = 1 / std::sqrt(simd::sum<kLanes>(squares) / width + eps);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    simd::store(output + i, (sum_at(i) - mean) * scale * simd::load(gain + i) + simd::load(shift + i));
+struct Norm {
+  int64_t rows, width;
+  Numbers input, residual, gates, output;  // the residual's and the gates' data may be null
+  const float *gain, *shift;
+  float eps, limit;
+};
+
+constexpr int64_t kWidestRow = 4096;  // mirrored in cpu/bindings.py
+
+// Calls visit(first channel, count) for each vector of a row. The count is a constant for all but the last.
+template <typename Visit>
+static INLINED void for_each_vector(int64_t width, const Visit& visit) {
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) visit(i, kLanes);
+  if (i < width) visit(i, width - i);
+}
+
+static INLINED Wide read(const Numbers& numbers, int64_t row, int64_t i, int64_t count) {
+  Wide result;
+  numbers.typed([&](const auto* first) ALWAYS_INLINE { result = simd::load_first(first + row * numbers.pitch + i, count); });
+  return result;
+}
+
+static void normalise(const Norm p, int64_t begin, int64_t end) {
+  alignas(64) float total[kWidestRow + kLanes];
+  const Wide limit = simd::splat(p.limit);
+  for (int64_t row = begin; row < end; ++row) {
+    Wide sums = {}, squares = {};
+    for_each_vector(p.width, [&](int64_t i, int64_t count) ALWAYS_INLINE {
+      Wide x = read(p.input, row, i, count);
+      if (p.gates.data) {
+        const Wide kept = simd::sigmoid(read(p.gates, row, i, count)) * read(p.residual, row, i, count);
+        x = kept + simd::sigmoid(read(p.gates, row, p.width + i, count)) * x;
+      } else if (p.residual.data) {
+        x += read(p.residual, row, i, count);
+      }
+      x = simd::at_most(simd::at_least(x, -limit), limit);
+      simd::store(total + i, x);
+      sums += x;
+    });
+    const float mean = simd::sum<kLanes>(sums) / p.width;
+    if (p.width % kLanes) simd::store(total + p.width, simd::splat(mean));
+    for (int64_t i = 0; i < p.width; i += kLanes) {
+      const Wide difference = simd::load(total + i) - mean;
+      squares += difference * difference;
+    }
+    const float scale = 1 / std::sqrt(simd::sum<kLanes>(squares) / p.width + p.eps);
+    p.output.typed([&](auto* output) ALWAYS_INLINE {
+      for_each_vector(p.width, [&](int64_t i, int64_t count) ALWAYS_INLINE {
+        const Wide normed = (simd::load(total + i) - mean) * scale;
+        const Wide y = normed * simd::load_first(p.gain + i, count) + simd::load_first(p.shift + i, count);
+        simd::store_first(output + row * p.output.pitch + i, y, count);
+      });
+    });
   }
 }
 
-// `x`, `residual` and `output` are [rows, width] and have one type. The width is a multiple of kLanes, and `residual`
-// may be null.
-extern "C" void add_layer_norm(const Numbers* x, void* residual, const float* gain, const float* shift, float eps,
-                               void* output, int64_t rows, int64_t width, const Threads* threads) {
-  constexpr int64_t kRowsPerTask = 128;
-  x->typed([&](auto* first) {
-    using Pointer = decltype(first);
-    parallel_for(*threads, divide_up(rows, kRowsPerTask), [=](int64_t task) {
-      for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) {
-        const Pointer second = residual ? static_cast<Pointer>(residual) + row * width : nullptr;
-        normalise(first + row * width, second, gain, shift, eps, static_cast<Pointer>(output) + row * width, width);
-      }
-    });
-  });
+extern "C" void add_layer_norm(const Norm* p, char*, const Threads* threads) {
+  parallel_for_ranges(*threads, p->rows, p->width, [=](int64_t begin, int64_t end) { normalise(*p, begin, end); });
 }

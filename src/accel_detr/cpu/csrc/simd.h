@@ -19,6 +19,10 @@
 #endif
 #endif
 
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINED inline ALWAYS_INLINE
+
 namespace simd {
 
 constexpr int kLanes = ACCEL_DETR_LANES;
@@ -131,21 +135,41 @@ inline void store_bytes(char* target, Bits vector) {
   std::memcpy(target, &bytes, sizeof(bytes));
 }
 
+#if defined(ACCEL_DETR_INTRINSICS) && !defined(__AVX512F__)
+inline __m256i first_lanes(int64_t count) { return (__m256i)(Integers{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)); }
+#endif
+
 // The first `count` lanes, which may be none or all. The others are neither read nor written.
 template <typename T>
-inline Wide load_first(const T* source, int64_t count) {
+INLINED Wide load_first(const T* source, int64_t count) {
   if (count >= kLanes) return load(source);
+  if (count <= 0) return Wide{};
+#if defined(ACCEL_DETR_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)  // which does not check masked accesses
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+#else
+  if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(source, first_lanes(count));
+#endif
+#endif
   T lanes[kLanes] = {};
-  if (count > 0) std::memcpy(lanes, source, count * sizeof(T));
+  std::memcpy(lanes, source, count * sizeof(T));
   return load(lanes);
 }
 
 template <typename T>
-inline void store_first(T* target, Wide vector, int64_t count) {
+INLINED void store_first(T* target, Wide vector, int64_t count) {
   if (count >= kLanes) return store(target, vector);
+  if (count <= 0) return;
+#if defined(ACCEL_DETR_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, (1u << count) - 1, vector);
+#else
+  if constexpr (sizeof(T) == 4) return _mm256_maskstore_ps(target, first_lanes(count), vector);
+#endif
+#endif
   T lanes[kLanes];
   store(lanes, vector);
-  if (count > 0) std::memcpy(target, lanes, count * sizeof(T));
+  std::memcpy(target, lanes, count * sizeof(T));
 }
 
 // Of numbers that are not NaN.
@@ -162,7 +186,22 @@ inline T largest(typename Vector<T, N>::Type vector) {
   }
 }
 
+// Copies 4x4 words of 32 bits, with rows for columns. The strides are in bytes. Compilers make shuffles of this.
+inline void transpose_4x4(const char* source, int64_t source_stride, char* target, int64_t target_stride) {
+  using Four = Floats<4>;
+  const Four a = read<Four>(source), b = read<Four>(source + source_stride);
+  const Four c = read<Four>(source + 2 * source_stride), d = read<Four>(source + 3 * source_stride);
+  const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+  const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+  const auto write = [=](int row, Four words) { std::memcpy(target + row * target_stride, &words, sizeof(words)); };
+  write(0, Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]});
+  write(1, Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]});
+  write(2, Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]});
+  write(3, Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
+}
+
 // NaN in `x` comes through.
 inline Wide at_least(Wide x, Wide low) { return low > x ? low : x; }
+inline Wide at_most(Wide x, Wide high) { return high < x ? high : x; }
 
 }  // namespace simd

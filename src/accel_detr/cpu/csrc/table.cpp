@@ -51,14 +51,16 @@ constexpr KernelRow row(const char* format, const char* instructions) {
   return entry;
 }
 
-// A layer takes the widest row of its format that adds no more empty columns than the narrowest. Winograd's kernels
-// use the first row, and an empty row ends the table.
+// cpu/kernel_table.py picks a layer's row by its columns. Winograd's kernels use the first row, and an empty row ends
+// the table.
 extern "C" const KernelRow kernel_table[] = {
 #if ACCEL_DETR_LANES == 16
     row<UsualFloat32>("fp32", "AVX-512"),
+    row<Float32<8, 1>>("fp32", "AVX-512"),
     row<Float32<6, 4>>("fp32", "AVX-512"),  // its six pointers to rows stay in registers, which twelve do not
 #if defined(ACCEL_DETR_HAS_BF16)
     row<BFloat16<12, 2>>("bf16", "AVX-512 BF16"),
+    row<BFloat16<8, 1>>("bf16", "AVX-512 BF16"),
     row<BFloat16<6, 4>>("bf16", "AVX-512 BF16"),
 #endif
 #if defined(ACCEL_DETR_HAS_VNNI)
@@ -70,6 +72,7 @@ extern "C" const KernelRow kernel_table[] = {
 #endif
 #elif ACCEL_DETR_LANES == 8
     row<UsualFloat32>("fp32", "AVX2"),
+    row<Float32<8, 1>>("fp32", "AVX2"),
 #if defined(ACCEL_DETR_HAS_VNNI)
     row<Int8<Vnni, 6, 2>>("int8", "AVX-VNNI"),
 #endif

@@ -12,10 +12,6 @@
 #include "simd.h"
 #include "zeros.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ALWAYS_INLINE __attribute__((always_inline))
-#define INLINED inline ALWAYS_INLINE
-
 constexpr int kLine = 16, kLineBytes = 64;  // a cache line, in floats and in bytes
 
 // Memory that will be wanted soon. It may lie outside any array, which a pointer may not.

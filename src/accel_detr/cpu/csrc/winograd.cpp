@@ -95,7 +95,7 @@ void read_patch(const Convolution& c, const T*, const Patch& patch, float* targe
     UNROLLED for (int i = 0; i < 6; ++i) {
       UNROLLED for (int j = 0; j < 6; ++j) line[j] = simd::load(pixels[i][j] + channel);
       if (channel % kLine == 0) {  // what the next patch adds
-        UNROLLED for (int j = 2; j < 6; ++j) Ahead(pixels[i][j], channel + 4 * channels).fetch();
+        UNROLLED for (int j = 2; j < 6; ++j) Ahead(pixels[i][j], channel + 4 * c.input.pitch).fetch();
       }
       transform_input(line);
       UNROLLED for (int j = 0; j < 6; ++j) half[j][i] = line[j];
@@ -107,13 +107,11 @@ void read_patch(const Convolution& c, const T*, const Patch& patch, float* targe
   }
 }
 
-template <typename T, typename Activate>
-void write_patch(const Convolution& c, T* output, const Patch& patch, const float* source, int64_t stride,
-                 Activate activate) {
+template <typename Finish>
+void write_patch(const Convolution& c, const Patch& patch, const float* source, int64_t stride, const Finish finish) {
   const int64_t rows = std::min<int64_t>(4, c.out_height - patch.top), channels = c.out_channels;
-  const int64_t columns = std::min<int64_t>(4, c.out_width - patch.left), row_stride = c.out_width * channels;
-  const int64_t corner = (patch.image * c.out_height + patch.top) * row_stride + patch.left * channels;
-  const Numbers residual = c.residual;
+  const int64_t columns = std::min<int64_t>(4, c.out_width - patch.left), width = c.out_width;
+  const int64_t corner = (patch.image * c.out_height + patch.top) * width + patch.left;
   for (int64_t channel = 0; channel < channels; channel += kLanes) {
     Wide half[4][6], line[6];
     UNROLLED for (int j = 0; j < 6; ++j) {
@@ -127,11 +125,9 @@ void write_patch(const Convolution& c, T* output, const Patch& patch, const floa
       transform_output(line);
       UNROLLED for (int j = 0; j < 4; ++j) {
         if (j >= columns) break;
-        const int64_t at = corner + i * row_stride + j * channels + channel;
-        if (channel % kLine == 0) Ahead(output, at + 4 * channels).fetch();
-        Wide y = line[j] + bias;
-        if (residual.data) residual.typed([&](const auto* numbers) ALWAYS_INLINE { y += simd::load(numbers + at); });
-        simd::store(output + at, activate(y));
+        const int64_t pixel = corner + i * width + j;
+        if (channel % kLine == 0) Ahead(finish.output, (pixel + 4) * finish.pitch + channel).fetch();
+        finish(line[j] + bias, pixel, channel);
       }
     }
   }
@@ -229,23 +225,20 @@ void convolve_block(const Convolution& c, int64_t first, int64_t count, const Sp
     }
   });
   for_each_patch([&](int64_t i, const Patch& patch) {
-    simd::with_activation(c.activation, [&](auto activate) {
-      c.output.typed([&](auto* output) {
-        write_patch(c, output, patch, products.at(0, i), products.place_stride, activate);
-      });
-    });
+    with_epilogue(c, [&](auto finish) { write_patch(c, patch, products.at(0, i), products.place_stride, finish); });
   });
 }
 
 }  // namespace
 
-// Panels of [out_channels, 3 * 3 * channels] -> 36 times the panels of [out_channels, channels].
-extern "C" void winograd_weights(const Numbers* panels, int64_t out_channels, int64_t channels, float* spectra,
-                                 const Threads* threads) {
+// The input is panels of [out_channels, 3 * 3 * channels], and the output 36 times those of [out_channels, channels].
+extern "C" void winograd_weights(const Convolution* c, char*, const Threads* threads) {
+  const int64_t out_channels = c->out_channels, channels = c->channels;
+  float* spectra = static_cast<float*>(c->output.data);
   // The places lie a power of two apart and would compete for one set of the cache, so each is written a run at a time.
   constexpr int64_t kRun = 8 * kLine;
   const int64_t tap_size = channels * kColumns;
-  panels->typed([&](const auto* taps) {
+  c->input.typed([&](const auto* taps) {
     parallel_for(*threads, out_channels / kColumns, [&](int64_t panel) {
       for (int64_t start = 0; start < tap_size; start += kRun) {
         constexpr int kVectors = kRun / kLanes;
@@ -275,8 +268,9 @@ extern "C" int64_t convolve_winograd_workspace(const Convolution* c, const Threa
   return sizeof(float) * b.size() * (b.shared ? 1 : threads->count);
 }
 
-extern "C" void convolve_winograd(const Convolution* problem, float* workspace, const Threads* threads) {
+extern "C" void convolve_winograd(const Convolution* problem, char* memory, const Threads* threads) {
   const Convolution& c = *problem;
+  float* workspace = reinterpret_cast<float*>(memory);
   const Blocking b(c, *threads);
   parallel_for_workers(b.shared ? kOneThread : *threads, b.blocks, [&](int64_t block, int64_t worker) {
     const Spectra products = {workspace + worker * b.size(), c.out_channels, b.place_stride};

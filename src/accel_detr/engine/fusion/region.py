@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from accel_detr.common.precision import Precision
 from accel_detr.engine import call_state, gate
 from accel_detr.engine.fusion import patterns, with_gradients
-from accel_detr.engine.fusion.plan import NotATensorError, Plan
+from accel_detr.engine.fusion.plan import DoesNotApplyError, Plan
 from accel_detr.engine.fusion.trace import Graph, trace
 from accel_detr.engine.gate import FastPath
+from accel_detr.engine.kernel_layers import PatchEmbedding
 from accel_detr.engine.overrides import Override, WatchesWeights, install
 from accel_detr.engine.runtime import Runtime
 
@@ -33,7 +34,7 @@ class Region(WatchesWeights):
         if plan is not None:
             try:
                 return plan(args[0], call_state.current.is_observed)
-            except NotATensorError:
+            except DoesNotApplyError:
                 pass
         output = super().forward(*args, **kwargs)
         if not torch.compiler.is_compiling() and any(isinstance(child, nn.BatchNorm2d) for child in self.children()):
@@ -77,7 +78,7 @@ def last_output(module: nn.Module, x: Tensor) -> Tensor | None:
         return None
     plan = module._plan_for(x, last_only=True)
     if plan is not None:
-        with suppress(NotATensorError):
+        with suppress(DoesNotApplyError):
             return plan(x, call_state.current.is_observed)
     return None
 
@@ -112,14 +113,16 @@ def census(model: nn.Module, runtime: Runtime) -> Census:
     """Count what inference would fuse in the model as it is now."""
     nodes = [node for graph in _graphs(model) for node in graph.nodes if node.kind == "conv"]
     plans = [plan for plan in runtime.cache.values() if isinstance(plan, Plan)]
+    in_regions = {conv for node in nodes for conv, _ in node.branches}
+    alone = {module for module in model.modules() if isinstance(module, PatchEmbedding)} - in_regions
     return Census(
         convolutions=sum(isinstance(module, nn.Conv2d) for module in model.modules()),
-        fused=len({conv for node in nodes for conv, _ in node.branches}),
+        fused=len(in_regions | alone),
         folded_norms=sum(norm is not None for node in nodes for _, norm in node.branches),
         residuals=sum(len(node.inputs) > 1 for node in nodes),
         activations=sum(node.activation is not None for node in nodes),
         merged_branches=sum(len(node.branches) - 1 for node in nodes),
-        prepared=len({conv for plan in plans for conv in plan.convolution_ids}),
+        prepared=len({conv for plan in plans for conv in plan.convolution_ids}) + sum(map(runtime.cache.has, alone)),
     )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accel_detr.backend import Backend, Forward, TensorFunction
 from accel_detr.common.autocast import autocast
-from accel_detr.common.tensors import with_tensors
+from accel_detr.common.tensors import map_tensors, with_tensors
 from accel_detr.engine import call_state
 from accel_detr.engine.graphs.capture_checks import CaptureError, Recording
 from accel_detr.errors import InputError, one_line
@@ -26,7 +26,7 @@ IDLE_CALLS = 256
 _REMEMBERED_SHAPES = 1024
 #: Another thread can spoil a capture, and so can a passing lack of memory.
 _ATTEMPTS = 2
-_NO_KEY = "an argument is no tensor, number or text, or a graph of the caller's is being captured"
+_NO_KEY = "an argument is no tensor, number or text, or a profiler, a mode or a graph of the caller's is watching"
 
 _one_capture_at_a_time = threading.Lock()
 
@@ -78,11 +78,18 @@ class GraphCache:
         self.replays = 0
         #: Why the latest call was not replayed.
         self.obstacle: str | None = None
-        #: For the owner: the values of the model's config, and the settings that it made of them.
-        self.config_reading: tuple[list[Any], Hashable] = [], None
 
     def __len__(self) -> int:
         return len(self._graphs)
+
+    def replays_held(self) -> list[TensorFunction]:
+        """Return what the backend made of each graph, the most recently used first."""
+        return [graph.replay for graph in sorted(self._graphs.values(), key=lambda graph: -graph.last_used)]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._graphs.clear()
+            self._seen.clear()
 
     def __call__(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
         """Return `forward(**arguments)` in tensors of the caller's own. `settings` is whatever else changes it."""
@@ -91,8 +98,13 @@ class GraphCache:
             self.obstacle = _NO_KEY
             return forward(**arguments)
         with self._lock:
-            if key in self._graphs and not torch.is_inference_mode_enabled():
-                return self._replay(self._graphs[key], tensors)
+            graph = self._graphs.get(key)
+            if graph is not None and self._backend.replays_on_host:
+                self._count_replay(graph)
+            elif graph is not None and not torch.is_inference_mode_enabled():
+                return self._replay(graph, tensors)
+        if graph is not None and self._backend.replays_on_host:  # outside the lock, beside other threads' replays
+            return with_tensors(graph.outputs, graph.replay(tensors))
         with _replayable_state(device):
             with self._lock:
                 obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
@@ -131,10 +143,15 @@ class GraphCache:
             return None, tensors
         return (signature, settings, numerics, _autocast_type(device)), tensors
 
-    def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
+    def _count_replay(self, graph: _Graph) -> None:
         self._calls += 1
         self.replays += 1
         graph.last_used, self.obstacle = self._calls, None
+
+    def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
+        self._count_replay(graph)
+        if self._backend.replays_on_host:
+            return with_tensors(graph.outputs, graph.replay(tensors))
         copies = [output.clone() for output in graph.replay(tensors)]
         self._backend.mark_step()  # lazy copies must be made before the next replay
         return with_tensors(graph.outputs, copies)
@@ -191,6 +208,8 @@ class GraphCache:
         with _one_capture_at_a_time, _without_garbage_collection():
             # A graph writes each later call's inputs into these, so they must not be the caller's.
             replay = self._backend.capture(function, [tensor.clone() for tensor in tensors], sibling)
+        if self._backend.replays_on_host:  # the recorded results go to the caller, and only their structure stays
+            outputs = map_tensors(lambda tensor: tensor.new_empty(0), outputs)
         return _Graph(replay, outputs, (self._operands(), held))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from accel_detr.backend import Backend
 from accel_detr.common.autocast import widened
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
@@ -79,9 +80,9 @@ def tokens(maps: list[Tensor]) -> Tensor:
     return torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1)
 
 
-def box_logits_of(boxes: Tensor) -> Tensor:
-    """Return transformers' `inverse_sigmoid` of the boxes, in one step."""
-    return boxes.logit(1e-5)
+def moved_in_logits(backend: Backend, boxes: Tensor, steps: Tensor) -> Tensor:
+    """Return the boxes or points that result from adding a head's steps to their logits."""
+    return backend.function("sigmoid", steps + backend.function("logit", boxes))
 
 
 class Pyramid(NamedTuple):

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from accel_detr.backend import Backend
 from accel_detr.common.autocast import widen, widened
 from accel_detr.engine import gate, requested_outputs
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.layer_runner import LayerRunner
 from accel_detr.engine.overrides import Override, by_name
-from accel_detr.models.forwards.common import PaddedPyramidForward, Pyramid, box_logits_of, select, tokens
+from accel_detr.models.forwards.common import PaddedPyramidForward, Pyramid, moved_in_logits, select, tokens
 from accel_detr.models.layers import blocks
 from accel_detr.models.layers.backbone import feature_maps
 from accel_detr.models.layers.geometry import level_sizes, pixel_centres, widths_and_heights
@@ -112,7 +113,7 @@ class DeformableDetrForward(PaddedPyramidForward):
             sample = blocks.sampling(decoder, memory, visible, around, shapes)
             x = blocks.decoder_layer(decoder, layer, x, positions, sample, returned)
             if box_heads is not None:
-                references = _moved(references, blocks.head(decoder, box_heads[index], x))
+                references = _moved(decoder.backend, references, blocks.head(decoder, box_heads[index], x))
             states.append(x)
             boxes.append(references)
         return self._output_class(
@@ -138,12 +139,12 @@ class DeformableDetrForward(PaddedPyramidForward):
         return Pyramid(features, positions, grid.visible.expand(batch, -1), shapes, ratios.expand(batch, -1, -1))
 
 
-def _moved(references: Tensor, steps: Tensor) -> Tensor:
+def _moved(backend: Backend, references: Tensor, steps: Tensor) -> Tensor:
     """Return the boxes that result from adding a head's steps, in logits, to reference points or boxes."""
-    logits = box_logits_of(references)
     if references.shape[-1] == 4:
-        return (steps + logits).sigmoid()
-    return torch.cat([steps[..., :2] + logits, steps[..., 2:]], -1).sigmoid()
+        return moved_in_logits(backend, references, steps)
+    centres = steps[..., :2] + backend.function("logit", references)
+    return backend.function("sigmoid", torch.cat([centres, steps[..., 2:]], -1))
 
 
 class LastLayerHeads(Override):
@@ -177,6 +178,6 @@ class LastLayerHeads(Override):
         x, passed_on = outputs.last_hidden_state, {field.name for field in dataclasses.fields(self._output_class)}
         return self._output_class(
             logits=self.class_embed[last](x),
-            pred_boxes=_moved(references, self.bbox_embed[last](x)),
+            pred_boxes=_moved(self._runtime.backend, references, self.bbox_embed[last](x)),
             **{name: value for name, value in outputs.items() if name in passed_on},
         )

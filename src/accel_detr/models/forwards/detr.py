@@ -55,7 +55,7 @@ class DetrForward(OwnForward):
         features = last_feature_map(self.backbone, pixel_values) if projection else None
         if projection is None or features is None:
             return None
-        x = with_nan_of(pixel_values, projection.linear(features.flatten(2).mT, self.input_projection))
+        x = with_nan_of(self._runtime, pixel_values, projection.linear(features.flatten(2).mT, self.input_projection))
         grid = grid_of(embedding, pixel_mask, [(features.shape[2], features.shape[3])], 0, x.device, widened(x.dtype))
         positions = encoder.narrow(grid.positions)
         # Without a mask, a GPU may take FlashAttention.

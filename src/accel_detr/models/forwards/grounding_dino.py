@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accel_detr.common.autocast import widen
 from accel_detr.engine.overrides import Override, by_name
-from accel_detr.models.forwards.common import PaddedPyramidForward, box_logits_of, select
+from accel_detr.models.forwards.common import PaddedPyramidForward, moved_in_logits, select
 from accel_detr.models.layers.attention import additive_mask
 
 
@@ -91,7 +91,7 @@ class GroundingDinoForward(PaddedPyramidForward):
             features, anchors = self._proposals(memory, ~pyramid.mask, pyramid.shapes)
             scores = self.encoder_output_class_embed(features, text_memory, is_text)
             box_logits = self.encoder_output_bbox_embed(features) + anchors
-            best = torch.topk(scores.max(-1).values, self.config.num_queries, dim=1)[1]
+            best = torch.topk(scores.amax(-1), self.config.num_queries, dim=1)[1]
             references = select(box_logits, best).detach().sigmoid()
             query_scores = self.encoder_output_class_embed(queries, text, is_text)
         else:
@@ -173,7 +173,7 @@ class PhraseLoss(Override):
         logits, boxes, text = [], [], outputs.encoder_last_hidden_state_text
         for level, states in enumerate(outputs.intermediate_hidden_states.unbind(1)):
             logits.append(self.class_embed[level](states, text, is_text))
-            boxes.append((self.bbox_embed[level](states) + box_logits_of(references[level])).sigmoid())
+            boxes.append(moved_in_logits(self._runtime.backend, references[level], self.bbox_embed[level](states)))
         loss, terms, auxiliary = self.loss_function(
             *(logits[-1], labels, self.device, boxes[-1], self.config),
             *(self._phrase_of_each(input_ids[:, : is_text.shape[1]]), is_text),

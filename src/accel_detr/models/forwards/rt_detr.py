@@ -46,14 +46,14 @@ class RTDetrForward(OwnForward, Float32Anchors):
         anchors, inside = self._anchors(shapes, memory)
         features = self.enc_output(inside * memory)
         scores = self.enc_score_head(features)
-        best = torch.topk(scores.max(-1).values, self.config.num_queries, dim=1)[1]
+        best = torch.topk(scores.amax(-1), self.config.num_queries, dim=1)[1]
         queries = select(features, best)
         if requested_outputs.includes("enc_outputs_coord_logits"):
             box_logits = self.enc_bbox_head(features) + anchors
             chosen = select(box_logits, best)
         else:
             box_logits, chosen = None, self.enc_bbox_head(queries) + select(anchors.expand(best.shape[0], -1, -1), best)
-        references, boxes, queries = chosen, chosen.sigmoid(), queries.detach()
+        references, boxes, queries = chosen, self._runtime.backend.function("sigmoid", chosen), queries.detach()
         if self.config.learn_initial_query:
             queries = self.weight_embedding.weight.expand(memory.shape[0], -1, -1)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from accel_detr.common.autocast import widen, without_autocast
 from accel_detr.engine import requested_outputs
 from accel_detr.engine.layer_runner import LayerRunner
-from accel_detr.models.forwards.common import box_logits_of
+from accel_detr.models.forwards.common import moved_in_logits
 from accel_detr.models.layers import blocks
 from accel_detr.reference.deformable import Shapes
 
@@ -27,7 +27,7 @@ def by_steps(
         positions = blocks.head(runner, decoder.query_pos_head, boxes)
         sample = blocks.sampling(runner, memory, None, boxes[:, :, None], shapes)
         x = blocks.decoder_layer(runner, layer, x, positions, sample, returned)
-        boxes = (blocks.head(runner, box_head, x) + box_logits_of(boxes)).sigmoid()
+        boxes = moved_in_logits(runner.backend, boxes, blocks.head(runner, box_head, x))
         states.append(x)
         all_boxes.append(boxes)
     first = 0 if requested_outputs.includes("intermediate_logits") else len(states) - 1
@@ -54,20 +54,23 @@ def by_distributions(
         sample = blocks.sampling(runner, memory, None, boxes[:, :, None], shapes)
         x = blocks.decoder_layer(runner, layer, x, positions, sample, returned, limit)
         if index == 0:
-            first_boxes = (blocks.head(runner, decoder.pre_bbox_head, x) + box_logits_of(boxes)).sigmoid()
+            first_boxes = moved_in_logits(runner.backend, boxes, blocks.head(runner, decoder.pre_bbox_head, x))
             sizes, corners = first_boxes[..., 2:].repeat(1, 1, 2), blocks.head(runner, decoder.bbox_embed[0], x)
         else:
             corners = blocks.head(runner, decoder.bbox_embed[index], x + states[-1]) + corners
         with without_autocast(x.device):
-            odds = widen(corners).unflatten(-1, (4, -1)).softmax(-1).flatten(-2)
-            boxes = torch.addcmul(first_boxes, odds @ runner.derived("bins", lambda: _moves_of_bins(decoder)), sizes)
+            odds = runner.backend.function("softmax", widen(corners).unflatten(-1, (4, -1)))
+            moves = runner.backend.linear(
+                odds.flatten(-2), runner.derived("bins", lambda: _moves_of_bins(decoder)), None
+            )
+            boxes = torch.addcmul(first_boxes, moves, sizes)
         states.append(x)
         if index == decoder.eval_idx:
             scores = blocks.head(runner, decoder.class_embed[index], x)
             # Stock also keeps the first layer's plain scores and first boxes.
             logits, all_boxes = ([scores], [first_boxes]) if index == 0 else ([], [])
             outputs = {
-                "intermediate_logits": _stacked([*logits, decoder.lqe_layers[index](scores, corners)]),
+                "intermediate_logits": _stacked([*logits, scores + _quality(runner, decoder.lqe_layers[index], odds)]),
                 "intermediate_reference_points": _stacked([*all_boxes, boxes]),
                 "intermediate_predicted_corners": corners[:, None],
                 "initial_reference_points": first_boxes[:, None],
@@ -76,8 +79,19 @@ def by_distributions(
     return outputs | {"last_hidden_state": x, "intermediate_hidden_states": _stacked(states, 0) if is_wanted else None}
 
 
+def _quality(runner: LayerRunner, estimator: Any, odds: Tensor) -> Tensor:
+    """Return what D-FINE adds to a query's scores, from how sharp the distributions [B,Q,4,bins] of its sides are."""
+    count = estimator.top_prob_values
+    with without_autocast(odds.device):
+        largest = odds.topk(count, -1).values
+        mean = runner.backend.linear(
+            largest, runner.derived(count, lambda: largest.new_full((1, count), 1 / count)), None
+        )
+    return blocks.head(runner, estimator.reg_conf, torch.cat([largest, mean], -1).flatten(-2))
+
+
 def _moves_of_bins(decoder: Any) -> Tensor:
-    """Return how each bin of the left, top, right and bottom side changes a box [4*bins,4], in units of its size."""
+    """Return how each bin of the left, top, right and bottom side changes a box [4,4*bins], in units of its size."""
     scale = widen(decoder.reg_scale.detach())
     weighting = sys.modules[decoder.__module__].weighting_function
     outwards = weighting(decoder.max_num_bins, widen(decoder.up.detach()), scale) / scale.abs()
@@ -88,4 +102,4 @@ def _moves_of_bins(decoder: Any) -> Tensor:
         (half, none, outwards, none),
         (none, half, none, outwards),
     ]
-    return torch.cat([torch.stack(side, -1) for side in sides])
+    return torch.cat([torch.stack(side) for side in sides], 1)

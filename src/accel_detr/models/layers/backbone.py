@@ -11,6 +11,7 @@ from accel_detr.engine.fusion.region import last_output
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.mixed_precision import precision_now
 from accel_detr.engine.overrides import Override
+from accel_detr.engine.runtime import Runtime
 
 
 class KeepsNaN(Override):
@@ -21,12 +22,12 @@ class KeepsNaN(Override):
 
     def forward(self, pixel_values: Tensor, *args: Any, **kwargs: Any) -> Any:
         stages = super().forward(pixel_values, *args, **kwargs)
-        if gate.is_being_recorded() or (
-            torch.is_grad_enabled() and not self._runtime.backend.fuses_learning(pixel_values)
-        ):
+        if gate.is_being_recorded():
+            return stages
+        if torch.is_grad_enabled() and not self._runtime.backend.fuses_learning(pixel_values):
             return stages
         features, *rest = stages[-1] if isinstance(stages[-1], tuple) else [stages[-1]]
-        features = with_nan_of(pixel_values, features)
+        features = with_nan_of(self._runtime, pixel_values, features)
         return [*stages[:-1], (features, *rest) if rest else features]
 
 
@@ -36,7 +37,10 @@ def is_laid_out_for_one_size(model: torch.nn.Module) -> bool:
     return any(word in kind for kind in kinds for word in ("Swin", "ViT", "Dinov2"))
 
 
-def with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:
+def with_nan_of(runtime: Runtime, pixel_values: Tensor, features: Tensor) -> Tensor:
+    """Return the features, with those of each image that has a NaN or an infinity all NaN."""
+    if not torch.is_grad_enabled() and runtime.backend.keeps_nan(precision_now(runtime, pixel_values.device)):
+        return features
     zero_or_nan = 0 * pixel_values.sum((1, 2, 3), dtype=widened(pixel_values.dtype))
     return features + zero_or_nan.to(features.dtype).view(-1, *[1] * (features.ndim - 1))
 
@@ -44,7 +48,10 @@ def with_nan_of(pixel_values: Tensor, features: Tensor) -> Tensor:
 def feature_maps(backbone: Any, pixel_values: Tensor) -> list[Tensor] | None:
     """Return a `ConvEncoder`'s feature maps without their masks, in inference, or None if it has to be called."""
     maps = _run_inside(backbone, pixel_values, last_only=False)
-    return maps and [*maps[:-1], with_nan_of(pixel_values, maps[-1])]
+    if maps is None:
+        return None
+    runtime = getattr(backbone, "conv_encoder", backbone)._runtime
+    return [*maps[:-1], with_nan_of(runtime, pixel_values, maps[-1])]
 
 
 def last_feature_map(backbone: Any, pixel_values: Tensor) -> Tensor | None:

@@ -13,7 +13,7 @@ from accel_detr.engine.layer_runner import LayerRunner
 #: Queries, with their positions added -> what a decoder layer gets from the image.
 CrossAttention = Callable[[Any, Tensor], Tensor]
 _RECORDS = ("output_attentions", "output_hidden_states")
-_ACTIVATIONS = ("activation_fn", "act", "activation")
+_ACTIVATIONS = ("activation_fn", "act_fn", "act", "activation")
 
 
 def records_layers(config: Any, options: Mapping[str, Any]) -> bool:
@@ -37,16 +37,20 @@ def is_layer_list(module: Any) -> bool:
     return is_named_so and "layers" in module._modules
 
 
-def attend(
-    runner: LayerRunner, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-) -> Tensor:
-    """Run attention and its output projection, given the projected query [B,Q,C], key and value [B,K,C]."""
+def mix(runner: LayerRunner, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Run attention without its output projection, given the projected query [B,Q,C], key and value [B,K,C]."""
     if key.dtype != runner.dtype or query.dtype != runner.dtype or value.dtype != runner.dtype:  # int8 may narrow some
         query, value = query.to(key.dtype), value.to(key.dtype)
         mask = None if mask is None else mask.to(key.dtype)
-    heads = (t.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for t in (query, key, value))
-    output = runner.backend.attention(*heads, mask, attention.scaling, 0.0)  # type: ignore[call-arg, arg-type]
-    return runner.linear(output.transpose(1, 2).flatten(2), _part(attention, "o_proj", "out_proj"))
+    query, key, value = (t.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for t in (query, key, value))
+    return runner.backend.attention(query, key, value, mask, attention.scaling, 0.0).transpose(1, 2).flatten(2)
+
+
+def attend(
+    runner: LayerRunner, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Run `mix`, and the output projection."""
+    return runner.linear(mix(runner, attention, query, key, value, mask), _part(attention, "o_proj", "out_proj"))
 
 
 def self_attention(
@@ -64,19 +68,27 @@ def self_attention(
 
 def mlp(runner: LayerRunner, module: Any, x: Tensor) -> Tensor:
     """Run a feed-forward block without its residual, a prediction head or a lone linear layer."""
+    x, last = before_last_layer(runner, module, x)
+    return runner.linear(x, last)
+
+
+def before_last_layer(runner: LayerRunner, module: Any, x: Tensor) -> tuple[Tensor, Any]:
+    """Run all but the last layer of what `mlp` takes. Return the result, and that layer or the whole module."""
     if not type(module).__module__.startswith("transformers."):  # such as a Sequential of the user's
-        return runner.linear(x, module)
+        return x, module
     activation: Any = next((getattr(module, name) for name in _ACTIVATIONS if hasattr(module, name)), None)
     if "fc1" in module._modules and activation is not None:
         *hidden, last = module.fc1, module.fc2
+    elif module._modules.keys() - set(_ACTIVATIONS) == {"up_proj", "down_proj"} and activation is not None:
+        *hidden, last = module.up_proj, module.down_proj
     elif is_layer_list(module):
         *hidden, last = module.layers
         activation = activation or "relu"
     else:
-        return runner.linear(x, module)
+        return x, module
     for layer in hidden:
         x = runner.linear(x, layer, activation, is_private=True)
-    return runner.linear(x, last)
+    return x, last
 
 
 def head(runner: LayerRunner, module: Any, x: Tensor) -> Tensor:
@@ -130,5 +142,5 @@ def sampling(
 ) -> CrossAttention:
     """Return a function that runs a layer's deformable attention to `memory`."""
     return lambda attention, queries: attention._attend(
-        queries, memory, visible, references, shapes, shapes, runner.linears, keeps_weights=False
+        queries, memory, visible, references, shapes, shapes, runner, keeps_weights=False
     )[0]

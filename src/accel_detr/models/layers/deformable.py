@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_detr.common.autocast import compute_dtype, widen, without_autocast
+from accel_detr.common.autocast import widen, without_autocast
 from accel_detr.engine import gate
 from accel_detr.engine.gate import FastPath
 from accel_detr.engine.kernel_layers import is_plain_linear
+from accel_detr.engine.layer_runner import LayerRunner
 from accel_detr.engine.overrides import Override
 from accel_detr.models.layers.geometry import level_sizes
 from accel_detr.reference.deformable import Shapes
@@ -60,7 +61,7 @@ class DeformableAttention(Override):
         shapes = [(height, width) for height, width in spatial_shapes_list]
         sizes = spatial_shapes if isinstance(spatial_shapes, Tensor) else shapes
         visible = None if attention_mask is None else self._visible(attention_mask)
-        return self._attend(queries, encoder_hidden_states, visible, reference_points, shapes, sizes, _call)
+        return self._attend(queries, encoder_hidden_states, visible, reference_points, shapes, sizes, runner=None)
 
     def _attend(
         self,
@@ -70,36 +71,45 @@ class DeformableAttention(Override):
         references: Tensor,
         shapes: Shapes,
         sizes: Any,
-        linears: Linears,
+        runner: LayerRunner | None,
         keeps_weights: bool = True,
     ) -> tuple[Tensor, Any]:
+        """Return the layer's output and weights. Its linear layers are called, unless there is a `runner` for them."""
+        linears: Linears = _call if runner is None else runner.linears
         offsets, scores = linears(queries, self.sampling_offsets, self.attention_weights)
         offsets, scores = offsets.unflatten(-1, (self.n_heads, -1, 2)), scores.unflatten(-1, (self.n_heads, -1))
-        has_watched_core = hasattr(self, "attn") and gate.is_observed(self.attn)
-        samples_first = not has_watched_core and visible is None and self._should_sample_first(memory, scores)
-        value = memory if samples_first else self._project(memory, "value_proj", linears)
+        scale, spread = self._steps_in_box()
+        placement = Placement(references, offsets, scores, self._points(), self._is_discrete(), scale, spread, visible)
         result = None
-        if not (samples_first or has_watched_core) and gate.allows(FastPath.KERNEL):
-            scale, spread = self._steps_in_box()
-            placement = Placement(
-                references, offsets, scores, self._points(), self._is_discrete(), scale, spread, visible
-            )
-            heads = value.unflatten(-1, (self.n_heads, -1))
-            result = self._runtime.backend.deformable_attention_around(heads, shapes, placement, keeps_weights)
-            if result is not None:
-                result = result[0], None if result[1] is None else self._as_stock_returns(result[1])
+        if runner is not None and not keeps_weights and self._should_sample_first(memory, placement):
+            result = self._sample_then_project(runner, memory, shapes, placement)
         if result is None:
-            with without_autocast(value.device):
-                # What is returned must lie on the path of the gradient, for those who retain it.
-                returned = self._as_stock_returns(widen(scores).softmax(-1))
-                weights, locations = returned.flatten(3), self._locations(widen(references), widen(offsets), sizes)
-                if samples_first:
-                    result = self._sample_then_project(memory, shapes, locations, weights), returned
-                else:
-                    heads = self._without_padding(value, visible).unflatten(-1, (self.n_heads, -1))
-                    sample = self._call_core if has_watched_core else self._sample
-                    result = sample(heads, shapes, locations, weights), returned
+            result = self._sample(self._project(memory, "value_proj", linears), shapes, sizes, placement, keeps_weights)
         return self._project(result[0], "output_proj", linears), result[1]
+
+    def _sample(
+        self, value: Tensor, shapes: Shapes, sizes: Any, placement: Placement, keeps_weights: bool
+    ) -> tuple[Tensor, Any]:
+        """Place the samples and sum them: in one kernel where the backend has one, and else step by step."""
+        backend = self._runtime.backend
+        has_watched_core = hasattr(self, "attn") and gate.is_observed(self.attn)
+        if not has_watched_core and gate.allows(FastPath.KERNEL):
+            if backend.has_dense_kernels():  # here it may be done in place
+                value, placement = self._without_padding(value, placement.visible), placement._replace(visible=None)
+            heads = value.unflatten(-1, (self.n_heads, -1))
+            result = backend.deformable_attention_around(heads, shapes, placement, keeps_weights)
+            if result is not None:
+                return result[0], None if result[1] is None else self._as_stock_returns(result[1])
+        with without_autocast(value.device):
+            # What is returned must lie on the path of the gradient, for those who retain it.
+            returned = self._as_stock_returns(widen(placement.scores).softmax(-1))
+            weights = returned.flatten(3)
+            locations = self._locations(widen(placement.references), widen(placement.offsets), sizes)
+            heads = self._without_padding(value, placement.visible).unflatten(-1, (self.n_heads, -1))
+            if has_watched_core:
+                return self._call_core(heads, shapes, locations, weights), returned
+            points, is_discrete = placement.points, placement.discrete
+            return backend.deformable_attention(heads, shapes, locations, weights, points, is_discrete), returned
 
     def _call_core(self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
         """Call transformers' own sampling module, with the arguments that the stock layer gives it."""
@@ -112,30 +122,40 @@ class DeformableAttention(Override):
         """Apply the named projection if the layer has it. D-FINE has no value and output projections."""
         return linears(x, getattr(self, name))[0] if hasattr(self, name) else x
 
-    def _sample(self, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
-        backend = self._runtime.backend
-        return backend.deformable_attention(value, shapes, locations, weights, self._points(), self._is_discrete())
-
-    def _should_sample_first(self, memory: Tensor, scores: Tensor) -> bool:
+    def _should_sample_first(self, memory: Tensor, placement: Placement) -> bool:
         """Tell whether so few points are read, as in a decoder, that projecting every pixel would be more work."""
-        if not is_plain_linear(getattr(self, "value_proj", None)) or self._runtime.kernel_problem:
+        if placement.visible is not None or not is_plain_linear(getattr(self, "value_proj", None)):
             return False
-        in_float32 = compute_dtype(memory.device, memory.dtype) == torch.float32
-        return in_float32 and scores.numel() * _SAMPLE_COST < memory.numel()
+        projected_samples = placement.scores.shape[:2].numel() * memory.shape[-1]
+        return placement.scores.numel() * _SAMPLE_COST + projected_samples < memory.numel()
 
-    def _sample_then_project(self, memory: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -> Tensor:
-        """Sample `memory`, and then apply the value projection to the samples.
+    def _sample_then_project(
+        self, runner: LayerRunner, memory: Tensor, shapes: Shapes, placement: Placement
+    ) -> tuple[Tensor, None] | None:
+        """Sample `memory`, and then apply the value projection to the samples. Return None without a kernel for that.
 
         Sampling and projecting are both linear, so they commute. Each head samples all the channels.
         """
-        weight, bias, heads = self.value_proj.weight, self.value_proj.bias, self.n_heads
-        points = (shapes, locations.flatten(1, 2)[:, :, None], weights.flatten(1, 2)[:, :, None])  # [B,Q*H,1,...]
-        sampled = self._sample(memory[:, :, None], *points).view(-1, heads, memory.shape[-1])
-        output = sampled.transpose(0, 1) @ weight.unflatten(0, (heads, -1)).mT  # [H,B*Q,D]
-        if bias is not None:  # samples beyond the map's edge get none of it
-            inside = self._sample(memory.new_ones(*memory.shape[:2], 1, 1), *points)
-            output.addcmul_(inside.view(-1, heads).T[..., None], bias.view(heads, 1, -1))
-        return output.transpose(0, 1).reshape(*weights.shape[:2], -1)
+        backend, heads = runner.backend, self.n_heads
+        batch, queries = placement.scores.shape[:2]
+        references = placement.references[:, :, None].expand(batch, queries, heads, -1, -1).flatten(1, 2)
+        offsets, scores = (t.reshape(batch, -1, 1, *t.shape[3:]) for t in (placement.offsets, placement.scores))
+        as_queries = placement._replace(references=references, offsets=offsets, scores=scores)  # [B,Q*H,1,...]
+        result = backend.deformable_attention_around(memory[:, :, None], shapes, as_queries, False)
+        if result is None:
+            return None
+        sampled = result[0].view(batch, queries, heads, -1)
+        products = runner.parts_of(self.value_proj, heads)
+        output = torch.cat([product(sampled[:, :, head]) for head, product in enumerate(products)], -1)
+        if self.value_proj.bias is not None:  # samples beyond the map's edge get none of it
+            ones = memory.new_ones(*memory.shape[:2], 1, 1)
+            inside: Any = backend.deformable_attention_around(ones, shapes, as_queries, False)
+            bias = runner.derived(
+                (self, "bias"), lambda: self.value_proj.bias.detach().to(output.dtype).view(heads, -1)
+            )
+            with without_autocast(memory.device):
+                output.view(batch, queries, heads, -1).addcmul_(inside[0].view(batch, queries, heads, 1), bias)
+        return output, None
 
     def _without_padding(self, value: Tensor, visible: Tensor | None) -> Tensor:
         if visible is None:

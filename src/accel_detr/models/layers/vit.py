@@ -1,7 +1,7 @@
-"""The vision transformers of RF-DETR and LW-DETR, in inference."""
+"""The vision transformers of RF-DETR, LW-DETR and DEIMv2, in inference."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,17 @@ def _attention_of(layer: nn.Module) -> Any:
     settings = {"head_dim": inner.attention_head_size, "scaling": inner.scaling}
     config = getattr(inner, "_model_config", None)
     return SimpleNamespace(**projections, **settings, _modules=projections, _model_config=config)
+
+
+class _Parts(NamedTuple):
+    #: How many entries of the batch make one image, and whether attention spans them.
+    windows: int
+    is_global: bool
+    first_norm: nn.Module
+    second_norm: nn.Module
+    first_gain: Tensor
+    second_gain: Tensor
+    mlp: nn.Module
 
 
 class Dinov2Layer(Override):
@@ -57,14 +68,26 @@ class Dinov2Layer(Override):
         runner = runner_for(self, self, x)
         if runner is None or wants_weights or named.get("attention_mask") is not None:
             return super().forward(*args, **kwargs)
-        windows, (first_norm, first_gain), (second_norm, second_gain), mlp = self._parts()
-        together = runner.norm(first_norm, x).reshape(x.shape[0] // windows, -1, x.shape[2])
-        x = _add_scaled(x, blocks.self_attention(runner, attention, together).view(x.shape), first_gain)
-        return _add_scaled(x, blocks.mlp(runner, mlp, runner.norm(second_norm, x)), second_gain)
+        parts = self._parts()
+        # With each image's windows side by side, int8 centres its tokens once, and not for each window.
+        tokens = x.reshape(x.shape[0] // parts.windows, -1, x.shape[2])
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        query, key, value = runner.linears(runner.norm(parts.first_norm, tokens), *projections, is_private=True)
+        if not parts.is_global:
+            query, key, value = (t.reshape(*x.shape[:2], -1) for t in (query, key, value))
+        query, key = self._with_positions(query, key, attention.head_dim, named)
+        mixed = blocks.mix(runner, attention, query, key, value, None).reshape(tokens.shape)
+        tokens = runner.add_linear(tokens, mixed, attention.o_proj, parts.first_gain)
+        hidden, last = blocks.before_last_layer(runner, parts.mlp, runner.norm(parts.second_norm, tokens))
+        return runner.add_linear(tokens, hidden, last, parts.second_gain).view(x.shape)
 
-    def _parts(self) -> tuple[Any, ...]:
-        windows = self.num_windows**2 if self.global_attention else 1
-        return windows, (self.norm1, self.layer_scale1.lambda1), (self.norm2, self.layer_scale2.lambda1), self.mlp
+    def _parts(self) -> _Parts:
+        gains = self.layer_scale1.lambda1, self.layer_scale2.lambda1
+        return _Parts(self.num_windows**2, self.global_attention, self.norm1, self.norm2, *gains, self.mlp)
+
+    def _with_positions(self, query: Tensor, key: Tensor, width: int, named: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Return the queries and keys [B,T,C] with their positions, for heads of this width."""
+        return query, key
 
 
 class LwViTLayer(Dinov2Layer):
@@ -75,14 +98,27 @@ class LwViTLayer(Dinov2Layer):
     gamma_1: Tensor
     gamma_2: Tensor
 
-    def _parts(self) -> tuple[Any, ...]:
-        first, second = (self.layernorm_before, self.gamma_1), (self.layernorm_after, self.gamma_2)
-        return 1 if self.window else self.num_windows, first, second, self.intermediate
+    def _parts(self) -> _Parts:
+        norms = self.layernorm_before, self.layernorm_after
+        return _Parts(self.num_windows, not self.window, *norms, self.gamma_1, self.gamma_2, self.intermediate)
 
 
-def _add_scaled(x: Tensor, y: Tensor, gain: Tensor) -> Tensor:
-    with without_autocast(x.device):  # which would copy `y` to fp32 first
-        return torch.addcmul(x, y, gain)
+class Dinov3Layer(Dinov2Layer):
+    """A ViT layer without windows, whose queries and keys are turned by their patches' positions."""
+
+    def _parts(self) -> _Parts:
+        return _Parts(1, True, self.norm1, self.norm2, self.layer_scale1.lambda1, self.layer_scale2.lambda1, self.mlp)
+
+    def _with_positions(self, query: Tensor, key: Tensor, width: int, named: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        cos, sin = (part.to(query.dtype).view(-1, 1, 2, width // 2) for part in named["position_embeddings"])
+        with without_autocast(query.device):
+            for projected in (query, key):  # nobody else has seen them. The class and register tokens are not turned
+                patches = projected[:, -len(cos) :].unflatten(-1, (-1, 2, width // 2))  # [B,T,H,2,D/2]
+                crossed = patches * sin  # both halves have the same angles
+                patches.mul_(cos)
+                patches[..., 0, :].sub_(crossed[..., 1, :])
+                patches[..., 1, :].add_(crossed[..., 0, :])
+        return query, key
 
 
 class ChannelNorm(Override):
