@@ -76,10 +76,9 @@ def report(source: Path, detector: Any, rounds: int, folder: Path) -> None:
     list(canvases_of(source, detector))
     reading = (time.process_time() - start) / len(canvases) / torch.get_num_threads()
     model = statistics.median(model_times)
-    print(
-        f"{source.name}: {len(canvases)} pictures at {statistics.median(rates):.1f}/s, "
-        f"the model alone {1 / model:.1f}/s: {statistics.median(shares):.0%}. Decoding and resizing allow {model / (model + reading):.0%}."
-    )
+    rates_text = f"{len(canvases)} pictures at {statistics.median(rates):.1f}/s, the model alone at {1 / model:.1f}/s"
+    bound = model / (model + reading)
+    print(f"{source.name}: {rates_text}: {statistics.median(shares):.0%}. Decoding and resizing allow {bound:.0%}.")
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ import torch
 import accel_detr
 from accel_detr.bench.synthetic import random_inputs
 from accel_detr.cpu.graphs.replay import Timing
+from accel_detr.engine import requested_outputs
 from accel_detr.engine.graphs.cache import GraphCache
 from benchmarks import architectures
 
@@ -73,9 +74,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, torch.get_num_threads()])
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--steps", type=int, default=0, help="also list so many of the slowest kernels")
+    parser.add_argument("--as-detector", action="store_true", help="compute only the outputs that Detector reads")
     options = parser.parse_args(arguments)
-    for name in options.models:
-        report(name, options)
+    with requested_outputs.only(("logits", "pred_boxes") if options.as_detector else None):
+        for name in options.models:
+            report(name, options)
 
 
 if __name__ == "__main__":

@@ -185,7 +185,7 @@ class Backend:
         return None
 
     def keeps_nan(self, precision: Precision) -> bool:
-        """Tell whether a NaN is sure to come through this precision's fused convolutions."""
+        """Tell whether a NaN is sure to come through the convolutions that were fused so far in this precision."""
         return False
 
     def fuses_learning(self, x: Tensor) -> bool:

@@ -1,9 +1,13 @@
 """Whole models as graphs on the CPU."""
 
 import gc
+import os
+import signal
+import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,6 +16,7 @@ from torch.testing import assert_close
 import accel_detr
 from accel_detr.bench.evidence import OperatorCounts
 from accel_detr.cpu import buffers
+from accel_detr.cpu.backend import CpuBackend
 from tests.support import tiny
 from tests.support.dense import needs_dense_kernels
 from tests.support.graph_contract import GraphContract, batch, replays
@@ -37,8 +42,8 @@ class TestContract(GraphContract):
         return "cpu"
 
     def test_a_detector_replays_one_graph_for_each_bucket(self, backend, checkpoint):
-        """On a CPU, padding costs more than a graph saves. So each size that comes again has its own."""
-        images = [photo(width, 64, seed=seed) for seed, width in enumerate([70, 120, 70, 80, 120, 70])]
+        """On a CPU, padding costs more than a graph saves. So each size that keeps coming has its own."""
+        images = [photo(width, 64, seed=seed) for seed, width in enumerate([70] * 9 + [80] * 7 + [120] * 8)]
         detector = accel_detr.Detector.from_pretrained(checkpoint, backend=backend, threshold=0)
         plain = accel_detr.Detector.from_pretrained(checkpoint, backend=backend, threshold=0, graphs=False)
         assert [found.to_dict() for found in detector(images)] == [found.to_dict() for found in plain(images)]
@@ -47,7 +52,7 @@ class TestContract(GraphContract):
 
 def graphed(case="detr-native", graphs=True, **options):
     model = accel_detr.optimize(stock_model(case), "cpu", graphs=graphs, **options)
-    for _ in range(2):
+    for _ in range(2 if graphs else 8):
         model(**batch(model))
     assert replays(model) == 1, accel_detr.explain(model).no_graph
     return model
@@ -107,13 +112,81 @@ def test_a_replay_reads_single_rows_of_a_head_where_they_lie():
     assert changed.tolist() == [index == 2 for index in range(6)]
 
 
-def test_a_changed_attribute_is_followed():
-    model, stock = graphed("d-fine"), stock_model("d-fine")
-    before = model(**batch(model)).logits
-    model.model.decoder.eval_idx = stock.model.decoder.eval_idx = 0
+def _first(model, kind):
+    return next(module for module in model.modules() if isinstance(module, kind))
+
+
+CHANGES = {
+    "a number": ("d-fine", lambda model: setattr(model.model.decoder, "eval_idx", 0)),
+    "a list, in place": ("rt-detr", lambda model: model.model.encoder.encode_proj_layers.clear()),
+    "a layer of torch's": ("rt-detr", lambda model: setattr(_first(model, nn.AvgPool2d), "divisor_override", 1)),
+    "a layer inside a plan": ("detr-native", lambda model: setattr(_first(model, nn.MaxPool2d), "stride", 1)),
+}
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_a_changed_attribute_is_followed(what):
+    case, change = CHANGES[what]
+    model, stock = accel_detr.optimize(stock_model(case), "cpu", graphs=True), stock_model(case)
+    if case == "d-fine":
+        model.model.decoder.eval_idx = np.int64(model.model.decoder.eval_idx)
+    if case == "rt-detr":
+        for each in (model, stock):
+            each.model.encoder.encode_proj_layers = list(each.model.encoder.encode_proj_layers)
+    for _ in range(3):
+        before = model(**batch(model)).logits
+    assert replays(model) == 2
+    change(model)
+    change(stock)
     after = model(**batch(model)).logits
     assert not torch.allclose(after, before)
     assert_close(after.amax(1), stock(**batch(stock)).logits.amax(1), rtol=1e-3, atol=1e-3)
+
+
+def test_warming_up_records_the_graph(checkpoint):
+    detector = accel_detr.Detector.from_pretrained(checkpoint, backend="cpu")
+    detector.warm_up(photo())
+    assert accel_detr.explain(detector.model).graphs == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_neither_a_thread_nor_a_forked_child_waits_for_a_recording(monkeypatch, threads):
+    threads(1)  # OpenMP's own threads do not survive a fork
+    model, capture = graphed(), CpuBackend.capture
+    has_begun, may_go_on = threading.Event(), threading.Event()
+
+    def held_up(*arguments):
+        monkeypatch.setattr(CpuBackend, "capture", capture)
+        has_begun.set()
+        assert may_go_on.wait(60)
+        return capture(*arguments)
+
+    @torch.no_grad()
+    def call_twice(width):
+        for _ in range(2):
+            model(**batch(model, width=width))
+
+    monkeypatch.setattr(CpuBackend, "capture", held_up)
+    recording = threading.Thread(target=call_twice, args=(128,))
+    recording.start()
+    try:
+        assert has_begun.wait(60)
+        call_twice(96)
+        call_twice(64)
+        assert (replays(model), accel_detr.explain(model).no_graph) == (3, "another thread is recording a graph")
+        child = os.fork()
+        if not child:
+            try:
+                signal.alarm(60)
+                call_twice(64)
+                os._exit(0 if replays(model) == 5 and gc.isenabled() else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+    finally:
+        may_go_on.set()
+        recording.join()
+    assert accel_detr.explain(model).graphs == 2
 
 
 def test_by_default_hooks_and_a_users_own_layers_run_in_every_call_without_a_notice():
@@ -168,13 +241,14 @@ def test_many_shapes_share_one_arena_which_goes_with_the_model(monkeypatch):
     assert accel_detr.explain(model).graphs == 8
     assert 0 < sizes[-1] <= 1.5 * sizes[0]
     model.train()
-    gc.collect()
     assert buffers.shared_pool().size() == 0
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(("precision", "on_onednn"), [("fp32", False), ("int8", False), ("fp32", True)])
 @cases("detr-native", "rt-detr", "d-fine")
-def test_nan_in_one_image_spoils_that_one_alone(case, precision):
+def test_nan_in_one_image_spoils_that_one_alone(case, precision, on_onednn, monkeypatch):
+    if on_onednn:  # whose ReLU drops it
+        monkeypatch.setattr("accel_detr.cpu.convolution.fits", lambda conv: False)
     model = graphed(case, precision=precision)
     inputs = batch(model)
     inputs["pixel_values"][0, 1, 20, 30] = torch.nan

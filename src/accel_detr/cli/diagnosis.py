@@ -1,7 +1,6 @@
 """Looks at the installation and the machine, and says what will and will not work."""
 
 import importlib
-import os
 import platform
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -11,7 +10,7 @@ import torch
 import accel_detr
 from accel_detr import registry
 from accel_detr.backend import Backend, precision_problem
-from accel_detr.common.cores import available_cores, limit_torch_threads
+from accel_detr.common.cores import cpu_quota, limit_torch_threads
 from accel_detr.common.precision import Precision
 from accel_detr.errors import BackendUnavailableError, one_line
 from accel_detr.reference.hardware import computes_natively, cpu_name
@@ -93,8 +92,9 @@ def _devices() -> dict[str, str]:
     types = {"bf16": torch.bfloat16, "fp16": torch.float16}
     native = [name for name, dtype in types.items() if computes_natively(torch.device("cpu"), dtype)]
     threads = f"{torch.get_num_threads()} threads"
-    if available_cores() < (os.cpu_count() or 1):
-        threads += f" (a CPU quota or affinity mask allows {available_cores()} of {os.cpu_count()} cores)"
+    quota = cpu_quota()
+    if quota is not None:
+        threads += f" (the CPU quota is {quota:g} cores)"
     devices = {
         "cpu": f"{cpu_name()}, {threads}, {torch.backends.cpu.get_cpu_capability()}, "
         f"hardware for {', '.join(['fp32', *native])}"

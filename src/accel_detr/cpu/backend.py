@@ -71,6 +71,8 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         self._dense_kernels = _wants_dense_kernels()
+        #: Whether any convolution so far was left to oneDNN or to a subclass.
+        self._has_other_convs = False
 
     def __reduce__(self) -> tuple[type["CpuBackend"], tuple[()]]:
         return type(self), ()  # a copy chooses its kernels again
@@ -152,6 +154,7 @@ class CpuBackend(Backend):
 
     def fuse_conv_with(self, conv: FoldedConv, around: Surroundings) -> Callable[..., Tensor]:
         if type(self).fuse_conv is not CpuBackend.fuse_conv:  # a subclass has convolutions of its own
+            self._has_other_convs = True
             return super().fuse_conv_with(conv, around)
         return self._native_conv(conv, around) or partial(around.around, self._onednn_conv(conv))
 
@@ -163,6 +166,7 @@ class CpuBackend(Backend):
         return None
 
     def _onednn_conv(self, conv: FoldedConv) -> FusedConv:
+        self._has_other_convs = True
         if conv.precision is Precision.INT8 and conv.weight.dtype == torch.float32:
             return kernel_choice.on_float32(onednn.fuse(conv))
         return onednn.fuse(conv)
@@ -175,7 +179,7 @@ class CpuBackend(Backend):
         return bindings.channels_first(buffers.empty(batch, height, width, channels, dtype=dtype))
 
     def keeps_nan(self, precision: Precision) -> bool:
-        return self._has_kernels_for(precision)
+        return self._has_kernels_for(precision) and not self._has_other_convs
 
     def fuses_learning(self, x: Tensor) -> bool:
         types = (torch.float32, torch.bfloat16) if is_autocasting(_CPU) else (torch.float32,)

@@ -14,7 +14,7 @@ from torch import Tensor
 from accel_detr.cpu import buffers, kernel_table, native, recording
 from accel_detr.cpu.elementwise import Operation, launch_for
 from accel_detr.cpu.launch import Launch
-from accel_detr.cpu.structs import Attention, Centring, Convolution, Image, Norm, Rows, as_rows
+from accel_detr.cpu.structs import Attention, Centring, Convolution, Epilogue, Image, Norm, Rows, as_rows
 from accel_detr.reference.functions import LOGIT_EPS
 
 #: Mirrors csrc/activation.h.
@@ -186,8 +186,8 @@ def winograd_gradient_taps(spectra: Tensor) -> Tensor:
 
 
 def pooling(x: Tensor, output: Tensor, window: Sequence[int], padding_value: float = -math.inf) -> Convolution:
-    """Describe a pooling layer. `window` has the sides, the strides and the padding."""
-    return Convolution.of(x, output, (*window, 1, 1, 0), (0, 0, 1, padding_value))
+    """Describe a pooling layer. `window` has the sides, the strides and the padding, whose value goes as a shift."""
+    return Convolution.of(x, output, (*window, 1, 1, 0), Epilogue(shift=padding_value))
 
 
 @_operator("Tensor x, Tensor(a!) output, int[] window, float padding_value")
@@ -202,7 +202,7 @@ def pointwise_window(depth: int) -> tuple[int, ...]:
 @_operator("Tensor x, Tensor weight, Tensor? bias, Tensor(a!) output, int activation")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, activation: int) -> None:
     """Write a linear layer's result to `output`. The weights are read where they lie, and packed on the way."""
-    problem = _convolution(x, weight, bias, None, output, pointwise_window(x.shape[-1]), (activation, 0, 1, 0))
+    problem = _convolution(x, weight, bias, None, output, pointwise_window(x.shape[-1]), Epilogue(activation))
     Launch.with_workspace(kernel_table.rows()[kernel_table.best("fp32", weight.shape[0])], "linear", problem).run()
 
 

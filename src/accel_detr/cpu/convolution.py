@@ -11,6 +11,7 @@ from accel_detr.cpu import bindings, buffers, kernel_table
 from accel_detr.cpu.bindings import channels_first, channels_last, pixels_of
 from accel_detr.cpu.functional import fitting_pixels
 from accel_detr.cpu.packed_weights import FLOATS, Depthwise, Direct, Product, Winograd
+from accel_detr.cpu.structs import NO_EPILOGUE, Epilogue
 from accel_detr.reference.convolution import ACTIVATIONS, FoldedConv
 from accel_detr.reference.steps import Surroundings
 
@@ -70,7 +71,7 @@ class NativeConv:
         self._pool, self._dtype, self._around = buffers.shared_pool(), dtype, around
         self._conv = replace(conv, weight=conv.weight.to("meta"), bias=conv.bias.float().contiguous())
         scale, shift = (1.0, 0.0) if around.affine is None else map(float, around.affine)
-        self._epilogue = (bindings.ACTIVATION_CODES[conv.activation], float(around.adds_last), scale, shift)
+        self._epilogue = Epilogue(bindings.ACTIVATION_CODES[conv.activation], float(around.adds_last), scale, shift)
 
         self._reads_rows = number_format != "int8" and reads_rows(conv)
         packs_lines = number_format == "int8" and _shares_scales(conv) and not around.extra_padding[1]
@@ -111,7 +112,7 @@ class NativeConv:
     def _with_unusual_residual(self, pixels: Tensor, residual: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Convolve alone, and leave the steps after that to torch, which broadcasts and words the errors."""
         sums = self._pool.empty(shape[0], *shape[2:], shape[1], dtype=self._dtype)
-        self._product(pixels, self._conv.bias, None, sums, self._window, (0, 0, 1, 0))
+        self._product(pixels, self._conv.bias, None, sums, self._window, NO_EPILOGUE)
 
         def finish(y: Tensor, summand: Tensor | None = None) -> Tensor:
             y = y if summand is None else y + summand

@@ -8,7 +8,7 @@ from torch import Tensor
 from accel_detr.common.precision import Precision
 from accel_detr.cpu import bindings, buffers, functional
 from accel_detr.cpu.packed_weights import FLOATS, Direct
-from accel_detr.cpu.structs import as_rows
+from accel_detr.cpu.structs import Epilogue, as_rows
 from accel_detr.reference.linear import FoldedLinear
 
 #: With fewer tokens, a call of the kernel for each image would cost too much. Their median is estimated from 32.
@@ -31,7 +31,8 @@ class NativeLinear:
         self._plain = replace(linear, weight=linear.weight.contiguous())
         self._product = Direct(self._plain.weight[:, None], linear.precision, is_linear=True)
         self._bias = None if linear.bias is None else linear.bias.float().contiguous()
-        self._settings = bindings.pointwise_window(self._depth), (bindings.ACTIVATION_CODES[linear.activation], 1, 1, 0)
+        epilogue = Epilogue(bindings.ACTIVATION_CODES[linear.activation], adds_last=1)
+        self._settings = bindings.pointwise_window(self._depth), epilogue
         # A layer that narrows this much reads a feed-forward block's hidden units, most of which are exactly zero.
         self._centres = linear.precision is Precision.INT8 and self._depth <= 2 * self._columns
         if linear.precision is Precision.FP32:  # the weights may be a joined copy, and the panels have them too

@@ -94,6 +94,20 @@ def _field(struct: Any, name: str) -> tuple[Any, int]:
     return dict(struct._fields_)[name], getattr(struct, name).offset
 
 
+class Epilogue(NamedTuple):
+    """What follows a convolution's sums. It goes through torch's dispatcher as a list of floats."""
+
+    #: One of `bindings.ACTIVATION_CODES`.
+    activation: float = 0
+    #: 1 if the residual is added after the shift, and not before the activation.
+    adds_last: float = 0
+    scale: float = 1
+    shift: float = 0
+
+
+NO_EPILOGUE = Epilogue()
+
+
 class Convolution(Problem):
     _fields_ = (
         *fields(ctypes.c_int64, "batch height width channels out_height out_width out_channels"),
@@ -105,12 +119,9 @@ class Convolution(Problem):
 
     @classmethod
     def of(
-        cls, x: Tensor, output: Tensor, window: Sequence[int], epilogue: Sequence[float] = (0, 0, 1, 0)
+        cls, x: Tensor, output: Tensor, window: Sequence[int], epilogue: Sequence[float] = NO_EPILOGUE
     ) -> "Convolution":
-        """Describe a convolution of `x` to `output`, which are [B,H,W,C], or for a linear layer [...,C].
-
-        `epilogue` has the activation's code, `adds_last`, the scale and the shift.
-        """
+        """Describe a convolution of `x` to `output`, which are [B,H,W,C], or for a linear layer [...,C]."""
         problem = cls.from_buffer_copy(_sizes(x.shape, output.shape, tuple(window), tuple(epilogue)))
         problem.reads(input=x)
         problem.writes(output=output)

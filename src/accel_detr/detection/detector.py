@@ -28,6 +28,7 @@ from accel_detr.detection.results import Detections
 from accel_detr.detection.runner import Item, Request, Runner
 from accel_detr.detection.tiles import detect_in_tiles
 from accel_detr.detection.videos import VideoDetector, VideoOptions
+from accel_detr.engine.graphs.inference import plain_calls_before_capture
 from accel_detr.errors import InputError
 from accel_detr.media.finding import find_sources, names_several
 from accel_detr.media.levels import checked_levels
@@ -343,7 +344,7 @@ class Detector:
         items = [runner.prepare(take(self._source_of(image), self.preprocessing.decoding), request) for image in given]
         counts = range(1, self.batch_size + 1)
         sizes = sorted({runner.filled_size(count, self.batch_size, self.preprocessing) for count in counts})
-        calls = 2 if runner.runtime.graphs else 1  # the second one captures
+        calls = plain_calls_before_capture(runner.runtime) + 1 if runner.runtime.graphs else 1
         for item in {item.batch_key: item for item in items}.values():
             for size in sizes:
                 for _ in range(calls):

@@ -12,6 +12,7 @@ from accel_detr.engine.samples import HostSamples
 
 _TRAINING, _EPS = itemgetter("training"), itemgetter("eps")
 _GEOMETRY = itemgetter("stride", "padding", "dilation", "groups", "padding_mode")
+_WINDOW = itemgetter("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
 # Gaudi's parameters have Python hooks on every attribute and function, which would take most of a replay's time.
 _VERSION = getattr(Tensor, "_version", property()).__get__
 _past_hooks = getattr(torch._C, "DisableTorchFunction", nullcontext)
@@ -33,6 +34,7 @@ class Fingerprint:
         modules = list(root.modules())
         self._states = [module.__dict__ for module in modules]
         self._convolutions = [module.__dict__ for module in modules if isinstance(module, nn.Conv2d)]
+        self._pools = [module.__dict__ for module in modules if isinstance(module, nn.MaxPool2d)]
         self._norms = [state for state in self._states if "eps" in state]
         self._adapters = [state for state in self._states if "_disable_adapters" in state]
         hooks, children, tensor_tables = (
@@ -71,6 +73,7 @@ class Fingerprint:
                 *map(contains, self._states, repeat("forward")),
                 *map(len, self._hooks),
                 *map(_GEOMETRY, self._convolutions),
+                *map(_WINDOW, self._pools),
                 *map(_EPS, self._norms),
                 *map(_VERSION, self._versioned),
                 *map(Tensor.data_ptr, self._addressed),

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_detr.common.autocast import without_autocast
+
 
 @dataclass(frozen=True, eq=False)
 class Surroundings:
@@ -35,7 +37,8 @@ class Surroundings:
             y = conv(x, residual)
         if self.affine is not None:
             scale, shift = self.affine
-            y = torch.addcmul(shift, y, scale)
+            with without_autocast(y.device):  # which would copy `y` to fp32 first
+                y = torch.addcmul(shift, y, scale)
         return add_to_first(y, residual) if self.adds_last and residual is not None else y
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,14 +60,14 @@ class CpuGraph:
         for tensor in inputs:
             recorder.add_buffer(tensor)
         self._inputs: list[Any] = [recorder.view_of(tensor) for tensor in inputs]
+        if None in self._inputs:
+            raise CaptureError("an input is of a subclass of Tensor")
         with recording.by(recorder), recorder:
             results = [_own(tensor, recorder, self._inputs) for tensor in function(inputs)]
         self._outputs: list[Any] = [recorder.view_of(tensor) for tensor in results]
         self.steps = needed_for([view.buffer for view in self._outputs], recorder.steps)
         _check_data_flow(self.steps, [view.buffer for view in self._inputs])
         self._plan()
-        #: The recorded call's inputs and results, which spare the first replay its work.
-        self._recorded = [(inputs, results)]
         #: Benchmarks set this to an array with a `Timing` for each step, which replays then add to.
         self.timings: Any = None
 
@@ -84,8 +84,7 @@ class CpuGraph:
         #: Each has the place of its first step, a torch step or an array of native ones, and the slots to empty after.
         self._runs: list[tuple[int, Any, list[int]]] = []
         first = 0
-        for _, group in itertools.groupby(self.steps, lambda step: isinstance(step, KernelStep) or step):
-            steps: list[Any] = list(group)
+        for steps in _in_runs(self.steps):
             run = steps[0]
             if isinstance(run, KernelStep):
                 run = (NativeStep * len(steps))(*map(self._native_step, steps))
@@ -111,10 +110,6 @@ class CpuGraph:
         return Counter(step.name for step in self.steps if isinstance(step, TorchStep))
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._recorded:  # the cache asks for this first replay before it lets other threads have the graph
-            recorded_inputs, results = self._recorded.pop()
-            if all(map(torch.equal, inputs, recorded_inputs)):
-                return results
         slots = _Slots(1 + len(self._slots))
         slots.fill(_ARENA, self._pool.empty(self.arena_bytes, dtype=torch.uint8))
         for view, tensor in zip(self._inputs, inputs, strict=True):
@@ -150,6 +145,15 @@ class CpuGraph:
         return torch.empty(0, dtype=view.dtype, device=_CPU).set_(
             slots.storages[slot], offset, view.shape, view.strides
         )
+
+
+def _in_runs(steps: list[Step]) -> Iterator[list[Any]]:
+    """Yield kernels that follow each other together, and each call of torch alone."""
+    for are_kernels, group in itertools.groupby(steps, lambda step: isinstance(step, KernelStep)):
+        if are_kernels:
+            yield list(group)
+        else:
+            yield from ([step] for step in group)
 
 
 def _own(result: Tensor, recorder: Recorder, inputs: list[View]) -> Tensor:

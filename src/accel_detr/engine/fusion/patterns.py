@@ -34,21 +34,29 @@ def _absorb(graph: Graph, convs: list[Node], node: Node) -> bool:
     has_residual = len(conv.inputs) > 1
     if node.kind == "activation" and not _is_finished(conv):
         conv.activation = folding.activation_of(node.module)
-    elif node.kind == "affine" and conv.affine is None and not conv.adds_last:
+        return True
+    if node.kind == "affine" and conv.affine is None and not conv.adds_last:
         conv.affine = node.module
-    elif has_residual or node.kind not in ("norm", "add"):
-        return False
-    elif node.kind == "norm":
-        if _is_finished(conv) or len(conv.branches) > 1 or conv.branches[0][1] is not None:
-            return False
+        return True
+    is_bare = not (has_residual or _is_finished(conv)) and len(conv.branches) == 1 and conv.branches[0][1] is None
+    if node.kind == "norm" and is_bare:
         conv.branches = [(conv.branches[0][0], node.module)]
-    elif len(convs) == 2 and not _is_finished(convs[1]) and _are_parallel(*convs):
+        return True
+    if node.kind == "add" and not has_residual:
+        _absorb_sum(graph, convs, node)
+        return True
+    return False
+
+
+def _absorb_sum(graph: Graph, convs: list[Node], add: Node) -> None:
+    """Give the first convolution the sum's other term: as a parallel branch if it is one, and else as a residual."""
+    conv = convs[0]
+    if len(convs) == 2 and not any(map(_is_finished, convs)) and _are_parallel(*convs):
         conv.branches = sorted(conv.branches + convs[1].branches, key=lambda b: b[0].kernel_size, reverse=True)
         graph.nodes.remove(convs[1])
-    else:
-        conv.adds_last = _is_finished(conv)
-        conv.inputs += [source for source in node.inputs if source is not conv]
-    return True
+        return
+    conv.adds_last = _is_finished(conv)
+    conv.inputs += [source for source in add.inputs if source is not conv]
 
 
 def _hand_affines_on(graph: Graph) -> None:

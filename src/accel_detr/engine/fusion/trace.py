@@ -110,6 +110,7 @@ class _InputChannels:
         self._tape = tape
 
     def __ne__(self, expected: Any) -> bool:
+        """Answer `if x.shape[1] != expected: raise`, and note the number for the plan."""
         if not isinstance(expected, int) or self._tape.input_channels not in (None, expected):
             raise _UntraceableError
         self._tape.input_channels = expected

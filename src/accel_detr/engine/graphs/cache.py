@@ -2,7 +2,6 @@
 
 import gc
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from accel_detr.backend import Backend, Forward, TensorFunction
 from accel_detr.common.autocast import autocast
+from accel_detr.common.locks import PerProcessLock
 from accel_detr.common.tensors import map_tensors, with_tensors
 from accel_detr.engine import call_state
 from accel_detr.engine.graphs.capture_checks import CaptureError, Recording
@@ -28,7 +28,7 @@ _REMEMBERED_SHAPES = 1024
 _ATTEMPTS = 2
 _NO_KEY = "an argument is no tensor, number or text, or a profiler, a mode or a graph of the caller's is watching"
 
-_one_capture_at_a_time = threading.Lock()
+_one_capture_at_a_time = PerProcessLock()
 
 
 def graph_limit() -> int:
@@ -50,15 +50,16 @@ class _Graph:
 class _Shape:
     """A shape of inputs that has run, and has no graph."""
 
+    calls: int = 0
     attempts_left: int = _ATTEMPTS
-    failure: str | None = None
+    failure: str = ""
 
 
 class GraphCache:
     """Graphs for one state of a model's weights. Its owner drops it when they change.
 
     A shape runs plainly the first time, which prepares weights and kernels and lets bad input raise as usual. It is
-    captured when it comes again.
+    captured when it comes again, or after more `plain_calls` than one.
     """
 
     def __init__(
@@ -67,13 +68,14 @@ class GraphCache:
         operands: Callable[[], Any],
         compiled: bool,
         on_failure: Callable[[str], None] = lambda reason: None,
+        plain_calls: int = 1,
     ) -> None:
         self._backend, self._operands, self._compiled, self._on_failure = backend, operands, compiled, on_failure
-        self._limit = graph_limit()
+        self._limit, self._plain_calls = graph_limit(), plain_calls
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: OrderedDict[Hashable, _Shape] = OrderedDict()
         self._cast_weights: dict[Hashable, Tensor] | None = {}
-        self._lock = threading.Lock()
+        self._lock = PerProcessLock()
         self._calls = 0
         self.replays = 0
         #: Why the latest call was not replayed.
@@ -84,10 +86,11 @@ class GraphCache:
 
     def replays_held(self) -> list[TensorFunction]:
         """Return what the backend made of each graph, the most recently used first."""
-        return [graph.replay for graph in sorted(self._graphs.values(), key=lambda graph: -graph.last_used)]
+        with self._lock():
+            return [graph.replay for graph in sorted(self._graphs.values(), key=lambda graph: -graph.last_used)]
 
     def clear(self) -> None:
-        with self._lock:
+        with self._lock():
             self._graphs.clear()
             self._seen.clear()
 
@@ -97,25 +100,63 @@ class GraphCache:
         if key is None:
             self.obstacle = _NO_KEY
             return forward(**arguments)
-        with self._lock:
-            graph = self._graphs.get(key)
-            if graph is not None and self._backend.replays_on_host:
-                self._count_replay(graph)
-            elif graph is not None and not torch.is_inference_mode_enabled():
-                return self._replay(graph, tensors)
-        if graph is not None and self._backend.replays_on_host:  # outside the lock, beside other threads' replays
-            return with_tensors(graph.outputs, graph.replay(tensors))
+        if self._backend.replays_on_host:
+            return self._call_on_host(key, forward, arguments, tensors, device)
+        with self._lock():
+            if key in self._graphs and not torch.is_inference_mode_enabled():
+                return self._replay(self._graphs[key], tensors)
         with _replayable_state(device):
-            with self._lock:
+            with self._lock():
                 obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
                 if obstacle is None:
                     return self._replay(self._graphs[key], tensors)
                 self._calls += 1
                 self.obstacle = obstacle
             outputs = forward(**arguments)
-        with self._lock:
+        with self._lock():
             self._note(key)
         return outputs
+
+    def _call_on_host(
+        self, key: Hashable, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
+    ) -> Any:
+        """Replay, record or run the call, without making another thread wait for that."""
+        with self._lock():
+            graph = self._graphs.get(key)
+            if graph is not None:
+                self._count_replay(graph)
+        if graph is not None:
+            return with_tensors(graph.outputs, graph.replay(tensors))
+
+        with _replayable_state(device):
+            recorded = self._record_on_host(key, forward, arguments, tensors, device)
+            outputs = forward(**arguments) if isinstance(recorded, str) else recorded.outputs
+        with self._lock():
+            if isinstance(recorded, str):
+                self._calls += 1
+                self.obstacle = recorded
+                self._note(key)
+            else:  # the recorded call's results are the caller's, and the graph needs only their structure
+                recorded.outputs = map_tensors(lambda tensor: tensor.new_empty(0), outputs)
+                self._add(key, recorded)
+                self._count_replay(recorded)
+        return outputs
+
+    def _record_on_host(
+        self, key: Hashable, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
+    ) -> _Graph | str:
+        """Return a new graph for the call, or the reason that it gets none this time."""
+        with self._lock():
+            shape = self._shape_to_capture(key)
+        if isinstance(shape, str):
+            return shape
+        turn = _one_capture_at_a_time()
+        if not turn.acquire(blocking=False):
+            return "another thread is recording a graph"
+        try:
+            return self._try_to_capture(shape, forward, arguments, tensors, device)
+        finally:
+            turn.release()
 
     def replay(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
         """Return the outputs from a graph, or None if the call gets no graph."""
@@ -123,7 +164,7 @@ class GraphCache:
         if key is None:
             self.obstacle = _NO_KEY
             return None
-        with _replayable_state(device), self._lock:
+        with _replayable_state(device), self._lock():
             self.obstacle = None if key in self._graphs else self._try_to_add(key, forward, arguments, tensors, device)
             if self.obstacle is None:
                 return self._replay(self._graphs[key], tensors)
@@ -132,7 +173,7 @@ class GraphCache:
         return None
 
     def _note(self, key: Hashable) -> None:
-        self._seen.setdefault(key, _Shape())
+        self._seen.setdefault(key, _Shape()).calls += 1
         if len(self._seen) > _REMEMBERED_SHAPES:
             self._seen.popitem(last=False)
 
@@ -150,8 +191,6 @@ class GraphCache:
 
     def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
         self._count_replay(graph)
-        if self._backend.replays_on_host:
-            return with_tensors(graph.outputs, graph.replay(tensors))
         copies = [output.clone() for output in graph.replay(tensors)]
         self._backend.mark_step()  # lazy copies must be made before the next replay
         return with_tensors(graph.outputs, copies)
@@ -160,16 +199,35 @@ class GraphCache:
         self, key: Hashable, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
     ) -> str | None:
         """Try to capture a graph for the call. Return None on success, or the reason that it gets none this time."""
+        shape = self._shape_to_capture(key)
+        if isinstance(shape, str):
+            return shape
+        with _one_capture_at_a_time(), _without_garbage_collection():
+            graph = self._try_to_capture(shape, forward, arguments, tensors, device)
+        if isinstance(graph, str):
+            return graph
+        self._add(key, graph)
+        return None
+
+    def _shape_to_capture(self, key: Hashable) -> _Shape | str:
+        """Return what is known of the call's shape if it is time to capture that, or else the reason."""
         shape = self._seen.get(key)
-        if shape is None:
-            return "a shape is captured at its second call"
+        if shape is None or shape.calls < self._plain_calls:
+            if self._plain_calls == 1:
+                return "a shape is captured at its second call"
+            return f"a shape is captured after {self._plain_calls} calls"
         if not shape.attempts_left:
             return shape.failure
         if not self._has_room():
             return f"{self._limit} other shapes hold the graphs; pad images to fewer sizes, or raise {LIMIT_VARIABLE}"
+        return shape
+
+    def _try_to_capture(
+        self, shape: _Shape, forward: Forward, arguments: dict[str, Any], tensors: list[Tensor], device: torch.device
+    ) -> _Graph | str:
+        """Return a new graph, or why the capture failed."""
         try:
-            self._add(key, self._capture(forward, arguments, tensors, device))
-            return None
+            return self._capture(forward, arguments, tensors, device)
         except Exception as error:  # the same call has worked before, so the fault is the capture's
             shape.attempts_left = 0 if isinstance(error, CaptureError) else shape.attempts_left - 1
             sides = "x".join(map(str, tensors[0].shape))
@@ -204,12 +262,9 @@ class GraphCache:
                 raise CaptureError("the model returns an object that cannot be copied")
             return results
 
-        sibling = next((graph.replay for graph in self._graphs.values()), None)
-        with _one_capture_at_a_time, _without_garbage_collection():
-            # A graph writes each later call's inputs into these, so they must not be the caller's.
-            replay = self._backend.capture(function, [tensor.clone() for tensor in tensors], sibling)
-        if self._backend.replays_on_host:  # the recorded results go to the caller, and only their structure stays
-            outputs = map_tensors(lambda tensor: tensor.new_empty(0), outputs)
+        sibling = next(iter(self.replays_held()), None)
+        # A graph writes each later call's inputs into these, so they must not be the caller's.
+        replay = self._backend.capture(function, [tensor.clone() for tensor in tensors], sibling)
         return _Graph(replay, outputs, (self._operands(), held))
 
 

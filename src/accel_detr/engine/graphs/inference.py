@@ -2,21 +2,23 @@
 
 import warnings
 from collections.abc import Hashable
-from inspect import isroutine
 from operator import is_
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from accel_detr.backend import Forward
 from accel_detr.engine import gate, requested_outputs
+from accel_detr.engine.graphs.attributes import Attributes, is_number
 from accel_detr.engine.graphs.cache import GraphCache
 from accel_detr.engine.runtime import Runtime
 from accel_detr.errors import Notice
 
 # These calls take transformers' own forward, or the loss.
 _NOT_REPLAYED = ("labels", "encoder_outputs", "inputs_embeds")
+#: On a CPU, a recording costs what about this many replays save. So sizes that come only a few times get no graph.
+_PLAIN_CALLS_BY_DEFAULT = 7
 _KNOWN_PACKAGES = ("torch.", "transformers.", "timm.", "torchvision.", "peft.")
 
 
@@ -34,7 +36,7 @@ def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], 
     if isinstance(graphs, str):
         runtime.graph_obstacle = graphs
         return forward(**arguments)
-    graphs.forget_if_attributes_changed()
+    graphs.forget_if_attributes_changed(model)
     outputs = graphs(forward, arguments, device, (graphs.settings_of(model.config), requested_outputs.names()))
     runtime.graph_obstacle = graphs.obstacle
     return outputs
@@ -52,41 +54,43 @@ class InferenceGraphs(GraphCache):
         def operands() -> Any:
             return weights, [value for value in runtime.cache.values() if not isinstance(value, GraphCache)]
 
-        super().__init__(runtime.backend, operands, runtime.compile, runtime.notice_failed_capture)
+        super().__init__(
+            runtime.backend,
+            operands,
+            runtime.compile,
+            runtime.notice_failed_capture,
+            plain_calls_before_capture(runtime),
+        )
         self._config_reading: tuple[list[Any], Hashable] = [], None
-        # The weight cache watches what matters of torch's own layers.
-        states = [vars(module) for module in model.modules() if not type(module).__module__.startswith("torch.")]
-        watched = [(state, name) for state in states for name, value in state.items() if _is_setting(name, value)]
-        self._states, self._names = [state for state, _ in watched], [name for _, name in watched]
-        self._attributes = self._read_attributes()
+        self._attributes = Attributes(model)
 
     def settings_of(self, config: Any) -> Hashable:
-        """Return the config's plain values, such as how many queries to select."""
+        """Return the config's numbers, such as how many queries to select."""
         (values, settings), now = self._config_reading, vars(config)
         if len(values) != len(now) or not all(map(is_, values, now.values())):
-            settings = frozenset(item for item in now.items() if type(item[1]) in (bool, int, float))
+            settings = frozenset(item for item in now.items() if is_number(item[1]))
             self._config_reading = list(now.values()), settings
         return settings
 
-    def forget_if_attributes_changed(self) -> None:
-        """Drop the graphs if a module's attribute was set anew, such as the layer at which D-FINE's decoder ends."""
-        now = self._read_attributes()
-        if not all(map(is_, now, self._attributes)):
+    def forget_if_attributes_changed(self, model: nn.Module) -> None:
+        """Drop the graphs if an attribute has changed, such as the layer at which D-FINE's decoder ends."""
+        if self._attributes.have_changed():
             self.clear()
-            self._attributes = now
-
-    def _read_attributes(self) -> list[Any]:
-        return list(map(dict.get, self._states, self._names))
+            self._attributes = Attributes(model)
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    is_plain = value is None or isinstance(value, bool | int | float | str | list | tuple | Tensor) or isroutine(value)
-    return is_plain and name != "training" and not name.startswith("_")
+def plain_calls_before_capture(runtime: Runtime) -> int:
+    """Return how often a shape runs plainly before it is captured."""
+    return _PLAIN_CALLS_BY_DEFAULT if _is_by_default_on_host(runtime) else 1
+
+
+def _is_by_default_on_host(runtime: Runtime) -> bool:
+    return runtime.backend.replays_on_host and not runtime.asked_for_graphs
 
 
 def _new_graphs(model: nn.Module, runtime: Runtime) -> InferenceGraphs | str:
     """Return an empty cache of graphs, or the reason that the model can have none."""
-    is_by_default = runtime.backend.replays_on_host and not runtime.asked_for_graphs
+    is_by_default = _is_by_default_on_host(runtime)
     for name, module in model.named_modules():
         if is_by_default and not type(module).__module__.startswith(_KNOWN_PACKAGES):
             return f"{name or 'the model'} is of a class of your own, whose Python a graph would skip; pass graphs=True"

@@ -110,14 +110,14 @@ class Dinov3Layer(Dinov2Layer):
         return _Parts(1, True, self.norm1, self.norm2, self.layer_scale1.lambda1, self.layer_scale2.lambda1, self.mlp)
 
     def _with_positions(self, query: Tensor, key: Tensor, width: int, named: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        cos, sin = (part.to(query.dtype).view(-1, 1, 2, width // 2) for part in named["position_embeddings"])
+        cos, sin = (part.view(-1, 1, 2, width // 2) for part in named["position_embeddings"])
         with without_autocast(query.device):
             for projected in (query, key):  # nobody else has seen them. The class and register tokens are not turned
                 patches = projected[:, -len(cos) :].unflatten(-1, (-1, 2, width // 2))  # [B,T,H,2,D/2]
-                crossed = patches * sin  # both halves have the same angles
-                patches.mul_(cos)
-                patches[..., 0, :].sub_(crossed[..., 1, :])
-                patches[..., 1, :].add_(crossed[..., 0, :])
+                turned, crossed = patches * cos, patches * sin  # in the angles' type; both halves have the same ones
+                turned[..., 0, :].sub_(crossed[..., 1, :])
+                turned[..., 1, :].add_(crossed[..., 0, :])
+                patches.copy_(turned)
         return query, key
 
 
