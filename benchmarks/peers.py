@@ -33,6 +33,8 @@ from benchmarks.runtimes import OURS, RUNTIMES, STOCK, Case, check_fast_paths
 
 _WARM_UP = 3
 _SETTLE_SECONDS = 0.25  # idle threads spin for a while, which would slow the next peer
+#: A quicker call is timed right after an untimed one, as in a loop over frames. Waking the cores would be much of it.
+_QUICK_SECONDS = 0.75
 _state: dict[str, Any] = {}  # of a peer's process
 
 
@@ -64,8 +66,10 @@ def _pixels(shape: Sequence[int], seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def _turn(shape: Sequence[int], seed: int) -> tuple[float, list[Any]]:
+def _turn(shape: Sequence[int], seed: int, wakes_first: bool) -> tuple[float, list[Any]]:
     pixels = _pixels(shape, seed)
+    if wakes_first:
+        _state["run"](pixels)
     start = time.perf_counter()
     outputs = _state["run"](pixels)
     return time.perf_counter() - start, [output.numpy() for output in outputs]
@@ -182,7 +186,8 @@ def compare(case: Case, names: Sequence[str], runs: int) -> dict[str, Any]:
             outputs = {}
             for name, peer in list(peers.items()):
                 try:
-                    seconds, outputs[name] = peer.call(_turn, shape, seed)
+                    is_quick = seed >= _WARM_UP and not case.any_size and peer.seconds[-1] < _QUICK_SECONDS
+                    seconds, outputs[name] = peer.call(_turn, shape, seed, is_quick)
                 except Exception as error:  # an export may have frozen the size that it was made for
                     if name.startswith((STOCK, OURS)):
                         raise
