@@ -21,20 +21,21 @@ grep -q heap-buffer-overflow <<<"$report" || { echo "The sanitizer missed a plan
 LD_PRELOAD="$runtime" .venv/bin/python -m pytest -q --capture=sys tests/cpu/test_{deformable,dense,int8,bf16,zeros,replay}.py tests/cpu/test_learning.py::test_results_and_gradients -k "not opcheck"
 
 # A graph's team of threads. TSan cannot see into torch's OpenMP, so here they are the library's own.
-raced() {
+raced() { # Python code. The compiler must not inherit the sanitizer
     ACCEL_DETR_CXXFLAGS="-O1 -g1 -fsanitize=thread" TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
-        LD_PRELOAD="$(g++ -print-file-name=libtsan.so)" setarch -R .venv/bin/python "$@"
+        LD_PRELOAD="$(g++ -print-file-name=libtsan.so)" setarch -R .venv/bin/python -c "import os; del os.environ['LD_PRELOAD']
+$1"
 }
-report="$(raced -c '
+report="$(raced '
 import torch
 from accel_detr.cpu import elementwise, native
 native._torch_fork_join = lambda: None
 torch.set_num_threads(4)
-every_row_in_one_place = torch.empty(1, 512).expand(200_000, 512)
-elementwise.launch_for(elementwise.Operation.NEGATE, every_row_in_one_place, torch.empty(200_000, 1)).run()
+all_in_one_place = torch.empty(1).expand(10**7)
+elementwise.launch_for(elementwise.Operation.NEGATE, all_in_one_place, torch.empty(10**7)).run()
 ' 2>&1 || true)"
 grep -q "data race" <<<"$report" || { echo "The sanitizer missed a planted race: $report"; exit 1; }
-raced -m pytest -q --capture=sys tests/cpu/test_replay.py -k "own_threads"
+raced 'import pytest; raise SystemExit(pytest.main(["-q", "--capture=sys", "tests/cpu/test_replay.py", "-k", "own_threads"]))'
 
 # The CUDA kernels, on the emulator.
 emulated() { # preloaded libraries, then arguments for Python

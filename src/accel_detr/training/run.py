@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel_detr.api import optimize
+from accel_detr.api import explain, optimize
 from accel_detr.backend import TrainerKit
 from accel_detr.checkpoints import loading
 from accel_detr.checkpoints.class_head import replace_classes
@@ -104,7 +104,7 @@ class Run:
         self._ranks.from_first(self._begin)
         self._report_data()
         optimize(self._model, self._settings.backend, self._settings.precision, self._settings.graphs)
-        if self._settings.graphs and self._model.device.type == "cpu":
+        if self._settings.graphs and explain(self._model).backend == "cpu":
             warnings.warn(
                 "accel_detr: on a CPU, --graphs replays the validation, but no training step.", Notice, stacklevel=1
             )
