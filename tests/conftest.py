@@ -3,6 +3,7 @@ from tests.hpu import hardware  # isort: skip (before torch)
 import functools
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,8 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take the CPU's tests there
     elif not torch.cuda.is_available():
         raise pytest.UsageError("--gpu was given, but torch finds no GPU.")
+    # A shell's background job ignores Ctrl-C, and the tests that end a stream with it would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.setdefault("ACCEL_DETR_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -1,8 +1,7 @@
 """What the modules of a model know of the call that they are in. Each thread has its own."""
 
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from typing import Any
 
 from accel_detr.common.precision import Precision
@@ -23,12 +22,20 @@ class _CallState(threading.local):  # not a ContextVar, which torch.compile cann
 current = _CallState()
 
 
-@contextmanager
-def changed(**values: Any) -> Iterator[None]:
+class changed:  # not a generator, which torch 2.7 cannot compile here
     """Give fields of the state these values inside the block."""
-    outer = {name: getattr(current, name) for name in values}
-    vars(current).update(values)
-    try:
-        yield
-    finally:
-        vars(current).update(outer)
+
+    def __init__(self, **values: Any) -> None:
+        self._values = values
+        self._outer = {name: getattr(current, name) for name in values}
+
+    def __enter__(self) -> None:
+        _assign(self._values)
+
+    def __exit__(self, *exception: Any) -> None:
+        _assign(self._outer)
+
+
+def _assign(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(current, name, value)

@@ -67,8 +67,9 @@ class Linear(Override):
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        backend, precision = self._runtime.backend, self._precision(input.device)
-        if not self._may_be_prepared(precision, input):
+        backend = self._runtime.backend
+        precision = self._precision(input.device) if gate.allows(FastPath.PREPARED, self) else None
+        if precision is None or not self._may_be_prepared(precision, input):
             return backend.linear(input, self.weight, self.bias)
         cache = self._runtime.cache
         return cache.get(self, precision, lambda: prepared_linear(backend, [self], precision, precision.dtype))(input)
@@ -81,8 +82,7 @@ class Linear(Override):
             return False
         if precision is Precision.FP32 and x.dtype != torch.float32:  # torch refuses it, in its own words
             return False
-        is_plain = is_plain_parameter(self.weight) and self.weight.dtype == torch.float32
-        return is_plain and gate.allows(FastPath.PREPARED, self)
+        return is_plain_parameter(self.weight) and self.weight.dtype == torch.float32
 
 
 class FloatLinear(Linear):
