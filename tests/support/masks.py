@@ -50,14 +50,14 @@ def enlarged(logits, size):
 
 
 def assert_are_stocks_masks(result, logits, doubt=1e-3):
-    """Each mask is that of one query, except where its logit is all but 0. Returns those queries."""
+    """Each mask is that of one query, except where its logit is all but 0. Returns which queries fit each mask."""
     logits = enlarged(logits, (result.width, result.height))
     is_sure = np.abs(logits) > doubt * logits.std()
     misses = ((result.mask_array()[:, None] != (logits > 0)) & is_sure).sum((2, 3))
     assert len(result)
     assert not misses.min(1).any()
     assert (misses > 0).mean() > 0.5  # other queries' masks would not do
-    return misses.argmin(1)
+    return misses == 0
 
 
 @torch.no_grad()
@@ -73,7 +73,8 @@ def assert_detects_stocks_masks(case, backend, **options):
             with QuerySelection():
                 outputs = mask_model(case)(inputs["pixel_values"].cpu())
             logits = outputs.get("pred_masks", outputs.get("masks_queries_logits"))[0]
-            queries = assert_are_stocks_masks(result, logits)
+            has_mask = assert_are_stocks_masks(result, logits)  # two queries may have the same one
             if "pred_boxes" in outputs:
-                np.testing.assert_allclose(result.cxcywhn, outputs.pred_boxes[0, queries], atol=1e-3)
+                has_box = np.abs(result.cxcywhn[:, None] - outputs.pred_boxes[0].numpy()).max(2) <= 1e-3
+                assert (has_mask & has_box).any(1).all()
     return detector
