@@ -110,7 +110,9 @@ ARCHITECTURES = {
 
 
 def usual_size(name: str) -> tuple[int, int]:
-    return ARCHITECTURES[name].size if name in ARCHITECTURES else (800, 1066)
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name].size
+    return (640, 640) if name in ("rt_detr", "rt_detr_v2", "d_fine") else (800, 1066)
 
 
 def random_model(name: str) -> Any:

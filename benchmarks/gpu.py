@@ -26,7 +26,9 @@ def main(bench: Bench, argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("step", choices=list(STEPS))
     parser.add_argument("--models", nargs="+", default=list(bench.cases), choices=list(bench.cases))
+    parser.add_argument("--batches", type=int, nargs="+", default=bench.batches)
     options = parser.parse_args(argv)
+    bench.batches = options.batches
     print(f"{describe_device(bench.device)}, torch {torch.__version__}, transformers {transformers.__version__}")
     torch.manual_seed(0)
     with torch.no_grad():

@@ -14,7 +14,7 @@ export PYTHONPATH="$PWD/src:$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1 PY
 export ACCEL_DETR_CACHE="${ACCEL_DETR_CACHE:-$PWD/.kernel_cache}" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
 # Only our kernels are instrumented. Without torch's allocator, every tensor is an allocation with bounds of its own.
-ours="regex=^(forward(_around)?|backward_(atomic|sorted)|link_sorted|gather|solve|layer_norm|convolve)$"
+ours="regex=^(forward(_around)?|backward_(atomic|sorted)|link_sorted|gather|solve|layer_norm|convolve|select_largest)$"
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name "$ours" --tool)
 pytest=(env OMP_NUM_THREADS=2 "$python" -m pytest -q --tb=short -p no:cacheprovider --gpu)
 benchmark=("$python" -m benchmarks.gpu)

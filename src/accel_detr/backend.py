@@ -229,6 +229,10 @@ class Backend:
             x, residual = gated_sum(x, residual, norm.gates, norm.limit), None
         return self.add_layer_norm(x, residual, norm.gain, norm.shift, norm.eps).to(dtype)
 
+    def top_indices(self, scores: Tensor, count: int) -> Tensor:
+        """Return the indices of the largest of each row of scores [B,N], in order."""
+        return torch.topk(scores, count, dim=1)[1]
+
     def has_dense_kernels(self) -> bool:
         """Tell whether all inference should use `linear`, `add_layer_norm` and `max_pool`.
 
@@ -244,6 +248,10 @@ class Backend:
 
     def max_pool(self, x: Tensor, side: int, stride: int, padding: int) -> Tensor:
         return F.max_pool2d(x, side, stride, padding)
+
+    def average_pool(self, x: Tensor, side: int) -> Tensor:
+        """Return the means of squares that tile the map."""
+        return F.avg_pool2d(x, side)
 
     def max_pool_padded(
         self, x: Tensor, window: Sequence[int], extra_padding: tuple[int, int], out: Tensor | None

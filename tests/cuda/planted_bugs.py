@@ -42,8 +42,8 @@ SILENT = {
 
 if __name__ == "__main__":
     source, *bug = SILENT[sys.argv[1]]
-    kernels = assignment.kernel_for(torch.float32), deformable.kernel_for(torch.float32, 32), layers.KERNEL
-    kernels += (products.program_for(products.Kind(*[torch.float16] * 3), products.TILES[0]).kernel,)
+    kernels = assignment.kernel_for(torch.float32), deformable.kernel_for(torch.float32, 32), layers.kernel_for(256)
+    kernels += (products.program_for(products.Kind(*[torch.float16] * 2), products.TILES[0]).kernel,)
     (kernel,) = (kernel for kernel in kernels if kernel.variant.source == source)
     with runtime.emulated_gpu() as device:
         image = build.image_for(kernel.variant, 90, bug)

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.torch_version import TorchVersion
 
 import accel_detr
@@ -43,13 +44,22 @@ class TestCudaGraphs(GraphContract):
             torch.set_float32_matmul_precision(before)
         assert replays(graphed) == 1
 
-    def test_the_graph_is_launched_after_the_weights_are_checked(self, pair, monkeypatch):
+    def test_the_weights_are_checked_while_the_graph_runs(self, pair, monkeypatch):
         plain, graphed = pair()
-        events, launch, holds = [], CudaGraph.__call__, Fingerprint.holds
+        events, launch, holds = [], CudaGraph.__call__, Fingerprint.holds_otherwise
         monkeypatch.setattr(CudaGraph, "__call__", lambda *args: events.append("launch") or launch(*args))
-        monkeypatch.setattr(Fingerprint, "holds", lambda self: events.append("check") or holds(self))
+        monkeypatch.setattr(Fingerprint, "holds_otherwise", lambda self: events.append("check") or holds(self))
         graphed(**batch(plain))
-        assert events == ["check", "launch"]
+        assert events == ["launch", "check"]
+
+    def test_a_graph_is_not_launched_once_a_weight_has_given_up_its_memory(self, pair, monkeypatch):
+        plain, graphed = pair()
+        launches, launch = [], CudaGraph.__call__
+        monkeypatch.setattr(CudaGraph, "__call__", lambda *args: launches.append(1) or launch(*args))
+        storage = graphed.class_labels_classifier.weight.untyped_storage()
+        storage.resize_(2 * storage.nbytes())  # as sharding does; this frees what the graph reads
+        assert_alike(graphed(**batch(plain)), plain(**batch(plain)))
+        assert not launches
 
     def test_calls_that_alternate_between_settings_launch_once_each(self, pair, gpu, monkeypatch):
         plain, graphed = pair()
@@ -88,7 +98,15 @@ class TestCudaGraphs(GraphContract):
             monkeypatch.setattr(accel_detr.Backend, "compile", lambda _, f: torch.compile(f, backend="aot_eager"))
         plain, graphed = pair("deformable", compile=True)
         accel_detr.optimize(plain, "cuda")
-        torch.testing.assert_close(graphed(**batch(plain, 1)), plain(**batch(plain, 1)), rtol=1e-3, atol=1e-3)
+        inputs = batch(plain, 1)
+        actual, expected = (dict(model(**inputs)) for model in (graphed, plain))
+        # In a line of nothing but padding, positions are sines of -3e6, which the compiler rounds differently.
+        sides = [(side + stride - 1) // stride for stride in (8, 16, 32, 64) for side in inputs["pixel_mask"].shape[1:]]
+        masks = [F.interpolate(inputs["pixel_mask"][None].float(), sides[i : i + 2])[0] for i in range(0, 8, 2)]
+        visible = torch.cat([mask.flatten(1) for mask in masks], 1).bool()
+        for outputs in (actual, expected):
+            outputs["encoder_last_hidden_state"] = outputs["encoder_last_hidden_state"][visible]
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
         assert (accel_detr.explain(graphed).mode, replays(graphed)) == ("graphs, compiled", 2)
 
 

@@ -8,6 +8,7 @@ import torch
 import accel_detr
 from accel_detr.bench.agreement import compare_outputs, run_alike
 from accel_detr.common.difference import Difference
+from accel_detr.common.query_selection import QuerySelection
 from accel_detr.cuda import CudaBackend
 from tests.support import tiny
 from tests.support.checks import (
@@ -82,6 +83,16 @@ def test_inference_takes_the_fused_kernels(gpu, case):
     layers = accel_detr.explain(optimized).replaced.get("deformable attention layers", 0)
     assert ops.count("deformable_attention_around") == layers
     assert ops.count("accel_detr_cuda::layer_norm") >= 5
+
+
+@cases("deformable-two-stage", "rt-detr", "d-fine", "lw-detr", "rf-detr", "grounding-dino")
+def test_queries_are_picked_by_our_kernel_and_comparisons_can_overrule_it(gpu, case):
+    _, optimized, inputs = setup(case, gpu)
+    with torch.no_grad(), RecordedOps() as ops, QuerySelection() as own:
+        boxes = optimized(**inputs).pred_boxes
+    assert ops.count("accel_detr_cuda::topk") == len(own.picks) == 1
+    with torch.no_grad(), QuerySelection([own.picks[0].flip(1)]):
+        assert not torch.allclose(optimized(**inputs).pred_boxes, boxes)
 
 
 @cases("detr", "rt-detr")

@@ -6,18 +6,20 @@ import re
 import pytest
 import torch
 
-from accel_detr.cuda import assignment, deformable, launching, layers, nvrtc, products, windows
+from accel_detr.cuda import assignment, deformable, images, launching, layers, nvrtc, products, selection, windows
 from accel_detr.errors import KernelError
 from tests.cuda.test_products import KINDS
 
 pytest.importorskip("cuda.bindings.nvrtc")
-WINDOWS = [(torch.float16, 1, False), (torch.float16, 5, True), (torch.float32, 7, True)]
+WINDOWS = [(torch.float16, 1, "Mean"), (torch.float16, 5, "Weighted"), (torch.float32, 7, "Weighted")]
 KERNELS = {
     kernel.variant: kernel
     for kernel in (
         *(deformable.kernel_for(dtype, channels) for dtype in deformable.VALUE_TYPES for channels in range(300)),
         *(assignment.kernel_for(dtype) for dtype in (torch.float16, torch.float32, torch.float64)),
-        layers.KERNEL,
+        *map(layers.kernel_for, (256, 1024)),
+        selection.KERNEL,
+        images.program_for(torch.float32, torch.float16).kernel,
         *(windows.program_for(dtype, *rest).kernel for dtype, *rest in WINDOWS),
     )
 }
@@ -47,15 +49,16 @@ def test_every_variant_compiles_without_spills(variant, architecture):
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_every_product_compiles_without_spills(kind, tile):
     if products.can_run(kind, tile):
-        for architecture in (75, 90) if kind == KINDS["fp16"] else (90,):
+        for architecture in (75, 90) if kind == KINDS["fp16"] and not tile.in_groups else (90,):
             assert_compiles_without_spills(products.program_for(kind, tile).kernel, architecture)
 
 
 def assert_compiles_without_spills(kernel, architecture):
     variant = kernel.variant
-    image, log = nvrtc.compile_variant(variant, f"sm_{architecture}", "--ptxas-options=-v", "--no-cache")
+    image, log = nvrtc.compile_variant(variant, nvrtc.target_for(architecture), "--ptxas-options=-v", "--no-cache")
     assert image.startswith(b"\x7fELF")
     assert "warning" not in log
+    assert "Performance Loss" not in log  # products in groups that would wait for each other
     frames = re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes", log)
     assert sorted(frames) == sorted((name, "0", "0", "0") for name in kernel.entry_points)
 
@@ -73,7 +76,8 @@ def test_loads_are_16_bytes_and_atomics_are_vectors_from_sm_90():
 
 STRUCTS = {deformable.Problem: HALF, assignment.Problems: SOLVER}
 STRUCTS |= {
-    layers.Norm: layers.KERNEL.variant,
+    layers.Norm: layers.kernel_for(256).variant,
+    selection.Selection: selection.KERNEL.variant,
     launching.Convolution: windows.epilogue_for(torch.float16).kernel.variant,
 }
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import accel_detr
 from accel_detr.cuda import CudaBackend, launching, linear, products, routes, settings
 from accel_detr.cuda.convolution import CudaConv
 from accel_detr.cuda.products import Kind
@@ -15,16 +16,17 @@ from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.linear import FoldedLinear
 from accel_detr.reference.steps import Surroundings
 from tests.support.ops import RecordedOps
+from tests.support.tiny import stock_model
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
 KINDS = {
-    "fp16": Kind(HALF, HALF, HALF),
-    "bf16": Kind(BRAIN, BRAIN, BRAIN),
-    "tf32": Kind(FULL, FULL, FULL),
-    "fp32": Kind(FULL, FULL, FULL, splits=True),
-    "fp16 from an image": Kind(HALF, FULL, HALF, gathers=True),
-    "fp32 gathered": Kind(FULL, FULL, FULL, gathers=True, splits=True),
-    "fp16 to fp32": Kind(HALF, HALF, FULL),
+    "fp16": Kind(HALF, HALF),
+    "bf16": Kind(BRAIN, BRAIN),
+    "tf32": Kind(FULL, FULL),
+    "fp32": Kind(FULL, FULL, splits=True),
+    "fp16 gathered": Kind(HALF, HALF, gathers=True),
+    "fp32 gathered": Kind(FULL, FULL, gathers=True, splits=True),
+    "fp16 to fp32": Kind(HALF, FULL),
 }
 ACTIVATIONS = {None: lambda y: y, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
 
@@ -48,12 +50,19 @@ def as_slice(x, before, device):
     return whole.fill_(torch.nan)[:, before : before + channels].copy_(x)
 
 
-@pytest.mark.parametrize("tile", products.TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+VARIANTS = {
+    f"{name}-{tile.rows}x{tile.columns}x{tile.stages}{' in groups' * tile.in_groups}": (kind, tile)
+    for name, kind in KINDS.items()
+    for tile in products.TILES
+    if products.can_run(kind, tile)
+}
+
+
+@pytest.mark.parametrize(("kind", "tile"), VARIANTS.values(), ids=VARIANTS)
 def test_every_variant(gpu, kind, tile):
     """Past one tile each way, and with more steps than stages."""
-    if not products.can_run(kind, tile) or not products.has_tensor_cores(kind, gpu):
-        pytest.skip("there is no such variant")
+    if not products.suits_gpu(kind, tile, gpu):
+        pytest.skip("this GPU cannot run it")
     channels = 84 // kind.element.itemsize * (2 if tile.stages > 4 else 1) + 1
     x = torch.randn(2, channels, 5, tile.rows // 10 + 1).to(kind.element)
     weight, bias = (
@@ -63,7 +72,7 @@ def test_every_variant(gpu, kind, tile):
     residual = torch.randn(exact.shape).to(kind.output)
     rows, window = products.packed(weight.to(gpu), launching.Window(3, 2, padding_y=1))
     layer = launching.Layer(rows, bias.to(gpu), window=window, activation="relu")
-    x, y = as_slice(x.to(kind.input), 3 if kind.gathers else 8, gpu), as_slice(residual * torch.nan, 8, gpu)
+    x, y = as_slice(x, 3 if kind.gathers else 8, gpu), as_slice(residual * torch.nan, 8, gpu)
     launching.run(products.program_for(kind, tile), layer, x, as_slice(residual, 0, gpu), y)
     exact = (exact + residual).relu()
     if kind == KINDS["tf32"]:
@@ -111,20 +120,24 @@ def test_random_convolutions(gpu, request, monkeypatch, route, seed):
         assert_near(y, exact(None if summand is None else summand.double()), 1 if route == "ours" else 2)
         assert out is None or y is out
         assert ops.count("aten::convolution") == (route == "library")
-        assert route == "library" or programs_run(ops) == ["products.cu" if groups == 1 else "windows.cu"]
+        assert route == "library" or programs_run(ops)[-1:] == ["products.cu" if groups == 1 else "windows.cu"]
 
 
+@pytest.mark.parametrize("dtype", [HALF, FULL], ids=str)
+@pytest.mark.parametrize(("side", "stride", "padding"), [(7, 2, 3), (3, 2, 1), (2, 2, 0), (6, 6, 0)])
 @pytest.mark.usefixtures("own_products")
-def test_an_image_is_read_as_it_comes(gpu):
-    weight, bias, x = torch.randn(16, 3, 7, 7).half(), torch.randn(16).half(), torch.randn(2, 3, 12, 10)
-    fused = CudaBackend().fuse_conv(FoldedConv(weight.to(gpu), bias.to(gpu), (2, 2), (3, 3), (1, 1), 1))
+def test_an_image_is_read_by_the_rows_of_its_windows(gpu, dtype, side, stride, padding):
+    weight, bias, x = torch.randn(16, 3, side, side).to(dtype), torch.randn(16).to(dtype), torch.randn(2, 3, 12, 13)
+    x[0, 1, 4, 6] = torch.inf if dtype == HALF else torch.nan  # it must reach no window but its own
+    geometry = (stride, stride), (padding, padding), (1, 1), 1
+    fused = CudaBackend().fuse_conv(FoldedConv(weight.to(gpu), bias.to(gpu), *geometry))
     for layout in (torch.contiguous_format, torch.channels_last):
         pixels = x.to(gpu, memory_format=layout)
-        fused(pixels)
+        fused(pixels.nan_to_num(0, 0))
         with RecordedOps() as ops:
             y = fused(pixels)
-        assert_near(y, F.conv2d(x.half().double(), weight.double(), bias.double(), 2, 3))
-        assert ops.count("copy") == 0
+        assert_near(y, F.conv2d(x.to(dtype).double(), weight.double(), bias.double(), *geometry))
+        assert (programs_run(ops), ops.count("copy")) == (["images.cu", "products.cu"], 0)
 
 
 @pytest.mark.usefixtures("own_products")
@@ -148,7 +161,7 @@ def test_what_the_kernels_cannot_take(gpu):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.usefixtures("own_products")
 def test_linear_layers_keep_nan_and_take_extremes(gpu, dtype, activation):
-    if not products.has_tensor_cores(Kind(dtype, dtype, dtype), gpu):
+    if not products.has_tensor_cores(Kind(dtype, dtype), gpu):
         pytest.skip("this GPU has no such tensor cores")
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, 9, 24), (13, 24), 13))
     prepared = linear.prepare(FoldedLinear(weight.to(gpu), bias.to(gpu), activation))
@@ -218,3 +231,17 @@ def test_max_pooling(gpu, dtype):
         out = as_slice(exact.to(dtype) * 0, 8, gpu)
         assert CudaBackend().max_pool_padded(as_slice(x, 8, gpu), window, extra, out) is out
         assert_close(out.cpu().double(), exact, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("height", "is_ours"), [(6, True), (7, False)])
+@torch.no_grad()
+def test_average_pooling_in_a_model(gpu, height, is_ours):
+    """With an odd side, the last window hangs over the edge."""
+    model = accel_detr.optimize(stock_model("rt-detr", shallow=True), "cuda")
+    pool = next(module for module in model.modules() if isinstance(module, torch.nn.AvgPool2d))
+    x = torch.randn(2, 21, height, 4).half()
+    given = as_slice(x, 8, gpu)
+    with RecordedOps() as ops:
+        y = pool(given)
+    assert_near(y, F.avg_pool2d(x.double(), 2, 2, 0, ceil_mode=True))
+    assert programs_run(ops) == ["windows.cu"] * is_ours

@@ -23,7 +23,8 @@ class QuerySelection(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or args[0].ndim != 2:
+        is_topk = func in (torch.topk, Tensor.topk) or str(func) == "accel_detr_cuda.topk.default"
+        if not is_topk or args[0].ndim != 2:
             return result
         if self._forced is not None:
             pick = self._forced[len(self.picks)]

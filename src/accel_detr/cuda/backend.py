@@ -10,16 +10,19 @@ from torch import Tensor
 
 from accel_detr.backend import Backend, FusedConv, TensorFunction
 from accel_detr.common import torch_ops
+from accel_detr.common.autocast import is_autocasting
 from accel_detr.common.precision import Precision
 from accel_detr.cuda import (
     assignment,
     compatibility,
     deformable,
+    images,
     kernels,
     launching,
     layers,
     products,
     routes,
+    selection,
     settings,
     transfers,
     windows,
@@ -39,7 +42,7 @@ from accel_detr.reference.norm import SummedNorm
 from accel_detr.reference.placement import Placement
 from accel_detr.reference.steps import Surroundings
 
-_USUAL_HEAD_SIZE = 32
+_USUAL_HEAD_SIZE, _USUAL_WIDTHS = 32, (256, 384)
 
 
 @torch.compiler.assume_constant_result  # runs for real, and not traced, under torch.compile
@@ -88,7 +91,8 @@ class CudaBackend(Backend):
         sizes = [_USUAL_HEAD_SIZE, 16] if every else [_USUAL_HEAD_SIZE]
         wanted = [deformable.kernel_for(dtype, size) for dtype in types for size in sizes]
         if every:
-            wanted += [assignment.kernel_for(torch.float32), layers.KERNEL]
+            wanted += [assignment.kernel_for(torch.float32), selection.KERNEL, *map(layers.kernel_for, _USUAL_WIDTHS)]
+            wanted += [images.program_for(torch.float32, dtype).kernel for dtype in (torch.float16, torch.float32)]
             wanted += [program.kernel for program in (*windows.usual_programs(), *products.usual_programs(device))]
         return next(filter(None, (kernels.problem(kernel, device) for kernel in wanted)), None)
 
@@ -119,8 +123,21 @@ class CudaBackend(Backend):
 
     def fused_norm(self, norm: SummedNorm, dtype: torch.dtype) -> Tensor | None:
         device = norm.x.device
-        takes = device.type == self.device_type and layers.fits_norm(norm, dtype)
-        return layers.layer_norm(*norm, dtype) if takes and kernels.is_usable(layers.KERNEL, device) else None
+        if not (device.type == self.device_type and layers.fits_norm(norm, dtype)):
+            return None
+        return layers.layer_norm(norm, dtype) if kernels.is_usable(layers.kernel_for(len(norm.gain)), device) else None
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+        y = None
+        if is_autocasting(x.device):  # which would copy `x` to fp32 first
+            y = self.fused_norm(SummedNorm(x, residual, gain, shift, eps), torch.float32)
+        return super().add_layer_norm(x, residual, gain, shift, eps) if y is None else y
+
+    def top_indices(self, scores: Tensor, count: int) -> Tensor:
+        takes = scores.device.type == self.device_type and gate.allows(FastPath.KERNEL)
+        if takes and selection.fits(scores, count) and kernels.is_usable(selection.KERNEL, scores.device):
+            return selection.topk(scores, count)[1]
+        return super().top_indices(scores, count)
 
     def prepare_linear(self, linear: FoldedLinear) -> Callable[[Tensor], Tensor] | None:
         return linear_layers.prepare(linear) if linear.weight.device.type == self.device_type else None
@@ -168,6 +185,10 @@ class CudaBackend(Backend):
 
     def keeps_nan(self, precision: Precision) -> bool:
         return type(self).fuse_conv is CudaBackend.fuse_conv
+
+    def average_pool(self, x: Tensor, side: int) -> Tensor:
+        y = windows.average_pool(x, side) if x.device.type == self.device_type else None
+        return super().average_pool(x, side) if y is None else y
 
     def max_pool_padded(
         self, x: Tensor, window: Sequence[int], extra_padding: tuple[int, int], out: Tensor | None

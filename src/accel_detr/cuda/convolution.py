@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_detr.cuda import kernels, launching, products, routes, settings, windows
+from accel_detr.cuda import images, kernels, launching, products, routes, settings, windows
 from accel_detr.cuda.launching import Layer, Program, Window
 from accel_detr.reference.convolution import FoldedConv
 from accel_detr.reference.steps import Surroundings, padded
@@ -32,20 +32,22 @@ class CudaConv:
         bias = conv.bias.contiguous() if conv.has_bias else None
         self._epilogue = Layer(None, bias, gain, shift, Window(), conv.activation, around.adds_last)
         geometry = (*weight.shape[2:], *conv.stride, *conv.padding, *conv.dilation, *around.extra_padding)
-        window = Window(*geometry)
+        self._window = window = Window(*geometry)
+        self._reads_rows = conv.groups == 1 and images.suits(weight, window)
         self._layer: Layer | None = None
         if conv.groups == 1:
-            rows, window = products.packed(weight, window)
+            taps, window = images.by_rows(weight, window) if self._reads_rows else (weight, window)
+            rows, window = products.packed(taps, window)
             self._layer = self._epilogue._replace(weight=rows, window=window)
         elif _is_square_depthwise(conv):
             self._layer = self._epilogue._replace(weight=windows.packed(weight), window=window)
-        self._key = (self._dtype, weight.shape, window, conv.activation, conv.has_bias, gain is None)
+        self._key = (self._dtype, weight.shape, self._window, conv.activation, conv.has_bias, gain is None)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, overwrite_residual: bool = False, out: Tensor | None = None
     ) -> Tensor:
         shape = self._conv.output_shape(x, self._around.extra_padding)
-        if x.shape[1] >= products.FEW_CHANNELS or x.dtype != torch.float32:  # an image is read as it comes
+        if not (self._has_kernels and self._reads_rows and x.dtype == torch.float32):  # an image is read as it comes
             x = launching.as_matrix(x.to(self._dtype, memory_format=torch.channels_last))
         if not self._suits_kernels(x, residual, shape):
             return self._around.around(self._conv, x.to(self._dtype), residual)
@@ -57,8 +59,9 @@ class CudaConv:
         route = partial(self._run, x, residual, out, shape)
         if self._layer is None:
             return route(None)
-        kind = products.Kind.of_convolution(x, self._dtype, settings.convolutions_allow_tf32())
-        key = (self._key, kind, x.stride(3) == x.shape[1], residual is None, out is None)
+        gathers = not self._reads_rows and products.must_be_gathered(x)
+        kind = products.Kind.of_convolution(self._dtype, gathers, settings.convolutions_allow_tf32())
+        key = (self._key, kind, x.dtype, x.stride(3) == x.shape[1], residual is None, out is None)
         return routes.by_fastest(route, key, partial(self._candidates, kind, x, shape), x)
 
     def _suits_kernels(self, x: Tensor, residual: Tensor | None, shape: tuple[int, ...]) -> bool:
@@ -68,13 +71,17 @@ class CudaConv:
             is_usual = (residual.shape, residual.dtype, residual.device) == (shape, self._dtype, self._device)
             if not (is_usual and launching.is_addressable(residual)):
                 return False
+        if self._reads_rows and math.prod(images.copy_shape(x, self._window, shape[3])) > launching.MOST_ELEMENTS:
+            return False
         is_small = math.prod(shape) <= launching.MOST_ELEMENTS
         return is_small and kernels.is_usable(windows.epilogue_for(self._dtype).kernel, self._device)
 
     def _candidates(self, kind: products.Kind, x: Tensor, shape: tuple[int, ...]) -> list[Program]:
+        if self._reads_rows and not kernels.is_usable(images.program_for(x.dtype, self._dtype).kernel, self._device):
+            return []
         if self._conv.groups == 1:
             return products.candidates(kind, math.prod(shape) // shape[1], shape[1], self._device)
-        program = windows.program_for(self._dtype, self._conv.weight.shape[2], True)
+        program = windows.program_for(self._dtype, self._conv.weight.shape[2], "Weighted")
         return [program] if kernels.is_usable(program.kernel, self._device) else []
 
     def _run(
@@ -85,6 +92,8 @@ class CudaConv:
         assert self._layer is not None
         if out is None:
             out = launching.new_map(shape, self._dtype, self._device, aligns_pixels=self._conv.is_private)
+        if self._reads_rows:
+            x = images.rows_of(x, self._window, shape[3], self._dtype)
         return launching.run(program, self._layer, x, residual, out)
 
     def _run_in_cudnn(self, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Launches the kernels of csrc/products.cu and windows.cu, which all take one `Convolution`."""
+"""Launches the kernels of csrc/products.cu, windows.cu and images.cu, which all take one `Convolution`."""
 
 import ctypes
 import operator
@@ -12,7 +12,6 @@ from accel_detr.common.watchers import is_dispatch_watched
 from accel_detr.cuda import driver, kernels
 from accel_detr.reference.convolution import Activation
 
-THREADS = 128
 #: The channels that a thread moves at once.
 WIDTH = 8
 TYPE_NAMES = {torch.float32: "Float32", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
@@ -34,8 +33,8 @@ class Convolution(ctypes.Structure):
     )
 
 
-#: Gives the number of blocks for a problem, and the bytes of shared memory for each.
-Grid = Callable[[Convolution], tuple[int, int]]
+#: Gives the number of blocks for a problem, and the threads and the bytes of shared memory of each.
+Grid = Callable[[Convolution], tuple[int, int, int]]
 
 
 class Window(NamedTuple):
@@ -86,6 +85,12 @@ def registered(program: Program) -> Program:
     return program
 
 
+def macros(element: torch.dtype, input: torch.dtype, output: torch.dtype, threads: int) -> tuple[str, ...]:
+    """Return the macros that csrc/convolution.cuh needs."""
+    types = {"ELEMENT": element, "INPUT": input, "OUTPUT": output}
+    return (*(f"{name}={TYPE_NAMES[dtype]}" for name, dtype in types.items()), f"THREADS={threads}")
+
+
 def is_addressable(x: Tensor) -> bool:
     """Tell whether a map is not empty, and small enough for the kernels' offsets."""
     return 0 < x.numel() <= MOST_ELEMENTS and max(map(operator.mul, x.shape, x.stride())) <= MOST_ELEMENTS
@@ -134,8 +139,8 @@ def run(program: Program, layer: Layer, x: Tensor, residual: Tensor | None, y: T
 
 def launch(module: driver.Module, grid: Grid, layer: Layer, x: Tensor, residual: Tensor | None, y: Tensor) -> None:
     argument = _argument(layer, x, residual, y)
-    blocks, shared_bytes = grid(argument)
-    module.launch("convolve", blocks, THREADS, argument, shared_bytes, overlaps=True)
+    blocks, threads, shared_bytes = grid(argument)
+    module.launch("convolve", blocks, threads, argument, shared_bytes, overlaps=True)
 
 
 class Repeatable:
@@ -143,12 +148,12 @@ class Repeatable:
 
     def __init__(self, program: Program, layer: Layer, x: Tensor, y: Tensor) -> None:
         self._module, self._argument = kernels.module(program.kernel, x.device), _argument(layer, x, None, y)
-        self._blocks, self._shared_bytes = program.grid(self._argument)
+        self._blocks, self._threads, self._shared_bytes = program.grid(self._argument)
 
     def __call__(self, x: Tensor, y: Tensor) -> None:
         argument = Convolution.from_buffer_copy(self._argument)  # other threads may be here too
         argument.x, argument.y = x.data_ptr(), y.data_ptr()
-        self._module.launch("convolve", self._blocks, THREADS, argument, self._shared_bytes, overlaps=True)
+        self._module.launch("convolve", self._blocks, self._threads, argument, self._shared_bytes, overlaps=True)
 
 
 def _argument(layer: Layer, x: Tensor, residual: Tensor | None, y: Tensor) -> Convolution:

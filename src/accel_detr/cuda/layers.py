@@ -2,12 +2,13 @@
 
 import ctypes
 import math
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accel_detr.common.watchers import is_dispatch_watched
 from accel_detr.cuda import driver, kernels
 from accel_detr.cuda.nvrtc import Variant
 from accel_detr.reference.norm import SummedNorm
@@ -54,11 +55,11 @@ def _normalise(module: driver.Module, norm: SummedNorm, dtype: torch.dtype) -> T
     return output
 
 
-def _is_right(module: driver.Module, device: torch.device) -> bool:
+def _is_right(most_channels: int, module: driver.Module, device: torch.device) -> bool:
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     pairs = []
     for dtype in _TYPES:
-        for channels, gates, limit in ((24, draw(5, 48).to(dtype), 1.0), (_MOST_CHANNELS, None, math.inf)):
+        for channels, gates, limit in ((24, draw(5, 48).to(dtype), 1.0), (most_channels, None, math.inf)):
             x, residual = draw(5, channels).to(dtype), draw(5, channels) + 3
             norm = SummedNorm(x, residual, draw(channels), draw(channels), 0.1, gates, limit)
             there = SummedNorm(*(value.to(device) if isinstance(value, Tensor) else value for value in norm))  # type: ignore[arg-type]
@@ -66,12 +67,18 @@ def _is_right(module: driver.Module, device: torch.device) -> bool:
     return all(torch.allclose(got.cpu().float(), wanted, torch.finfo(got.dtype).eps, 1e-4) for got, wanted in pairs)
 
 
-KERNEL = kernels.Kernel(Variant("layers.cu", ()), ("layer_norm",), _is_right)
+@cache
+def kernel_for(channels: int) -> kernels.Kernel:
+    """Return the variant for rows of this length. Short rows need fewer registers, so more of them are in flight."""
+    rounds = -(-channels // (32 * _WIDTH))
+    variant = Variant("layers.cu", (f"ROUNDS={rounds}",))
+    return kernels.Kernel(variant, ("layer_norm",), partial(_is_right, rounds * 32 * _WIDTH))
 
 
 # As an operator, so that profilers, fake tensors and recorders see it.
 def _layer_norm(*arguments: Any) -> Tensor:
-    return _normalise(kernels.module(KERNEL, arguments[0].device), SummedNorm(*arguments[:-1]), arguments[-1])
+    norm = SummedNorm(*arguments[:-1])
+    return _normalise(kernels.module(kernel_for(norm.x.shape[-1]), norm.x.device), norm, arguments[-1])
 
 
 _library = torch.library.Library("accel_detr_cuda", "FRAGMENT")
@@ -84,4 +91,8 @@ torch.library.register_fake(
     "accel_detr_cuda::layer_norm", lambda x, *rest: x.new_empty(x.shape, dtype=rest[-1]), lib=_library
 )
 
-layer_norm = torch.ops.accel_detr_cuda.layer_norm.default
+
+def layer_norm(norm: SummedNorm, dtype: torch.dtype) -> Tensor:
+    if is_dispatch_watched():
+        return torch.ops.accel_detr_cuda.layer_norm.default(*norm, dtype)
+    return _layer_norm(*norm, dtype)  # the dispatcher takes longer than the kernel

@@ -67,7 +67,7 @@ class CudaLinear:
         if not (is_usual and 0 < rows * max(self._inputs, self._outputs) <= launching.MOST_ELEMENTS):
             return self._run(x, residual, gain, None)
         output = self._dtype if residual is None else residual.dtype
-        kind = products.Kind(self._dtype, self._dtype, output, splits=self._splits())
+        kind = products.Kind(self._dtype, output, splits=self._splits())
         candidates = partial(products.candidates, kind, rows, self._outputs, x.device)
         key = (self._key, kind, residual is None)
         return routes.by_fastest(partial(self._run, x, residual, gain), key, candidates, x)

@@ -62,6 +62,8 @@ def target_for(architecture: int) -> str:
     if not known:
         fix = "; a torch built for CUDA 12.6 has a compiler for it" if architecture >= OLDEST_ARCHITECTURE else ""
         raise KernelError(f"this GPU is sm_{architecture}, and the kernels need sm_{min(supported)} or newer{fix}")
+    if architecture == 90 and architecture in known:
+        return "sm_90a"  # which adds the instructions that only this generation has
     return f"sm_{architecture}" if architecture in known else f"compute_{max(known)}"
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from accel_detr.cuda import driver, kernels, launching
-from accel_detr.cuda.launching import TYPE_NAMES, Convolution, Layer, Program, Window
+from accel_detr.cuda.launching import Convolution, Layer, Program, Window
 from accel_detr.cuda.nvrtc import Variant
 
-_LINE_BYTES, _CHUNK_BYTES, _WARPS = 128, 16, 4
+_LINE_BYTES, _CHUNK_BYTES, _FEWEST_WARPS = 128, 16, 4
 #: With fewer channels, as an image has, the taps follow each other without padding.
 FEW_CHANNELS = 8
-_TILES_TIMED = 3
+_TILES_TIMED = 6
 
 
 class Tile(NamedTuple):
@@ -26,12 +26,17 @@ class Tile(NamedTuple):
     warps_down: int
     warps_across: int
     stages: int
+    in_groups: bool = False
+
+    @property
+    def warps(self) -> int:
+        return max(_FEWEST_WARPS, self.warps_down * self.warps_across)
 
     def blocks(self, pixels: int, out_channels: int) -> int:
         return -(-pixels // self.rows) * -(-out_channels // self.columns)
 
     def shared_bytes(self, steps: int) -> int:
-        warps_deep = _WARPS // (self.warps_down * self.warps_across)
+        warps_deep = self.warps // (self.warps_down * self.warps_across)
         sums = 4 * warps_deep * self.rows * (self.columns + 8)
         return max(sums, min(steps, self.stages) * (self.rows + self.columns) * _LINE_BYTES)
 
@@ -43,6 +48,16 @@ TILES = (
     Tile(128, 32, 4, 1, 3),
     Tile(128, 64, 2, 2, 3),
     Tile(128, 128, 2, 2, 3),
+    Tile(64, 32, 4, 1, 6, in_groups=True),
+    Tile(64, 64, 4, 1, 4, in_groups=True),
+    Tile(64, 64, 4, 1, 6, in_groups=True),
+    Tile(64, 128, 4, 1, 4, in_groups=True),
+    Tile(64, 128, 4, 1, 3, in_groups=True),
+    Tile(128, 32, 8, 1, 4, in_groups=True),
+    Tile(128, 64, 8, 1, 4, in_groups=True),
+    Tile(128, 128, 8, 1, 3, in_groups=True),
+    Tile(128, 128, 8, 1, 6, in_groups=True),
+    Tile(128, 256, 8, 1, 4, in_groups=True),
 )
 
 
@@ -50,27 +65,26 @@ class Kind(NamedTuple):
     """The types of a product, and how it reads its input."""
 
     element: torch.dtype
-    input: torch.dtype
     output: torch.dtype
-    #: Whether the input is read one number at a time, which suits any layout and type.
+    #: Whether the input is read one number at a time, which suits any layout.
     gathers: bool = False
     #: Whether fp32 is multiplied in three parts, and not rounded to TF32.
     splits: bool = False
 
     @classmethod
-    def of_convolution(cls, x: Tensor, element: torch.dtype, allows_tf32: bool) -> "Kind":
-        copies = x.dtype == element and x.shape[1] >= FEW_CHANNELS and _has_aligned_pixels(x)
-        return cls(element, x.dtype, element, not copies, element == torch.float32 and not allows_tf32)
+    def of_convolution(cls, element: torch.dtype, gathers: bool, allows_tf32: bool) -> "Kind":
+        return cls(element, element, gathers, element == torch.float32 and not allows_tf32)
 
 
 def _chunk(dtype: torch.dtype) -> int:
     return _CHUNK_BYTES // dtype.itemsize
 
 
-def _has_aligned_pixels(x: Tensor) -> bool:
+def must_be_gathered(x: Tensor) -> bool:
+    """Tell whether the map's pixels cannot be read 16 bytes at a time."""
     image_stride, channel_stride, row_stride, stride = x.stride()
     are_strides_whole = math.gcd(image_stride, row_stride, stride) % _chunk(x.dtype) == 0
-    return channel_stride == 1 and are_strides_whole and driver.is_aligned(x)
+    return not (x.shape[1] >= FEW_CHANNELS and channel_stride == 1 and are_strides_whole and driver.is_aligned(x))
 
 
 def packed(weight: Tensor, window: Window) -> tuple[Tensor, Window]:
@@ -101,16 +115,23 @@ def candidates(kind: Kind, pixels: int, out_channels: int, device: torch.device)
 def usual_programs(device: torch.device) -> list[Program]:
     """Return the programs that models in fp32 and fp16 may ask for, under torch's default settings."""
     half, full = torch.float16, torch.float32
-    kinds = [Kind(dtype, dtype, dtype, gathers) for dtype in (half, full) for gathers in (False, True)]
-    kinds += [Kind(half, full, half, gathers=True), Kind(half, half, full), Kind(full, full, full, splits=True)]
+    kinds = [Kind(dtype, dtype, gathers) for dtype in (half, full) for gathers in (False, True)]
+    kinds += [Kind(half, full), Kind(full, full, splits=True)]
     return [program_for(kind, tile) for kind in kinds for tile in _tiles_for(kind, device)]
 
 
 def _tiles_for(kind: Kind, device: torch.device) -> list[Tile]:
-    if not has_tensor_cores(kind, device):
-        return []
-    room = driver.most_shared_bytes(driver.index_of(device))
-    return [tile for tile in TILES if can_run(kind, tile) and tile.shared_bytes(tile.stages) <= room]
+    tiles = [tile for tile in TILES if can_run(kind, tile) and suits_gpu(kind, tile, device)]
+    if any(tile.in_groups for tile in tiles):  # of the others, only one whose warps split the depth can beat them
+        return [tile for tile in tiles if tile.in_groups or tile.warps_down * tile.warps_across < _FEWEST_WARPS]
+    return tiles
+
+
+def suits_gpu(kind: Kind, tile: Tile, device: torch.device) -> bool:
+    """Tell whether the GPU has the instructions and the shared memory for this tile."""
+    if not has_tensor_cores(kind, device) or (tile.in_groups and torch.cuda.get_device_capability(device) != (9, 0)):
+        return False
+    return tile.shared_bytes(tile.stages) <= driver.most_shared_bytes(driver.index_of(device))
 
 
 def has_tensor_cores(kind: Kind, device: torch.device) -> bool:
@@ -118,7 +139,9 @@ def has_tensor_cores(kind: Kind, device: torch.device) -> bool:
 
 
 def can_run(kind: Kind, tile: Tile) -> bool:
-    """Tell whether a thread has the registers for this tile."""
+    """Tell whether this tile takes the types, and a thread has the registers for it."""
+    if tile.in_groups:
+        return kind.element != torch.float32 and not kind.gathers
     if kind.splits:
         return tile.rows * tile.columns <= 64 * 64
     return tile.columns <= 64 or not kind.gathers
@@ -126,13 +149,14 @@ def can_run(kind: Kind, tile: Tile) -> bool:
 
 @cache
 def program_for(kind: Kind, tile: Tile) -> Program:
-    types = [TYPE_NAMES[dtype] for dtype in kind[:3]]
-    settings = zip((*Kind._fields, *Tile._fields), (*types, *map(int, kind[3:]), *tile), strict=True)
-    variant = Variant("products.cu", tuple(f"{name.upper()}={value}" for name, value in settings))
+    shared = launching.macros(kind.element, kind.element, kind.output, 32 * tile.warps)
+    settings = {"gathers": kind.gathers, "splits": kind.splits, **tile._asdict()}
+    variant = Variant("products.cu", (*shared, *(f"{name.upper()}={int(value)}" for name, value in settings.items())))
     step = _LINE_BYTES // kind.element.itemsize
 
-    def grid(problem: Convolution) -> tuple[int, int]:
-        return tile.blocks(problem.pixels, problem.out_channels), tile.shared_bytes(-(-problem.weight_stride // step))
+    def grid(problem: Convolution) -> tuple[int, int, int]:
+        steps = -(-problem.weight_stride // step)
+        return tile.blocks(problem.pixels, problem.out_channels), 32 * tile.warps, tile.shared_bytes(steps)
 
     kernel = kernels.Kernel(variant, ("convolve",), partial(_is_right, kind, grid), tile.shared_bytes(tile.stages))
     return launching.registered(Program(str(variant), kernel, grid))
@@ -146,5 +170,5 @@ def _is_right(kind: Kind, grid: launching.Grid, module: driver.Module, device: t
     rows, window = packed(weight, Window(3, 3, padding_y=1, padding_x=1))
     y = launching.new_map(expected.shape, kind.output, device)
     layer = Layer(rows.to(device), bias.to(device), window=window)
-    launching.launch(module, grid, layer, x.to(device, kind.input), None, y)
+    launching.launch(module, grid, layer, x.to(device), None, y)
     return bool((y.cpu() - expected).norm() < 0.01 * expected.norm())

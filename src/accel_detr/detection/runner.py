@@ -153,13 +153,13 @@ class Runner:
         with backend.turn(), torch.no_grad():
             start = time.perf_counter()
             inputs = self._inputs_for(items + items[-1:] * (count - len(items)))
-            were_weights_edited = self._start_checking_weights()
             found = []
             with requested_outputs.only(request.readout.outputs if self._may_ask_for_less() else None):
                 for readout in request.passes:
                     outputs = self.model(**inputs, **readout.text_inputs(count), return_dict=True)
                     found.append(readout(outputs).packed())
             download = backend.download(found[0] if len(found) == 1 else torch.cat(found, 1))
+            were_weights_edited = self._start_checking_weights()  # last, so that the device has its work sooner
         seconds = time.perf_counter() - start
         return Batch(items, batch_size, download, were_weights_edited, seconds, request.readout.mask_features(outputs))
 

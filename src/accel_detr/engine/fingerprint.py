@@ -51,20 +51,31 @@ class Fingerprint:
         self.tensor_ids = set(map(id, tensors))
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference() and hasattr(tensor, "_version")]
         self._addressed = _with_addresses(tensors)
-        self._reading = self._read()
+        self._reading, self._addresses = self._read(), self._read_addresses()
         with _past_hooks():
             self._samples = HostSamples(tensors)
         self._values = self._samples.read()
 
     def holds(self) -> bool:
+        return self.are_tensors_in_place() and self.holds_otherwise()
+
+    def are_tensors_in_place(self) -> bool:
+        return self._read_addresses() == self._addresses
+
+    def holds_otherwise(self) -> bool:
+        """Tell whether nothing else has changed. The caller has seen to `are_tensors_in_place`."""
         members = self._current_members()
         same_members = len(members) == len(self._members) and all(map(is_, members, self._members))
         if not same_members or any(self._empty) or self._read() != self._reading:
             return False
-        return self._samples.read() == self._values  # last, since it needs every tensor to be where it was
+        return self._samples.read() == self._values
 
     def _current_members(self) -> list[Any]:
         return list(chain.from_iterable(self._views))
+
+    def _read_addresses(self) -> list[int]:
+        with _past_hooks():
+            return list(map(Tensor.data_ptr, self._addressed))
 
     def _read(self) -> list[Any]:
         with _past_hooks():
@@ -76,6 +87,5 @@ class Fingerprint:
                 *map(_WINDOW, self._pools),
                 *map(_EPS, self._norms),
                 *map(_VERSION, self._versioned),
-                *map(Tensor.data_ptr, self._addressed),
                 *(repr(list(map(state.get, _ADAPTER_SWITCHES))) for state in self._adapters),
             ]

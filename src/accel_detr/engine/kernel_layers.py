@@ -144,6 +144,20 @@ class MaxPool(Override):
         return super().forward(input)
 
 
+class AveragePool(Override):
+    kernel_size: Any
+    stride: Any
+    padding: Any
+    divisor_override: int | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        side = self.kernel_size
+        is_usual = isinstance(side, int) and (self.stride, self.padding, self.divisor_override) == (side, 0, None)
+        if is_usual and gate.allows(FastPath.SHORTCUT, self) and not any(length % side for length in input.shape[-2:]):
+            return self._runtime.backend.average_pool(input, side)
+        return super().forward(input)
+
+
 class LayerNorm(Override):
     weight: Tensor
     bias: Tensor | None
@@ -157,6 +171,8 @@ class LayerNorm(Override):
 
 #: The override of each of torch's layers. Types must match exactly, since a subclass may compute anything.
 OVERRIDES: dict[type, type[Override]] = {nn.Linear: Linear, nn.MaxPool2d: MaxPool, nn.LayerNorm: LayerNorm}
+#: Those for a backend that fuses convolutions, but leaves other layers to torch unless a `LayerRunner` has them.
+SMALL_OVERRIDES: dict[type, type[Override]] = {nn.AvgPool2d: AveragePool, nn.LayerNorm: LayerNorm}
 
 
 def is_plain_linear(layer: Any) -> bool:

@@ -64,9 +64,15 @@ class RootForward(WatchesWeights):
             runtime.notice_float_call(obstacle or (None if precision is Precision.INT8 else "autocast is on"))
         if training:
             runtime.cache.drop()
-        elif obstacle is None and runtime.backend.runs_ahead and not requested_outputs.names():
-            self._check_last_calls_weights()  # `Detector`, which requests outputs, checks for itself
+        # `Detector`, which requests outputs, checks for itself.
+        samples_weights = obstacle is None and runtime.backend.runs_ahead and not requested_outputs.names()
+        samples_weights = samples_weights and not runtime.backend.is_capturing()
+        if samples_weights:
+            self._check_last_calls_weights()
         outputs = memory.with_room(lambda: self._by_best_route(args, kwargs, device, obstacle), device)
+        if samples_weights:  # only now, so that the device has its work sooner
+            samples = runtime.cache.samples(self, runtime.backend)
+            samples.last_check = samples.start()
         if not training:  # otherwise the rest of the loss joins the backward's graph
             runtime.backend.mark_step()
         return outputs
@@ -84,8 +90,6 @@ class RootForward(WatchesWeights):
     def _check_last_calls_weights(self) -> None:
         """Notice an edit through `.data` on a device, one call late. To do so at once, each call would wait for it."""
         cache, backend = self._runtime.cache, self._runtime.backend
-        if backend.is_capturing():
-            return
         if cache.samples(self, backend).last_check():
             cache.drop()
             warnings.warn(
@@ -93,8 +97,6 @@ class RootForward(WatchesWeights):
                 "may have used their old values. Repeat that call, and call optimize again after such edits.",
                 stacklevel=2,
             )
-        samples = cache.samples(self, backend)
-        samples.last_check = samples.start()
 
     def _requested_outputs(self, *args: Any, **kwargs: Any) -> Any:
         run = self._compiled_forward if self._runtime.compile else self._inner_forward

@@ -83,6 +83,14 @@ class WeightCache:
                 entry.variants[variant] = derive()
             return entry.variants[variant]
 
+    def unchecked(self, module: nn.Module, variant: Hashable) -> tuple[Any, Callable[[], bool]] | None:
+        """Return a value that may be outdated but reads no freed memory, and a function that tells if it is current."""
+        with self._lock():
+            entry = self._entries.get(module)
+            if entry is None or variant not in entry.variants or not entry.fingerprint.are_tensors_in_place():
+                return None
+            return entry.variants[variant], entry.fingerprint.holds_otherwise
+
     def samples(self, model: nn.Module, backend: Backend) -> DeviceSamples:
         """Return the sampler of the model's weights on a device. It is made anew after each change that is noticed."""
         with self._lock():

@@ -77,7 +77,7 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
     for head in _float32_heads(detector, family):
         if not isinstance(head, Override):  # heads are often shared
             install(head, runtime, Float32Head)
-    if runtime.backend.has_dense_kernels():
+    if runtime.backend.has_dense_kernels() or runtime.backend.fuses_surroundings():
         _add_kernel_layers(detector, family, runtime)
     fusion.install_regions(detector, runtime)
     if runtime.backend.autocasts_arithmetic:
@@ -88,8 +88,9 @@ def rewrite(detector: nn.Module, family: Family, runtime: Runtime) -> None:
 
 def _add_kernel_layers(detector: nn.Module, family: Family, runtime: Runtime) -> None:
     float_layers = int8_policy.float_layers(detector, family, runtime.precision)
+    overrides = kernel_layers.OVERRIDES if runtime.backend.has_dense_kernels() else kernel_layers.SMALL_OVERRIDES
     for module in detector.modules():
-        override = kernel_layers.OVERRIDES.get(stock_class(module))
+        override = overrides.get(stock_class(module))
         if override is kernel_layers.Linear:
             override = float_layers.get(module, kernel_layers.Linear)
         elif kernel_layers.PatchEmbedding._fits(module):

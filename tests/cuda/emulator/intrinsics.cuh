@@ -14,7 +14,7 @@ struct Copies {
   unsigned started, arrived, groups;
 
   static Copies& own() {
-    static thread_local Copies all[128];
+    static thread_local Copies all[256];
     return all[threadIdx.x];
   }
 };
@@ -73,4 +73,43 @@ inline void multiply_add_bf16(float (&sums)[4], const unsigned (&a)[4], unsigned
 
 inline void multiply_add_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   multiply_add(sums, a, b0, b1, [](unsigned x, unsigned y) { return __uint_as_float(x >> 13 << 13) * __uint_as_float(y >> 13 << 13); });
+}
+
+// Products in groups are done at once. A thread has the same sums as in multiply_add, for each eight of b's lines.
+inline void publish_to_groups() {}
+inline void begin_group_products() {}
+inline void end_group_products() {}
+template <int Eights>
+void wait_for_group_products(float (&)[Eights][4]) {}
+
+// The permutation acts on the bits of an address.
+template <typename Widen>
+void read_line(const char* first_line, int line, float (&numbers)[16], Widen widen) {
+  for (int chunk = 0; chunk < 2; ++chunk) {
+    const unsigned long long address = reinterpret_cast<unsigned long long>(first_line + 128 * line + 16 * chunk);
+    unsigned short bits[8];
+    memcpy(bits, checked(reinterpret_cast<const uint4*>(address ^ (address >> 7 & 7) << 4)), 16);
+    for (int i = 0; i < 8; ++i) numbers[8 * chunk + i] = widen(bits[i]);
+  }
+}
+
+template <typename Widen>
+void add_group_product(float (*sums)[4], int columns, const char* a, const char* b, Widen widen) {
+  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+  float rows[2][16], column[16];
+  for (int half = 0; half < 2; ++half) read_line(a, 16 * warp + 8 * half + lane / 4, rows[half], widen);
+  for (int i = 0; i < columns / 4; ++i) {
+    read_line(b, i / 2 * 8 + lane % 4 * 2 + i % 2, column, widen);
+    for (int k = 0; k < 32; ++k) sums[i / 2][k / 16 * 2 + i % 2] += rows[k / 16][k % 16] * column[k % 16];
+  }
+}
+
+template <int Columns>
+void start_group_product_f16(float (*sums)[4], const char* a, const char* b) {
+  add_group_product(sums, Columns, a, b, half_to_float);
+}
+
+template <int Columns>
+void start_group_product_bf16(float (*sums)[4], const char* a, const char* b) {
+  add_group_product(sums, Columns, a, b, [](unsigned bits) { return __uint_as_float(bits << 16); });
 }

@@ -112,7 +112,7 @@ void work(Function* function, void** parameters, unsigned first, unsigned blocks
           bool* failed) {
   Worker w{function, parameters, 0, size};
   worker = &w;
-  if (posix_memalign((void**)&w.shared, 128, shared_bytes)) abort();
+  if (posix_memalign((void**)&w.shared, 1024, shared_bytes)) abort();
   w.fibers.resize(size);
   char* stacks = (char*)mmap(nullptr, size_t(size) * kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (__tsan_get_current_fiber) w.scheduler.sanitizer = __tsan_get_current_fiber();
@@ -166,11 +166,11 @@ int cuDeviceGet(int* device, int ordinal) {
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   constexpr int kMajorVersion = 75, kMostSharedBytes = 97;
   if (attribute != kMajorVersion && attribute != kMostSharedBytes) return kInvalidValue;
-  return *value = attribute == kMajorVersion ? 9 : 99 << 10, kOk;
+  return *value = attribute == kMajorVersion ? 9 : 227 << 10, kOk;
 }
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
   constexpr int kMostDynamicSharedBytes = 8;
-  if (attribute != kMostDynamicSharedBytes || value > 99 << 10) return kInvalidValue;
+  if (attribute != kMostDynamicSharedBytes || value > 227 << 10) return kInvalidValue;
   return function->most_shared_bytes = value, kOk;
 }
 int cuDevicePrimaryCtxRetain(Context** context, int device) { return *context = &contexts[device], kOk; }

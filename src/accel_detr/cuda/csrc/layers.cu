@@ -1,32 +1,42 @@
 // A sum and its layer norm, in one pass over memory. reference/norm.py states the maths.
 //
 // A thread takes eight neighbouring channels. Types are arguments and not macros: all threads branch alike, and one
-// compilation serves every mix of them.
+// compilation serves every mix of them. A warp covers a row in ROUNDS turns.
 #include "packs.cuh"
 
-constexpr int kThreads = 128, kWidth = 8, kRounds = 4;
+constexpr int kThreads = 128, kWidth = 8, kRounds = ROUNDS;
 constexpr unsigned kWarp = 0xffffffffu;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(kThreads)
 
 enum Type { kFloat32, kBFloat16, kFloat16 };
 
-template <typename T, int N>
-__device__ inline void load_as(const void* base, long long offset, float* values) {
-  typename Pack<T, N>::Bits bits = *reinterpret_cast<const typename Pack<T, N>::Bits*>(static_cast<const T*>(base) + offset);
-  Pack<T, N> pack;
-  memcpy(&pack, &bits, sizeof(bits));
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = pack[i];
-}
+// kWidth channels as they lie in memory. Loading is apart from widening, so that loads can overlap.
+struct Loaded {
+  uint4 words[2] = {};
+  const int type;
 
-// Not through the read-only cache, which the compiler could read before the earlier kernels have ended.
-__device__ inline void load(const void* base, int type, long long offset, float (&values)[kWidth]) {
-  if (type == kFloat16) return load_as<Float16, kWidth>(base, offset, values);
-  if (type == kBFloat16) return load_as<BFloat16, kWidth>(base, offset, values);
-  load_as<Float32, 4>(base, offset, values);
-  load_as<Float32, 4>(base, offset + 4, values + 4);
-}
+  // Not through the read-only cache, which the compiler could read before the earlier kernels have ended.
+  __device__ Loaded(const void* base, int type, long long offset) : type(type) {
+    const uint4* first = static_cast<const uint4*>(base) + (base ? offset >> (type == kFloat32 ? 2 : 3) : 0);
+    if (base) words[0] = first[0];
+    if (base && type == kFloat32) words[1] = first[1];
+  }
+
+  __device__ void widen(float (&values)[kWidth]) const {
+    if (type == kFloat16) return widen_from<Float16>(values);
+    if (type == kBFloat16) return widen_from<BFloat16>(values);
+    widen_from<Float32>(values);
+  }
+
+  template <typename T>
+  __device__ void widen_from(float (&values)[kWidth]) const {
+    T items[kWidth];
+    memcpy(items, words, sizeof(items));
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[i] = items[i].widen();
+  }
+};
 
 __device__ inline void store(void* base, int type, long long offset, const float (&values)[kWidth]) {
   if (type == kFloat16) return Pack<Float16, kWidth>::store(static_cast<Float16*>(base) + offset, values);
@@ -57,13 +67,17 @@ __device__ inline float sum_over_warp(float x) {
 }
 
 __device__ inline void load_sum(const Norm& p, long long row, int channel, float (&x)[kWidth]) {
-  float residual[kWidth] = {};
-  load(p.x, p.x_type, row * p.channels + channel, x);
-  if (p.residual) load(p.residual, p.residual_type, row * p.channels + channel, residual);
+  const Loaded own(p.x, p.x_type, row * p.channels + channel);
+  const Loaded other(p.residual, p.residual_type, row * p.channels + channel);
+  float residual[kWidth];
+  own.widen(x);
+  other.widen(residual);
   if (p.gates) {
+    const Loaded first(p.gates, p.x_type, 2 * row * p.channels + channel);
+    const Loaded second(p.gates, p.x_type, (2 * row + 1) * p.channels + channel);
     float for_residual[kWidth], for_x[kWidth];
-    load(p.gates, p.x_type, 2 * row * p.channels + channel, for_residual);
-    load(p.gates, p.x_type, (2 * row + 1) * p.channels + channel, for_x);
+    first.widen(for_residual);
+    second.widen(for_x);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) residual[i] *= sigmoid(for_residual[i]), x[i] *= sigmoid(for_x[i]);
   }
@@ -101,9 +115,10 @@ KERNEL layer_norm(const __grid_constant__ Norm p) {
   for (int round = 0; round < kRounds; ++round) {
     const int channel = first_channel + round * 32 * kWidth;
     if (channel >= p.channels) continue;
+    const Loaded gains(p.gain, p.gain_type, channel), shifts(p.shift, p.gain_type, channel);
     float gain[kWidth], y[kWidth];
-    load(p.gain, p.gain_type, channel, gain);
-    load(p.shift, p.gain_type, channel, y);
+    gains.widen(gain);
+    shifts.widen(y);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) y[i] += (x[round][i] - mean) * scale * gain[i];
     store(p.output, p.output_type, row * p.channels + channel, y);

@@ -1,12 +1,14 @@
 // A convolution or a linear layer as one matrix product on the tensor cores, with its epilogue.
 //
-// A block of four warps computes ROWS pixels by COLUMNS output channels. It walks along the depth (taps by channels) in
+// A block of four or eight warps computes ROWS pixels by COLUMNS output channels. It walks along the depth (taps by channels) in
 // steps of 128 bytes, with STAGES of them on their way to shared memory at once. The warps are arranged WARPS_DOWN by
 // WARPS_ACROSS, and where that leaves some over, they split each step's depth, which keeps a small tile's warps busy.
 //
 // The weights are [out_channels, taps, tap_depth], with rows that start on 16 bytes. Without GATHERS, so do x's pixels,
-// its channels are neighbours, and INPUT is ELEMENT. Floats are rounded to TF32, or with SPLITS are multiplied in three
+// and its channels are neighbours. Floats are rounded to TF32, or with SPLITS are multiplied in three
 // parts, which is about as exact as fp32.
+//
+// With IN_GROUPS, each four warps multiply their 64 rows by all columns at once, straight from shared memory.
 #include "convolution.cuh"
 
 constexpr int kLineBytes = 128, kChunkBytes = 16, kChunks = kLineBytes / kChunkBytes;
@@ -14,9 +16,11 @@ constexpr int kChunk = kChunkBytes / sizeof(ELEMENT), kStep = kChunks * kChunk;
 constexpr int kLinesAtOnce = kThreads / kChunks, kStageBytes = (ROWS + COLUMNS) * kLineBytes;
 constexpr int kWarpsDeep = kThreads / 32 / (WARPS_DOWN * WARPS_ACROSS);
 constexpr int kWarpRows = ROWS / WARPS_DOWN, kWarpColumns = COLUMNS / WARPS_ACROSS;
-constexpr int kSumsStride = COLUMNS + 8;  // so that a warp's rows fall in different banks
+// A row of sums in shared memory has the first half of each kWidth columns, and then the second. With the gaps, neither
+// writing nor reading them meets a bank twice.
+constexpr int kHalf = kWidth / 2, kSecondHalves = COLUMNS / 2 + 4, kSumsStride = COLUMNS + 8;
 // It limits the registers of a thread.
-constexpr int kResidentBlocks = COLUMNS > 64 || GATHERS || SPLITS || __CUDA_ARCH__ < 800 ? 2 : 3;
+constexpr int kResidentBlocks = COLUMNS > 128 ? 1 : COLUMNS > 64 || kThreads > 128 || GATHERS || SPLITS || __CUDA_ARCH__ < 800 ? 2 : 3;
 
 typedef float Sums[kWarpRows / 16][kWarpColumns / 8][4];
 
@@ -146,12 +150,42 @@ __device__ inline void multiply_add(float (&sums)[4], const Fragment& a, const F
   for (int i = 0; i < 4; ++i) sums[i] += part[i];
 }
 
+#if IN_GROUPS
+constexpr int kGroupColumns = COLUMNS < 128 ? COLUMNS : 128;
+
+template <typename Sum>
+__device__ inline void start_group_product(Sum* sums, const char* pixels, const char* weights, Float16) {
+  start_group_product_f16<kGroupColumns>(sums, pixels, weights);
+}
+
+template <typename Sum>
+__device__ inline void start_group_product(Sum* sums, const char* pixels, const char* weights, BFloat16) {
+  start_group_product_bf16<kGroupColumns>(sums, pixels, weights);
+}
+#endif
+
 // A warp's place in the block.
 struct Warp {
   const int index = threadIdx.x / 32;
   const int first_row = index % WARPS_DOWN * kWarpRows;
   const int first_column = index / WARPS_DOWN % WARPS_ACROSS * kWarpColumns;
   const int layer = index / (WARPS_DOWN * WARPS_ACROSS);
+
+#if IN_GROUPS
+  // The sums are ready after wait_for_group_products.
+  __device__ void start_step(Sums& sums, const char* stage) const {
+    const char *pixels = stage + index / 4 * 64 * kLineBytes, *weights = stage + ROWS * kLineBytes;
+    begin_group_products();
+#pragma unroll
+    for (int byte = 0; byte < kLineBytes; byte += 2 * kChunkBytes) {
+#pragma unroll
+      for (int column = 0; column < COLUMNS; column += kGroupColumns) {
+        start_group_product(sums[0] + column / 8, pixels + byte, weights + column * kLineBytes + byte, ELEMENT{});
+      }
+    }
+    end_group_products();
+  }
+#endif
 
   __device__ void add_step(Sums& sums, char* stage) const {
 #pragma unroll
@@ -173,12 +207,13 @@ struct Warp {
   // `all` is [kWarpsDeep, ROWS, kSumsStride].
   __device__ void share(const Sums& sums, float* all) const {
     const int lane = threadIdx.x % 32;
-    float* own = all + (layer * ROWS + first_row + lane / 4) * kSumsStride + first_column + lane % 4 * 2;
+    const int in_row = lane % 4 / 2 * kSecondHalves + first_column / 2 + lane % 2 * 2;
+    float* own = all + (layer * ROWS + first_row + lane / 4) * kSumsStride + in_row;
 #pragma unroll
     for (int i = 0; i < kWarpRows / 16; ++i) {
 #pragma unroll
       for (int j = 0; j < kWarpColumns / 8; ++j) {
-        float* pair = own + 16 * i * kSumsStride + 8 * j;
+        float* pair = own + 16 * i * kSumsStride + kHalf * j;
         *reinterpret_cast<float2*>(pair) = {sums[i][j][0], sums[i][j][1]};
         *reinterpret_cast<float2*>(pair + 8 * kSumsStride) = {sums[i][j][2], sums[i][j][3]};
       }
@@ -200,23 +235,43 @@ __device__ inline void prefetch_weights(const Convolution& p, int first_row, int
   if (p.shift) prefetch(p.shift + channel);
 }
 
-constexpr int kThreadsAcross = COLUMNS / kWidth, kRowsAtOnce = kThreads / kThreadsAcross;
+// A thread finishes kWidth channels of every kRowsApart-th row, kBatch rows at a time.
+constexpr int kThreadsAcross = COLUMNS / kWidth, kRowsApart = kThreads / kThreadsAcross;
+constexpr int kLargestBatch = 8 / sizeof(OUTPUT);
+constexpr int kBatch = ROWS / kRowsApart < kLargestBatch ? ROWS / kRowsApart : kLargestBatch;
+typedef Epilogue<kBatch, kRowsApart> Finisher;
 
-// Adds up the layers of warps, and finishes kWidth channels of every kRowsAtOnce-th row.
-__device__ inline void finish(const Epilogue& epilogue, const float* all, int first_row) {
-  const int column = threadIdx.x % kThreadsAcross * kWidth;
-  int row = threadIdx.x / kThreadsAcross;
-  Channels<OUTPUT> next = epilogue.residual_of(first_row + row);
-#pragma unroll 1
-  for (; row < ROWS && first_row + row < epilogue.p.pixels; row += kRowsAtOnce) {
-    const Channels<OUTPUT> residual = next;
-    if (row + kRowsAtOnce < ROWS) next = epilogue.residual_of(first_row + row + kRowsAtOnce);
-    float y[kWidth] = {};
+// Adds up the layers of warps, for the kWidth sums whose first half is at `first`.
+__device__ inline void read_sums(const float* first, float (&y)[kWidth]) {
 #pragma unroll
-    for (int layer = 0; layer < kWarpsDeep; ++layer) {
-      Epilogue::add(y, *reinterpret_cast<const Channels<Float32>*>(all + (layer * ROWS + row) * kSumsStride + column));
+  for (int layer = 0; layer < kWarpsDeep; ++layer) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float4 word = *reinterpret_cast<const float4*>(first + layer * ROWS * kSumsStride + half * kSecondHalves);
+      const float sums[kHalf] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) y[half * kHalf + i] = layer ? y[half * kHalf + i] + sums[i] : sums[i];
     }
-    epilogue.finish(first_row + row, y, residual);
+  }
+}
+
+__device__ inline void finish(const Warp& warp, const Sums& sums, const Finisher& finisher, float* all, int first_row) {
+  const int own_row = threadIdx.x / kThreadsAcross;
+  __syncthreads();  // the sums take the stages' place
+  warp.share(sums, all);
+  Finisher::Residuals next = finisher.residuals_from(first_row + own_row);
+  __syncthreads();
+  if (finisher.count <= 0) return;
+#pragma unroll 1
+  for (int row = own_row; row < ROWS; row += kBatch * kRowsApart) {
+    const Finisher::Residuals residuals = next;
+    if (row + kBatch * kRowsApart < ROWS) next = finisher.residuals_from(first_row + row + kBatch * kRowsApart);
+    Finisher::Values y;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      read_sums(all + (row + i * kRowsApart) * kSumsStride + threadIdx.x % kThreadsAcross * kHalf, y[i]);
+    }
+    finisher.finish(first_row + row, y, residuals);
   }
 }
 
@@ -249,18 +304,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) convolve
 #pragma unroll 1
   for (int step = 0, stage = 0, free = STAGES - 1; step < steps; ++step) {
     wait_for_copies_but_the_last<STAGES - 2>();
+#if IN_GROUPS
+    publish_to_groups();
+#endif
     __syncthreads();  // this step has arrived, and all have left the one before
+#if IN_GROUPS
+    warp.start_step(sums, stages + stage * kStageBytes);
+#endif
     if (step + STAGES - 1 < steps) loader.fill_with_next_step(stages + free * kStageBytes);
     end_group_of_copies();
+#if IN_GROUPS
+    wait_for_group_products(sums[0]);
+#else
     warp.add_step(sums, stages + stage * kStageBytes);
+#endif
     free = stage;
     stage = stage + 1 < STAGES ? stage + 1 : 0;
   }
 
-  const Epilogue epilogue(p, first_column + threadIdx.x % kThreadsAcross * kWidth);
-  __syncthreads();  // the sums take the stages' place
-  float* const all = reinterpret_cast<float*>(stages);
-  warp.share(sums, all);
-  __syncthreads();
-  if (epilogue.count > 0) finish(epilogue, all, first_row);
+  const Finisher finisher(p, first_column + threadIdx.x % kThreadsAcross * kWidth);
+  finish(warp, sums, finisher, reinterpret_cast<float*>(stages), first_row);
 }

@@ -1,8 +1,10 @@
-// Steps in which each channel keeps to itself: a depthwise convolution or a maximum over a square of SIDE pixels, and
-// then the epilogue. The maximum of one pixel is the epilogue alone, which follows cuDNN's convolutions.
+// Steps in which each channel keeps to itself: a depthwise convolution, a maximum or a mean over a square of SIDE pixels,
+// and then the epilogue. The mean of one pixel is the epilogue alone, which follows cuDNN's convolutions.
 //
-// With WEIGHTED, the weights are [SIDE, SIDE, channels]. x's channels are neighbours. With a SIDE of 1, y may be x.
+// REDUCTION says which. The weights are [SIDE, SIDE, channels]. x's channels are neighbours. With a SIDE of 1, y may be x.
 #include "convolution.cuh"
+
+enum Reduction { kWeighted, kMaximum, kMean };
 
 extern "C" __global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ Convolution p) {
   const unsigned groups = (p.channels + kWidth - 1) / kWidth, index = blockIdx.x * kThreads + threadIdx.x;
@@ -10,12 +12,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const __grid_con
   wait_for_earlier_kernels();
   if (pixel >= p.pixels) return;
   const Corner corner = Corner::of(p, pixel);
-  const Epilogue epilogue(p, channel);
-  const Channels<OUTPUT> residual = epilogue.residual_of(pixel);
+  const Epilogue<1, 1> epilogue(p, channel);
+  const auto residuals = epilogue.residuals_from(pixel);
 
-  float y[kWidth];
+  float results[1][kWidth];
+  float (&y)[kWidth] = results[0];
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) y[i] = WEIGHTED ? 0 : __uint_as_float(0xff800000u);  // minus infinity
+  for (int i = 0; i < kWidth; ++i) y[i] = REDUCTION == kMaximum ? __uint_as_float(0xff800000u) : 0;  // minus infinity
 #pragma unroll 1
   for (int down = 0; down < SIDE; ++down) {
     Channels<INPUT> inputs[SIDE] = {};
@@ -24,7 +27,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const __grid_con
     for (int right = 0; right < SIDE; ++right) {
       const int offset = corner.offset + down * p.row_stride + right * p.pixel_stride + channel;
       if (corner.sees(p, down, right)) inputs[right] = Channels<INPUT>::load(p.x + offset, count);
-      if (WEIGHTED) weights[right] = Channels<ELEMENT>::load(p.weight + (down * SIDE + right) * p.channels + channel, count);
+      if (REDUCTION == kWeighted) {
+        weights[right] = Channels<ELEMENT>::load(p.weight + (down * SIDE + right) * p.channels + channel, count);
+      }
     }
 #pragma unroll
     for (int right = 0; right < SIDE; ++right) {
@@ -36,13 +41,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const __grid_con
                           unsigned(corner.x + right) < unsigned(p.width + p.extra_x);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        if (WEIGHTED) {
-          y[i] += x[i] * weight[i];
+        if (REDUCTION != kMaximum) {
+          y[i] += x[i] * (REDUCTION == kMean ? 1.0f / (SIDE * SIDE) : weight[i]);
         } else if (counts && (x[i] > y[i] || x[i] != x[i])) {
           y[i] = x[i];
         }
       }
     }
   }
-  epilogue.finish(pixel, y, residual);
+  epilogue.finish(pixel, results, residuals);
 }

@@ -166,6 +166,15 @@ class GraphCache:
         finally:
             turn.release()
 
+    def replay_if_captured(self, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
+        """Return the outputs from a graph that the call has already, or else None."""
+        key, tensors = self._key(arguments, device, settings)
+        with self._lock():
+            if key not in self._graphs:
+                return None
+            with _replayable_state(device) if torch.is_inference_mode_enabled() else nullcontext():
+                return self._replay(self._graphs[key], tensors)
+
     def replay(self, forward: Forward, arguments: dict[str, Any], device: torch.device, settings: Hashable) -> Any:
         """Return the outputs from a graph, or None if the call gets no graph."""
         key, tensors = self._key(arguments, device, settings)

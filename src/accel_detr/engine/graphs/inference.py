@@ -32,15 +32,31 @@ def run_through_graphs(model: Any, forward: Forward, arguments: dict[str, Any], 
     if not runtime.keeps_weights:
         runtime.graph_obstacle = "the model is set up to run once"
         return forward(**arguments)
+    outputs = _replay_while_checking(model, arguments, device) if runtime.backend.runs_ahead else None
+    if outputs is not None:
+        runtime.graph_obstacle = None
+        return outputs
     graphs = runtime.cache.get(model, ("graphs", runtime.compile), lambda: _new_graphs(model, runtime))
     if isinstance(graphs, str):
         runtime.graph_obstacle = graphs
         return forward(**arguments)
     graphs.forget_if_attributes_changed(model)
-    outputs = graphs(forward, arguments, device, (graphs.settings_of(model.config), requested_outputs.names()))
+    outputs = graphs(forward, arguments, device, graphs.settings_of(model.config))
     graphs.accept_first_calls_changes(model)
     runtime.graph_obstacle = graphs.obstacle
     return outputs
+
+
+def _replay_while_checking(model: Any, arguments: dict[str, Any], device: torch.device) -> Any:
+    """Start the call's graph, and check the model while the device works. That takes a third as long as a small model.
+
+    Return the outputs, or None if the call has no graph yet or the model has changed.
+    """
+    graphs, is_current = model._runtime.cache.unchecked(model, ("graphs", model._runtime.compile)) or (None, bool)
+    if not isinstance(graphs, InferenceGraphs):
+        return None
+    outputs = graphs.replay_if_captured(arguments, device, graphs.settings_of(model.config))
+    return outputs if outputs is not None and is_current() and not graphs.have_attributes_changed() else None
 
 
 class InferenceGraphs(GraphCache):
@@ -67,12 +83,15 @@ class InferenceGraphs(GraphCache):
         self._attributes = Attributes(model)
 
     def settings_of(self, config: Any) -> Hashable:
-        """Return the config's numbers, such as how many queries to select."""
+        """Return the config's numbers, such as how many queries to select, and the outputs that are asked for."""
         (values, settings), now = self._config_reading, vars(config)
         if len(values) != len(now) or not all(map(is_, values, now.values())):
             settings = frozenset(item for item in now.items() if is_number(item[1]))
             self._config_reading = list(now.values()), settings
-        return settings
+        return settings, requested_outputs.names()
+
+    def have_attributes_changed(self) -> bool:
+        return self._attributes.have_changed()
 
     def forget_if_attributes_changed(self, model: nn.Module) -> None:
         """Drop the graphs if an attribute has changed, such as the layer at which D-FINE's decoder ends."""

@@ -71,7 +71,7 @@ class DeformableDetrForward(PaddedPyramidForward):
             return queries, positions, widen(self.reference_points(positions)).sigmoid(), {}
         features, anchors = self._proposals(memory, ~pyramid.mask, pyramid.shapes)
         scores = self.decoder.class_embed[-1](features)
-        best = torch.topk(scores[..., 0], self.config.two_stage_num_proposals, dim=1)[1]
+        best = self._runtime.backend.top_indices(scores[..., 0], self.config.two_stage_num_proposals)
         box_head = self.decoder.bbox_embed[-1]
         if requested_outputs.includes("enc_outputs_coord_logits"):
             box_logits = box_head(features) + anchors

@@ -91,7 +91,7 @@ class GroundingDinoForward(PaddedPyramidForward):
             features, anchors = self._proposals(memory, ~pyramid.mask, pyramid.shapes)
             scores = self.encoder_output_class_embed(features, text_memory, is_text)
             box_logits = self.encoder_output_bbox_embed(features) + anchors
-            best = torch.topk(scores.amax(-1), self.config.num_queries, dim=1)[1]
+            best = self._runtime.backend.top_indices(scores.amax(-1), self.config.num_queries)
             references = select(box_logits, best).detach().sigmoid()
             query_scores = self.encoder_output_class_embed(queries, text, is_text)
         else:

@@ -75,7 +75,7 @@ class LwDetrForward(OwnForward, Float32Proposals):
         """Return the features and boxes of the positions that score best for this group."""
         features = self.enc_output_norm[group](self.enc_output[group](memory))
         scores = self.enc_out_class_embed[group](features).masked_fill(unusable, -math.inf)
-        best = torch.topk(scores.amax(-1), self.num_queries, dim=1)[1]
+        best = self._runtime.backend.top_indices(scores.amax(-1), self.num_queries)
         box_head, chosen = self.enc_out_bbox_embed[group], select(features, best)
         is_observed = any([gate.is_observed(part) for part in box_head.modules()])  # noqa: C419
         steps = select(box_head(features), best) if is_observed else box_head(chosen)  # nobody would see the others

@@ -46,7 +46,7 @@ class RTDetrForward(OwnForward, Float32Anchors):
         anchors, inside = self._anchors(shapes, memory)
         features = self.enc_output(inside * memory)
         scores = self.enc_score_head(features)
-        best = torch.topk(scores.amax(-1), self.config.num_queries, dim=1)[1]
+        best = self._runtime.backend.top_indices(scores.amax(-1), self.config.num_queries)
         queries = select(features, best)
         if requested_outputs.includes("enc_outputs_coord_logits"):
             box_logits = self.enc_bbox_head(features) + anchors
