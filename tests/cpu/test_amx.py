@@ -60,6 +60,9 @@ def test_bf16_gives_whole_numbers_bit_for_bit(seed, threads):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     (inputs, outputs), (kernel, *geometry), around, shape = random_problem(draw)
+    if seed % 2:  # a thin layer, or one that reads an image
+        inputs, outputs = draw.choice([3, 8, 16] if geometry[2][1] == 1 else [8, 16]), draw.choice([8, 21, 64])
+        shape = (shape[0], inputs, *shape[2:])
     weight, bias, x = (
         torch.randint(-9, 10, sides).double() for sides in ((outputs, inputs, *kernel), (outputs,), shape)
     )
@@ -100,8 +103,8 @@ def test_which_layers_take_the_matrix_units():
         conv = FoldedConv(**vars(conv.to(torch.bfloat16)) | {"precision": Precision.BF16})
         return instructions_of(kernel_choice.fuse(conv, Surroundings()))
 
-    assert instructions(random_conv(64, 64)) == "AMX"
-    assert instructions(random_conv(16, 64)) == instructions(random_conv(3, 64, (7, 7))) == "AVX-512 BF16"
+    assert {instructions(random_conv(*sizes)) for sizes in ((64, 64), (16, 8), (3, 64, (7, 7)))} == {"AMX"}
+    assert instructions_of(NativeConv(random_conv(16, 64), "int8")) == "AVX-512 VNNI"
     assert CpuBackend().kernels_for(Precision.INT8) == "ours, for AMX"
 
 

@@ -25,6 +25,16 @@ def assert_rounded_once(actual, exact, slack=1e-4):
     assert_close(actual.double(), exact, rtol=2**-8, atol=slack)
 
 
+def test_gelu_over_its_whole_range():
+    far = torch.tensor([0, 1e-30, 59, 88, 104, 1e4, 1e30])
+    x = torch.cat([torch.linspace(-20, 20, 4001), far, -far]).bfloat16().view(1, 1, -1, 1)
+    conv = random_conv(32, 32, (1, 1), padding=(0, 0), activation="gelu").to(torch.bfloat16)
+    conv.weight.copy_(torch.eye(32).view(32, 32, 1, 1))
+    conv.bias.zero_()
+    x = x.expand(1, 32, -1, 1)
+    assert_rounded_once(NativeConv(conv, "bf16", torch.bfloat16)(x), F.gelu(x.double()), slack=2e-5)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_convolutions(seed):
     torch.manual_seed(seed)

@@ -171,6 +171,8 @@ def test_what_stays_in_float():
     broken.weight[3, 3] = torch.nan
     assert kernels(broken) == ["convolve"]
     assert kernels(random_conv(3, 64, (7, 7))) == ["convolve_bf16" if has_bf16 else "convolve"]
+    assert kernels(random_conv(16, 8, (2, 2))) == ["convolve_bf16" if has_bf16 else "convolve"]
+    assert kernel_choice.map_type(Precision.INT8, True, 16) == (torch.bfloat16 if has_bf16 else torch.float32)
     has_vnni = kernel_table.rows()[kernel_table.best("int8", 1)].input_bits == 8
     assert kernels(random_conv(64, 64)) == ["convolve_int8" if has_vnni else "convolve_winograd"]
 

@@ -178,7 +178,7 @@ class CpuBackend(Backend):
         if not self._has_kernels_for(precision):
             return None
         batch, channels, height, width = shape
-        dtype = kernel_choice.map_type(precision, is_private)
+        dtype = kernel_choice.map_type(precision, is_private, channels)
         return bindings.channels_first(buffers.empty(batch, height, width, channels, dtype=dtype))
 
     def keeps_nan(self, precision: Precision) -> bool:

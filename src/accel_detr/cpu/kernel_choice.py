@@ -87,6 +87,10 @@ def _takes(weight: Tensor, precision: Precision) -> bool:
     return pays and bool(weight.sum().isfinite())
 
 
+def _has_vnni() -> bool:
+    return kernel_table.rows()[kernel_table.fastest("int8")].input_bits == 8
+
+
 def _is_better_in_float32(conv: FoldedConv) -> bool:
     """Tell whether the convolution should run in fp32, and not in its lower precision.
 
@@ -95,15 +99,21 @@ def _is_better_in_float32(conv: FoldedConv) -> bool:
     if conv.precision is Precision.BF16:
         return convolution.suits_winograd(conv) and kernel_table.matrix_row("bf16") is None
     outputs, inputs, height, width = conv.weight.shape
-    if kernel_table.rows()[kernel_table.best("int8", outputs)].input_bits == 8:
+    if _has_vnni():
         return False
     is_thin = inputs * height * width < _FEWEST_7_BIT_PRODUCTS
     return is_thin or (convolution.suits_winograd(conv) and inputs * outputs <= _MOST_WINOGRAD_PAIRS)
 
 
-def map_type(precision: Precision, is_private: bool) -> torch.dtype:
+def map_type(precision: Precision, is_private: bool, channels: int) -> torch.dtype:
     """Return the type of a feature map. Between our own int8 convolutions, bf16 halves the memory traffic."""
-    return torch.bfloat16 if is_private and precision is Precision.INT8 else precision.dtype
+    if not (is_private and precision is Precision.INT8):
+        return precision.dtype
+    if problem(Precision.BF16) is None:
+        return torch.bfloat16
+    # A thin map is mostly read by layers that stay in fp32, which would need a copy of it.
+    is_thin = channels <= _FEWEST_INT8_CHANNELS if _has_vnni() else channels < _FEWEST_7_BIT_PRODUCTS
+    return torch.float32 if is_thin else torch.bfloat16
 
 
 def fuse(conv: FoldedConv, around: Surroundings) -> NativeConv | None:
@@ -111,15 +121,18 @@ def fuse(conv: FoldedConv, around: Surroundings) -> NativeConv | None:
 
     Its precision must have no `problem`.
     """
-    dtype = map_type(conv.precision, conv.is_private)
-    fits = conv.groups == 1 and conv.weight[0, 0].numel() <= bindings.MAX_TAPS and not convolution.reads_rows(conv)
-    if fits and _takes(conv.weight, conv.precision) and not _is_better_in_float32(conv):
+    dtype = map_type(conv.precision, conv.is_private, len(conv.weight))
+    is_direct = conv.groups == 1 and conv.weight[0, 0].numel() <= bindings.MAX_TAPS and not convolution.reads_rows(conv)
+    if is_direct and _takes(conv.weight, conv.precision) and not _is_better_in_float32(conv):
         return NativeConv(conv, conv.precision, dtype, around)
     fits = conv.weight.dtype == conv.precision.dtype and convolution.fits(conv.to(torch.float32))
     if not fits:
         return None
-    reads_image = convolution.reads_rows(conv) and not problem(Precision.BF16)
-    return NativeConv(conv, "bf16" if reads_image else "fp32", dtype, around)
+    # A layer that is too thin for int8 reads a map in bf16, of which fp32 would first need a copy.
+    outputs, inputs = conv.weight.shape[:2]
+    is_thin = is_direct and min(inputs, outputs) < _FEWEST_INT8_CHANNELS and inputs % 2 == 0
+    takes_bf16 = (is_thin or convolution.reads_rows(conv)) and not problem(Precision.BF16)
+    return NativeConv(conv, "bf16" if takes_bf16 else "fp32", dtype, around)
 
 
 def on_float32(conv: FusedConv) -> FusedConv:

@@ -11,7 +11,7 @@ from accel_detr.cpu.native import fields
 # Like the library's own functions, these take whatever arguments they are given.
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64)
 _NARROW_COST = 1.25
-#: With fewer channels in or out, most of a matrix unit's tile would be padding.
+#: With fewer channels in or out, most of a tile is padding. In bf16 it still wins, since Intel's vectors are slow.
 _FEWEST_FOR_MATRIX_UNITS = 32
 #: The libraries and formats whose rows for matrix units have given a wrong result.
 _distrusted: set[tuple[ctypes.CDLL, str]] = set()
@@ -75,7 +75,7 @@ def fastest(number_format: str) -> int:
 def for_product(number_format: str, channels: int, columns: int, takes_narrow: bool = True) -> int:
     """Return the index of the row for a product whose taps each read pixels of this many channels."""
     place = matrix_row(number_format)
-    if place is not None and min(channels, columns) >= _FEWEST_FOR_MATRIX_UNITS:
+    if place is not None and (number_format == "bf16" or min(channels, columns) >= _FEWEST_FOR_MATRIX_UNITS):
         return place
     return best(number_format, columns, takes_narrow)
 

@@ -15,7 +15,8 @@ from accel_detr.cuda.nvrtc import Variant
 _LINE_BYTES, _CHUNK_BYTES, _FEWEST_WARPS = 128, 16, 4
 #: With fewer channels, as an image has, the taps follow each other without padding.
 FEW_CHANNELS = 8
-_TILES_TIMED = 6
+#: Of those that multiply in groups, and of the others.
+_TILES_TIMED = 3
 
 
 class Tile(NamedTuple):
@@ -50,13 +51,9 @@ TILES = (
     Tile(128, 128, 2, 2, 3),
     Tile(64, 32, 4, 1, 6, in_groups=True),
     Tile(64, 64, 4, 1, 4, in_groups=True),
-    Tile(64, 64, 4, 1, 6, in_groups=True),
     Tile(64, 128, 4, 1, 4, in_groups=True),
-    Tile(64, 128, 4, 1, 3, in_groups=True),
-    Tile(128, 32, 8, 1, 4, in_groups=True),
     Tile(128, 64, 8, 1, 4, in_groups=True),
     Tile(128, 128, 8, 1, 3, in_groups=True),
-    Tile(128, 128, 8, 1, 6, in_groups=True),
     Tile(128, 256, 8, 1, 4, in_groups=True),
 )
 
@@ -108,7 +105,9 @@ def candidates(kind: Kind, pixels: int, out_channels: int, device: torch.device)
     # Large tiles read the least, but there must be enough of them to fill the GPU.
     enough = 2 * torch.cuda.get_device_properties(device).multi_processor_count
     tiles.sort(key=lambda tile: abs(math.log(tile.blocks(pixels, out_channels) / enough)))
-    programs = [program_for(kind, tile) for tile in tiles[:_TILES_TIMED]]
+    in_groups = [tile for tile in tiles if tile.in_groups]
+    in_warps = [tile for tile in tiles if not tile.in_groups]
+    programs = [program_for(kind, tile) for tile in in_groups[:_TILES_TIMED] + in_warps[:_TILES_TIMED]]
     return [program for program in programs if kernels.is_usable(program.kernel, device)]
 
 
@@ -121,10 +120,7 @@ def usual_programs(device: torch.device) -> list[Program]:
 
 
 def _tiles_for(kind: Kind, device: torch.device) -> list[Tile]:
-    tiles = [tile for tile in TILES if can_run(kind, tile) and suits_gpu(kind, tile, device)]
-    if any(tile.in_groups for tile in tiles):  # of the others, only one whose warps split the depth can beat them
-        return [tile for tile in tiles if tile.in_groups or tile.warps_down * tile.warps_across < _FEWEST_WARPS]
-    return tiles
+    return [tile for tile in TILES if can_run(kind, tile) and suits_gpu(kind, tile, device)]
 
 
 def suits_gpu(kind: Kind, tile: Tile, device: torch.device) -> bool:

@@ -47,12 +47,19 @@ inline Wide gelu(Wide x) {
   return at_least(x, Wide{}) - a * exp2_in_range(exponent);
 }
 
+// The same within 2e-5, for results that are rounded to bf16.
+inline Wide rough_gelu(Wide x) {
+  const Wide a = at_most(magnitude(x), splat(10.0f));
+  const Wide exponent = -1.0000798f + a * (-1.1492665f + a * (-0.46531153f + a * (-0.045541956f + a * 0.004128181f)));
+  return at_least(x, Wide{}) - a * exp2_in_range<true>(exponent);
+}
+
 // Calls visit(function), so that the choice is made outside the caller's loop.
-template <typename Visit>
+template <typename Output, typename Visit>
 inline void with_activation(Activation activation, const Visit& visit) {
   if (activation == kRelu) return visit([](Wide x) { return at_least(x, Wide{}); });
   if (activation == kSilu) return visit([](Wide x) { return silu(x); });
-  if (activation == kGelu) return visit([](Wide x) { return gelu(x); });
+  if (activation == kGelu) return visit([](Wide x) { return sizeof(Output) == 2 ? rough_gelu(x) : gelu(x); });
   visit([](Wide x) { return x; });
 }
 

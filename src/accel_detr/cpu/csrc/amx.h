@@ -11,7 +11,7 @@ using simd::kLanes;
 using simd::Wide;
 
 constexpr int kRows = 32, kColumns = 32, kStepBytes = 64;
-constexpr int64_t kPanelRowBytes = 4 * kColumns;
+constexpr int64_t kPanelRowBytes = 4 * kColumns, kPanelStepBytes = 16 * kPanelRowBytes;
 
 constexpr int64_t round_up(int64_t count, int64_t multiple) { return divide_up(count, multiple) * multiple; }
 
@@ -32,16 +32,21 @@ struct Tiles {
 INLINED void clear_sums() { zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>(); }
 
 template <bool kIntegers>
+INLINED void add_step(const char* rows, int64_t stride, const char* panel) {
+  load_tile<4>(rows, stride);
+  stream_tile<6>(panel, kPanelRowBytes);
+  multiply_tiles<kIntegers, 0, 4, 6>();
+  stream_tile<7>(panel + kStepBytes, kPanelRowBytes);
+  multiply_tiles<kIntegers, 1, 4, 7>();
+  load_tile<5>(rows + 16 * stride, stride);
+  multiply_tiles<kIntegers, 2, 5, 6>();
+  multiply_tiles<kIntegers, 3, 5, 7>();
+}
+
+template <bool kIntegers>
 INLINED void add_product(const char* rows, int64_t stride, const char* panel, int64_t bytes) {
-  for (const char* end = rows + bytes; rows < end; rows += kStepBytes, panel += 16 * kPanelRowBytes) {
-    load_tile<4>(rows, stride);
-    stream_tile<6>(panel, kPanelRowBytes);
-    multiply_tiles<kIntegers, 0, 4, 6>();
-    stream_tile<7>(panel + kStepBytes, kPanelRowBytes);
-    multiply_tiles<kIntegers, 1, 4, 7>();
-    load_tile<5>(rows + 16 * stride, stride);
-    multiply_tiles<kIntegers, 2, 5, 6>();
-    multiply_tiles<kIntegers, 3, 5, 7>();
+  for (const char* end = rows + bytes; rows < end; rows += kStepBytes, panel += kPanelStepBytes) {
+    add_step<kIntegers>(rows, stride, panel);
   }
 }
 

@@ -28,7 +28,8 @@ inline void attend(const Attention& a, const HeadLayout& layout, int64_t batch, 
   }
   for (int64_t key = 0; key < a.keys; key += kColumns) {
     clear_sums();
-    add_product<false>(queries, layout.query_bytes, packed + key / kColumns * Halves::panel_bytes(a.depth), layout.query_bytes);
+    const char* panel = packed + key / kColumns * Halves::panel_bytes(a.depth);
+    add_product<false>(queries, layout.query_bytes, panel, layout.query_bytes);
     store_sums(scores + key, stride);
   }
 

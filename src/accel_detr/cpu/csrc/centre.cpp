@@ -3,6 +3,7 @@
 
 #include "parallel.h"
 #include "problems.h"
+#include "tile.h"
 
 using simd::kLanes;
 using simd::Wide;
@@ -49,6 +50,7 @@ extern "C" void centre_tokens(const Centring* problem, char*, const Threads* thr
       const float* weights = p.weights + column * p.depth;
       Wide sums = {};
       for (int64_t i = 0; i < p.depth; i += kLanes) {
+        Ahead(weights, i).fetch(kPageBytes);
         sums += simd::load_first(weights + i, p.depth - i) * simd::load_first(p.centre + i, p.depth - i);
       }
       p.result[column] = simd::sum<kLanes>(sums) + (p.bias ? p.bias[column] : 0);

@@ -118,6 +118,9 @@ struct Int8 : Tile<kRows, kVectors> {
   template <bool kHasLow>
   static INLINED simd::Wide scaled_back(simd::Wide start, simd::Bits total, float step, float low, const float* header) {
     simd::Wide product = step * __builtin_convertvector((simd::Integers)total, simd::Wide);
+#if defined(ACCEL_DETR_INTRINSICS)
+    if constexpr (kHasLow) asm("" : "+v"(product));  // or each driver's compiler could fuse another product into the sum
+#endif
     if constexpr (kHasLow) product += low * simd::load(header + kColumns);
     return start + product * simd::load(header);
   }
@@ -166,7 +169,7 @@ struct Int8 : Tile<kRows, kVectors> {
     simd::Integers highs = {};
     simd::Bits lows = simd::Bits{} + 0x80000000u;
     for_each_block([&](int64_t at, Wide* x) ALWAYS_INLINE {
-      for (size_t byte = 0; byte < kBlock * sizeof(T); byte += kLineBytes) Ahead(source, at).fetch(kFetchAhead + byte);
+      for (size_t byte = 0; byte < kBlock * sizeof(T); byte += kLineBytes) Ahead(source, at).fetch(kPageBytes + byte);
       UNROLLED for (int i = 0; i < kParts; ++i) {
         const simd::Integers bits = (simd::Integers)x[i];
         highs = bits > highs ? bits : highs, lows = (simd::Bits)bits > lows ? (simd::Bits)bits : lows;
@@ -193,7 +196,6 @@ struct Int8 : Tile<kRows, kVectors> {
   }
 
  private:
-  static constexpr int64_t kFetchAhead = 4096;
   static constexpr float kTiny = 1e-15f;  // products of two such scales are still normal numbers
 
   static void pack_column(const float* source, int64_t depth, char* target) {

@@ -30,11 +30,26 @@ static INLINED Wide read(const Numbers& numbers, int64_t row, int64_t i, int64_t
   return result;
 }
 
+// Of the row's differences from `mean`. It keeps several sums, so that no addition waits for the one before.
+static INLINED float sum_of_squares(const float* row, int64_t width, float mean) {
+  const auto difference = [=](int64_t i) ALWAYS_INLINE { return simd::load(row + i) - mean; };
+  Wide sums[4] = {};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+    UNROLLED for (int j = 0; j < 4; ++j) sums[j] += difference(i + j * kLanes) * difference(i + j * kLanes);
+  }
+  for (; i < width; i += kLanes) {
+    const Wide rest = simd::first_or(difference(i), width - i, Wide{});
+    sums[0] += rest * rest;
+  }
+  return simd::sum<kLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 static void normalise(const Norm p, int64_t begin, int64_t end) {
-  alignas(64) float total[kWidestRow + kLanes];
+  alignas(64) float total[kWidestRow];
   const Wide limit = simd::splat(p.limit);
   for (int64_t row = begin; row < end; ++row) {
-    Wide sums = {}, squares = {};
+    Wide sums = {};
     for_each_vector(p.width, [&](int64_t i, int64_t count) ALWAYS_INLINE {
       Wide x = read(p.input, row, i, count);
       if (p.gates.data) {
@@ -48,12 +63,7 @@ static void normalise(const Norm p, int64_t begin, int64_t end) {
       sums += x;
     });
     const float mean = simd::sum<kLanes>(sums) / p.width;
-    if (p.width % kLanes) simd::store(total + p.width, simd::splat(mean));
-    for (int64_t i = 0; i < p.width; i += kLanes) {
-      const Wide difference = simd::load(total + i) - mean;
-      squares += difference * difference;
-    }
-    const float scale = 1 / std::sqrt(simd::sum<kLanes>(squares) / p.width + p.eps);
+    const float scale = 1 / std::sqrt(sum_of_squares(total, p.width, mean) / p.width + p.eps);
     p.output.typed([&](auto* output) ALWAYS_INLINE {
       for_each_vector(p.width, [&](int64_t i, int64_t count) ALWAYS_INLINE {
         const Wide normed = (simd::load(total + i) - mean) * scale;

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "activation.h"
+#include "tile.h"
 
 // Pixels or tokens in fp32 or bf16, each with its channels side by side. They may be a slice of a wider tensor's.
 struct Numbers {
@@ -54,8 +55,7 @@ struct Epilogue {
   Activate activate;
 
   // For the first `count` lanes, which may be all.
-  INLINED void operator()(simd::Wide sum, int64_t pixel, int64_t channel,
-                                                        int64_t count = simd::kLanes) const {
+  INLINED void operator()(simd::Wide sum, int64_t pixel, int64_t channel, int64_t count = simd::kLanes) const {
     if (!residual.data) return simd::store_first(output + pixel * pitch + channel, activate(sum) * scale + shift, count);
     simd::Wide other;
     residual.typed([&](const auto* numbers) ALWAYS_INLINE {
@@ -64,14 +64,26 @@ struct Epilogue {
     const simd::Wide y = activate(adds_last ? sum : sum + other) * scale + shift;
     simd::store_first(output + pixel * pitch + channel, adds_last ? y + other : y, count);
   }
+
+  // Asks for the memory that `count` channels of a pixel will need.
+  INLINED void fetch(int64_t pixel, int64_t channel, int64_t count) const {
+    const auto fetch_from = [&](const auto* numbers, int64_t pitch) ALWAYS_INLINE {
+      const Ahead first(numbers, pixel * pitch + channel);
+      for (size_t byte = 0; byte < count * sizeof(*numbers); byte += kLineBytes) first.fetch(byte);
+    };
+    fetch_from(output, pitch);
+    if (!residual.data || residual.data == output) return;
+    residual.typed([&](const auto* numbers) ALWAYS_INLINE { fetch_from(numbers, residual.pitch); });
+  }
 };
 
 // Calls visit(epilogue), so that the type and the activation are chosen outside the caller's loop.
 template <typename Visit>
 inline void with_epilogue(const Convolution& c, const Visit& visit) {
   c.output.typed([&](auto* output) {
-    simd::with_activation(c.activation, [&](auto activate) {
-      using Finish = Epilogue<std::remove_pointer_t<decltype(output)>, decltype(activate)>;
+    using Output = std::remove_pointer_t<decltype(output)>;
+    simd::with_activation<Output>(c.activation, [&](auto activate) {
+      using Finish = Epilogue<Output, decltype(activate)>;
       visit(Finish{output, c.output.pitch, c.residual, c.adds_last != 0, c.scale, c.shift, activate});
     });
   });

@@ -93,8 +93,9 @@ inline float sum(Floats<N> vector) {
   if constexpr (N == 1) {
     return vector[0];
   } else {
-    const float* lanes = reinterpret_cast<const float*>(&vector);
-    return sum<N / 2>(load<N / 2>(lanes) + load<N / 2>(lanes + N / 2));
+    Floats<N / 2> halves[2];  // a copy: through a pointer, GCC would keep the caller's running sum in memory
+    std::memcpy(halves, &vector, sizeof(vector));
+    return sum<N / 2>(halves[0] + halves[1]);
   }
 }
 
@@ -147,6 +148,12 @@ INLINED Wide load_first(const T* source, int64_t count) {
 #if defined(ACCEL_DETR_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)  // which does not check masked accesses
 #if defined(__AVX512F__)
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+#if defined(__AVX512BF16__)
+  if constexpr (sizeof(T) == 2) {
+    const __m256i halves = _mm256_maskz_loadu_epi16((1u << count) - 1, source);
+    return load(reinterpret_cast<const BFloat16*>(&halves));
+  }
+#endif
 #else
   if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(source, first_lanes(count));
 #endif
@@ -163,6 +170,11 @@ INLINED void store_first(T* target, Wide vector, int64_t count) {
 #if defined(ACCEL_DETR_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
 #if defined(__AVX512F__)
   if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, (1u << count) - 1, vector);
+#if defined(__AVX512BF16__)
+  if constexpr (sizeof(T) == 2) {
+    return _mm256_mask_storeu_epi16(target, (1u << count) - 1, (__m256i)_mm512_cvtneps_pbh(vector));
+  }
+#endif
 #else
   if constexpr (sizeof(T) == 4) return _mm256_maskstore_ps(target, first_lanes(count), vector);
 #endif
@@ -170,6 +182,24 @@ INLINED void store_first(T* target, Wide vector, int64_t count) {
   T lanes[kLanes];
   store(lanes, vector);
   std::memcpy(target, lanes, count * sizeof(T));
+}
+
+// The first `count` lanes of `x`, and the others of `rest`.
+inline Wide first_or(Wide x, int64_t count, Wide rest) {
+  Integers lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes < int32_t(count) ? x : rest;
+}
+
+// Fills 64 bytes: up to `bytes` of them from `source`, and the rest with zeros.
+INLINED void copy_line(char* target, const char* source, int64_t bytes) {
+  if (bytes >= 64) return void(std::memcpy(target, source, 64));
+#if defined(ACCEL_DETR_INTRINSICS) && defined(__AVX512BW__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_storeu_si512(target, _mm512_maskz_loadu_epi8((uint64_t(1) << bytes) - 1, source));
+#else
+  std::memset(target, 0, 64);
+  if (bytes) std::memcpy(target, source, bytes);
+#endif
 }
 
 // Of numbers that are not NaN.

@@ -10,9 +10,7 @@ namespace simd {
 
 // The first `count` lanes, and minus infinity in the others.
 inline Wide lowest_after(Wide x, int64_t count) {
-  Integers lanes;
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-  return lanes < int32_t(count) ? x : splat(-std::numeric_limits<float>::infinity());
+  return first_or(x, count, splat(-std::numeric_limits<float>::infinity()));
 }
 
 template <typename T>

@@ -13,6 +13,7 @@
 #include "zeros.h"
 
 constexpr int kLine = 16, kLineBytes = 64;  // a cache line, in floats and in bytes
+constexpr int kPageBytes = 4096;            // the CPU's own prefetching stops at the end of one
 
 // Memory that will be wanted soon. It may lie outside any array, which a pointer may not.
 struct Ahead {

@@ -196,9 +196,13 @@ struct Epilogue {
   __device__ void store(int first_pixel, const Values& y) const {
     OUTPUT* first = p.y + channel;
     if (is_whole(first, count, p.y_stride)) {
-      for_existing(first_pixel, [&](int i, int pixel) { Channels<OUTPUT>::store_whole(first + pixel * p.y_stride, y[i]); });
+      for_existing(first_pixel, [&](int i, int pixel) {
+        Channels<OUTPUT>::store_whole(first + pixel * p.y_stride, y[i]);
+      });
     } else {
-      for_existing(first_pixel, [&](int i, int pixel) { Channels<OUTPUT>::store_some(first + pixel * p.y_stride, count, y[i]); });
+      for_existing(first_pixel, [&](int i, int pixel) {
+        Channels<OUTPUT>::store_some(first + pixel * p.y_stride, count, y[i]);
+      });
     }
   }
 };

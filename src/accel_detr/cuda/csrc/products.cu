@@ -1,12 +1,13 @@
 // A convolution or a linear layer as one matrix product on the tensor cores, with its epilogue.
 //
-// A block of four or eight warps computes ROWS pixels by COLUMNS output channels. It walks along the depth (taps by channels) in
-// steps of 128 bytes, with STAGES of them on their way to shared memory at once. The warps are arranged WARPS_DOWN by
-// WARPS_ACROSS, and where that leaves some over, they split each step's depth, which keeps a small tile's warps busy.
+// A block of four or eight warps computes ROWS pixels by COLUMNS output channels. It walks along the depth (taps by
+// channels) in steps of 128 bytes, with STAGES of them on their way to shared memory at once. The warps are arranged
+// WARPS_DOWN by WARPS_ACROSS, and where that leaves some over, they split each step's depth, which keeps a small tile's
+// warps busy.
 //
 // The weights are [out_channels, taps, tap_depth], with rows that start on 16 bytes. Without GATHERS, so do x's pixels,
-// and its channels are neighbours. Floats are rounded to TF32, or with SPLITS are multiplied in three
-// parts, which is about as exact as fp32.
+// and its channels are neighbours. Floats are rounded to TF32, or with SPLITS are multiplied in three parts, which is
+// about as exact as fp32.
 //
 // With IN_GROUPS, each four warps multiply their 64 rows by all columns at once, straight from shared memory.
 #include "convolution.cuh"
@@ -19,8 +20,8 @@ constexpr int kWarpRows = ROWS / WARPS_DOWN, kWarpColumns = COLUMNS / WARPS_ACRO
 // A row of sums in shared memory has the first half of each kWidth columns, and then the second. With the gaps, neither
 // writing nor reading them meets a bank twice.
 constexpr int kHalf = kWidth / 2, kSecondHalves = COLUMNS / 2 + 4, kSumsStride = COLUMNS + 8;
-// It limits the registers of a thread.
-constexpr int kResidentBlocks = COLUMNS > 128 ? 1 : COLUMNS > 64 || kThreads > 128 || GATHERS || SPLITS || __CUDA_ARCH__ < 800 ? 2 : 3;
+constexpr bool kIsLight = COLUMNS <= 64 && kThreads == 128 && !GATHERS && !SPLITS && __CUDA_ARCH__ >= 800;
+constexpr int kResidentBlocks = COLUMNS > 128 ? 1 : kIsLight ? 3 : 2;  // which limits the registers of a thread
 
 typedef float Sums[kWarpRows / 16][kWarpColumns / 8][4];
 
