@@ -7,14 +7,17 @@ import socket
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 from accel_detr import Detector
 from accel_detr.cli.main import main
 from accel_detr.cpu.convolution import NativeConv
 from tests.support.photos import photo, save_checkpoint
+from tests.support.tiny import cases, model_pair, padded_batch
 
 UNNEEDED = ["datasets", "matplotlib", "onnx", "pycocotools", "supervision", "trackers", "transformers.trainer"]
 if not transformers.__version__.startswith("4."):  # with it, torchvision and scikit-learn import these
@@ -77,6 +80,19 @@ def test_a_program_that_calls_main_keeps_its_garbage_collection(snapshot, tmp_pa
     assert main(["detect", str(tmp_path / "photo.png"), "--model", str(snapshot)]) == 0
     assert gc.isenabled()
     assert gc.get_freeze_count() <= before
+
+
+@cases("detr", "deformable", "rt-detr", "d-fine", "lw-detr", "rf-detr")
+def test_for_one_image_the_results_have_the_same_bits(case):
+    _, model = model_pair(case, backend="cpu")
+    inputs = padded_batch(model)
+    with torch.no_grad():
+        with Detector.for_one_image(SimpleNamespace(model=model, tile=None, _prompted=False)):
+            assert not model._runtime.keeps_weights
+            once = model(**inputs)
+        kept = model(**inputs)
+    assert torch.equal(once.logits, kept.logits)
+    assert torch.equal(once.pred_boxes, kept.pred_boxes)
 
 
 def test_for_one_image_the_kernels_run_and_their_weights_are_not_kept(snapshot, monkeypatch):

@@ -1,6 +1,7 @@
 """Whole models in int8, in bf16 on our own kernels, and with the precision left to us."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -43,6 +44,15 @@ def showing(picture, inputs):
     return inputs | {"pixel_values": torch.cat([pixels, pixels.flip(3)]) * (inputs["pixel_values"] != 0)}
 
 
+def share_attention_masks(leader, follower):
+    """Mask2Former attends where a logit is above zero. As with a ranking of queries, rounding can tip that choice."""
+    masks = []
+    replayed = itertools.cycle(masks)
+    first, second = (model.model.transformer_module.decoder.mask_predictor for model in (leader, follower))
+    first.register_forward_hook(lambda _, __, outputs: masks.append(outputs[1].clone()))
+    second.register_forward_hook(lambda _, __, outputs: (outputs[0], next(replayed).clone()))
+
+
 def assert_close_to(expected, actual, for_another_picture):
     """Scores and boxes are close to the expected ones, also beside how much the picture matters to them."""
     heads = ("logits", "decoder_class_logits", "class_queries_logits", *BOXES)
@@ -76,6 +86,8 @@ def test_every_family_stays_close_to_stock(use_rows, case, rows, precision):
     use_rows(rows)
     stock, optimized = model_pair(case, precision=precision)
     inputs = showing(data.coffee(), padded_batch(stock))
+    if case == "mask2former":
+        share_attention_masks(optimized, stock)
     with OperatorCounts() as operators, QuerySelection() as selection:
         actual = optimized(**inputs)
     with QuerySelection(selection.picks):

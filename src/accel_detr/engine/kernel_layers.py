@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -27,13 +28,12 @@ def prepared_linear(
     activation: Activation | None = None,
     is_private: bool = False,
     gain: Tensor | None = None,
-    may_pack: bool = True,
     reads_outliers: bool = False,
 ) -> Callable[[Tensor], Tensor]:
     """Return one product for linear layers or 1x1 convolutions that read the same input, with their results joined.
 
     The weights are read now, multiplied by each output's `gain`, and cast to `dtype`. `is_private` and
-    `reads_outliers` are passed to `FoldedLinear`. Without `may_pack`, the backend makes no copy of fp32 weights.
+    `reads_outliers` are passed to `FoldedLinear`.
     """
     weights = [layer.weight.detach().flatten(1) for layer in layers]
     biases = [
@@ -46,7 +46,7 @@ def prepared_linear(
     weight, bias = weight.to(dtype), bias.to(dtype)
 
     stays_float = precision is Precision.INT8 and isinstance(layers[0], FloatLinear)
-    reads_in_place = precision is Precision.FP32 and (isinstance(layers[0], Float32Linear) or not may_pack)
+    reads_in_place = precision is Precision.FP32 and isinstance(layers[0], Float32Linear)
     folded = FoldedLinear(weight, bias, activation, precision, is_private, stays_float, reads_outliers)
     prepared = None if reads_in_place else backend.prepare_linear(folded)
     if prepared is None:
@@ -72,14 +72,16 @@ class Linear(Override):
         precision = self._precision(input.device) if gate.allows(FastPath.PREPARED, self) else None
         if precision is None or not self._may_be_prepared(precision, input):
             return backend.linear(input, self.weight, self.bias)
-        cache = self._runtime.cache
-        return cache.get(self, precision, lambda: prepared_linear(backend, [self], precision, precision.dtype))(input)
+        prepare = partial(prepared_linear, backend, [self], precision, precision.dtype)
+        if precision is Precision.FP32 and not self._runtime.keeps_weights:
+            return prepare()(input)
+        return self._runtime.cache.get(self, precision, prepare)(input)
 
     def _precision(self, device: torch.device) -> Precision:
         return self._runtime.precision.in_effect(device)
 
     def _may_be_prepared(self, precision: Precision, x: Tensor) -> bool:
-        if precision is Precision.FP32 and not (self._packs_float32 and self._runtime.keeps_weights):
+        if precision is Precision.FP32 and not self._packs_float32:
             return False
         if precision is Precision.FP32 and x.dtype != torch.float32:  # torch refuses it, in its own words
             return False

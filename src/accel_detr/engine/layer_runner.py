@@ -6,6 +6,7 @@ fuse sums into norms. It is for modules whose every part is stock and unwatched.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -152,8 +153,6 @@ class LayerRunner:
 
     def _may_join(self, layers: Sequence[Any]) -> bool:
         """Tell whether the layers may run as one matrix product, from a joined copy of their weights."""
-        if self._precision is Precision.FP32 and not self._keeps_weights:
-            return False
         return all(stock_class(layer) is nn.Linear and not isinstance(layer, FloatLinear) for layer in layers)
 
     def _prepare(
@@ -165,8 +164,11 @@ class LayerRunner:
         reads_outliers: bool = False,
     ) -> _Step:
         if stock_class(layers[0]) in (nn.Linear, nn.Conv2d):
-            options = activation, is_private, gain, self._keeps_weights, reads_outliers
-            return prepared_linear(self.backend, layers, self._precision, self.dtype, *options)
+            options = activation, is_private, gain, reads_outliers
+            prepare = partial(prepared_linear, self.backend, layers, self._precision, self.dtype, *options)
+            if self._precision is Precision.FP32 and not self._keeps_weights:
+                return lambda x: prepare()(x)  # the same kernels as with a kept copy, and so the same bits
+            return prepare()
         activate = ACTIVATIONS[activation] if activation else lambda y: y
         return lambda x: activate(self.call(layers[0], x.to(self.dtype)))
 
