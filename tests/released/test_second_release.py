@@ -28,14 +28,19 @@ def test_a_run_ends_as_its_release_would_have_ended_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:accel_detr. int8 is off")  # on a CPU without it
-@pytest.mark.parametrize(("name", "tolerance"), [("detr", 1e-4), ("deformable", 1e-4), ("detr-int8", 0.05)])
+@pytest.mark.parametrize(("name", "tolerance"), [("detr", 1e-4), ("deformable", 1e-4), ("detr-int8", 0.005)])
 def test_a_pickled_model_is_still_optimized_and_can_be_restored(name, tolerance):
     stored = pickle.loads(lzma.decompress((FOLDER / f"{name}.pickle.xz").read_bytes()))
     model = stored["model"]
     report = accel_detr.explain(model)
     assert (report.replaced, report.precision) == (stored["replaced"], "int8" if "int8" in name else "fp32")
     with torch.no_grad():
-        assert_close(model(some_pixels()).logits, stored["logits"], rtol=0, atol=tolerance)
+        logits = model(some_pixels()).logits
     convolutions = accel_detr.explain(model).convolutions
     assert convolutions.prepared == convolutions.fused > 0
     assert_close(accel_detr.restore(model)(some_pixels()).logits, stored["logits"], rtol=0, atol=tolerance)
+    # int8 rounds by the CPU's instructions, so its peer is the same weights, optimized here.
+    with torch.no_grad():
+        assert torch.equal(logits, accel_detr.optimize(model, "cpu", report.precision)(some_pixels()).logits)
+    if report.precision == "fp32":
+        assert_close(logits, stored["logits"], rtol=0, atol=tolerance)
