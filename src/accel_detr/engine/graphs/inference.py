@@ -52,11 +52,16 @@ def _replay_while_checking(model: Any, arguments: dict[str, Any], device: torch.
 
     Return the outputs, or None if the call has no graph yet or the model has changed.
     """
-    graphs, is_current = model._runtime.cache.unchecked(model, ("graphs", model._runtime.compile)) or (None, bool)
-    if not isinstance(graphs, InferenceGraphs):
+    cached = model._runtime.cache.unchecked(model, ("graphs", model._runtime.compile))
+    if cached is None:
+        return None
+    graphs, is_current = cached
+    if isinstance(graphs, str):  # the reason that there are none
         return None
     outputs = graphs.replay_if_captured(arguments, device, graphs.settings_of(model.config))
-    return outputs if outputs is not None and is_current() and not graphs.have_attributes_changed() else None
+    if outputs is None or not is_current() or graphs.have_attributes_changed():
+        return None
+    return outputs
 
 
 class InferenceGraphs(GraphCache):
